@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+.PHONY: demo test lint types conformance fuzz bench
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.demo
+
+test: $(VENV)/.installed
+	$(BIN)/pytest -q -n 2
+
+lint: types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd build/types && $(BIN)/lint-imports --config ../../pyproject.toml
+
+# mypy cannot follow setuptools' package-dir, so it reads a tree of links.
+types: $(VENV)/.installed
+	mkdir -p build/types/eopt
+	find build/types/eopt -xtype l -delete
+	ln -sfr eopt/* ir rules extract cost_models executor build/types/eopt/
+	cd build/types && $(BIN)/mypy --config-file ../../pyproject.toml -p eopt

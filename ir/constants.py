@@ -1,0 +1,172 @@
+"""Constant tensors whose bytes stay where they are until somebody asks for them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from eopt.ir.errors import ModelError
+
+Array: TypeAlias = NDArray[Any]
+
+# Limits that protect the optimizer: it reads and computes values up to this many elements while it
+# reasons, and moves larger ones in pieces of this many bytes.
+KNOWN_ELEMENTS = 64
+CHUNK_BYTES = 1 << 22
+
+_PACKED_BITS = {"4": 4, "2": 2, "4E2M1": 4, "6E2M3": 6, "6E3M2": 6}
+_STRING_BITS = 32 * 8  # a std::string, which holds short text inline
+
+
+def _bits(name: str, dtype: int) -> int:
+    if dtype == TensorProto.STRING:
+        return _STRING_BITS
+    packed = _PACKED_BITS.get(name.removeprefix("U").removeprefix("INT").removeprefix("FLOAT"))
+    return packed or helper.tensor_dtype_to_np_dtype(dtype).itemsize * 8
+
+
+BITS = {dtype: _bits(name, dtype) for name, dtype in TensorProto.DataType.items() if dtype}
+
+
+def byte_size(dtype: int, elements: int) -> int:
+    """Bytes that so many elements take; an unknown type counts as float32."""
+    return (elements * BITS.get(dtype, 32) + 7) // 8
+
+
+@dataclass(frozen=True)
+class FileRange:
+    path: Path
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """A tensor's type and the way to its value. Two are equal only if they are one object.
+
+    The source is raw little-endian bytes, in memory or in a file; a message, for strings; or a
+    function that computes the value anew on each call.
+    """
+
+    dtype: int
+    shape: tuple[int, ...]
+    source: bytes | FileRange | TensorProto | Callable[[], Array]
+
+    @staticmethod
+    def of(array: Array) -> Constant:
+        return Constant.from_proto(numpy_helper.from_array(array))
+
+    @staticmethod
+    def from_proto(tensor: TensorProto) -> Constant:
+        """From a message that holds its own data."""
+        shape = tuple(tensor.dims)
+        if tensor.data_type == TensorProto.STRING:
+            return Constant(tensor.data_type, shape, tensor)
+        if not tensor.HasField("raw_data"):
+            return Constant(tensor.data_type, shape, _raw(numpy_helper.to_array(tensor)))
+        return Constant(tensor.data_type, shape, tensor.raw_data)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def nbytes(self) -> int:
+        if isinstance(self.source, TensorProto):
+            return sum(len(text) + 2 for text in self.source.string_data)
+        return byte_size(self.dtype, self.size)
+
+    @property
+    def is_small(self) -> bool:
+        return self.size <= KNOWN_ELEMENTS
+
+    def array(self) -> Array:
+        if callable(self.source):
+            return self.source()
+        if isinstance(self.source, TensorProto) or BITS[self.dtype] < 8:
+            return numpy_helper.to_array(self.proto())
+        dtype = helper.tensor_dtype_to_np_dtype(self.dtype)
+        if isinstance(self.source, FileRange):
+            return np.fromfile(self.source.path, dtype, self.size, offset=self.source.offset).reshape(
+                self.shape
+            )
+        return np.frombuffer(self.source, dtype).reshape(self.shape)
+
+    def chunks(self) -> Iterator[bytes]:
+        """The raw bytes, a piece at a time. Not for strings."""
+        if isinstance(self.source, FileRange):
+            with self.source.path.open("rb") as file:
+                file.seek(self.source.offset)
+                for start in range(0, self.source.length, CHUNK_BYTES):
+                    wanted = min(CHUNK_BYTES, self.source.length - start)
+                    if len(piece := file.read(wanted)) < wanted:
+                        raise ModelError(f"{self.source.path} was cut short while it was being read")
+                    yield piece
+        else:
+            yield self.source if isinstance(self.source, bytes) else _raw(self.array())
+
+    def proto(self, name: str = "") -> TensorProto:
+        tensor = TensorProto(name=name or None, data_type=self.dtype, dims=self.shape)
+        if isinstance(self.source, TensorProto):
+            tensor.string_data.extend(self.source.string_data)
+        elif self.dtype == TensorProto.STRING:
+            tensor.string_data.extend(numpy_helper.from_array(self.array()).string_data)
+        else:
+            tensor.raw_data = b"".join(self.chunks())
+        return tensor
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Equal for two constants of one type and shape exactly when their bits are."""
+        total = hashlib.sha256()
+        pieces = [self.proto().SerializeToString()] if self.dtype == TensorProto.STRING else self.chunks()
+        for piece in pieces:
+            total.update(piece)
+        return total.digest()
+
+    def head(self, length: int = 256) -> bytes:
+        """The first bytes, which tell most unequal weights apart without reading them."""
+        if isinstance(self.source, FileRange):
+            with self.source.path.open("rb") as file:
+                file.seek(self.source.offset)
+                return file.read(min(length, self.source.length))
+        return self.source[:length] if isinstance(self.source, bytes) else b""
+
+
+def _raw(array: Array) -> bytes:
+    if BITS[helper.np_dtype_to_tensor_dtype(array.dtype)] < 8:
+        return numpy_helper.from_array(array).raw_data
+    return array.tobytes()
+
+
+def ints(values: Sequence[int] | int) -> Constant:
+    """An int64 vector, or a scalar."""
+    array = np.array(values, np.int64)
+    return Constant(TensorProto.INT64, array.shape, array.tobytes())
+
+
+class Pool:
+    """Maps constants with the same type, shape and bits to one object."""
+
+    def __init__(self) -> None:
+        self._first: dict[tuple[int, tuple[int, ...], bytes], Constant] = {}
+        self._by_digest: dict[tuple[int, tuple[int, ...], bytes], Constant] = {}
+
+    def intern(self, constant: Constant) -> Constant:
+        if callable(constant.source):
+            return constant
+        head = constant.head()
+        first = self._first.setdefault((constant.dtype, constant.shape, head), constant)
+        if first is constant or len(head) == constant.nbytes:
+            return first
+        self._by_digest.setdefault((first.dtype, first.shape, first.digest), first)
+        return self._by_digest.setdefault((constant.dtype, constant.shape, constant.digest), constant)

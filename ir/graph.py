@@ -1,0 +1,278 @@
+"""The graph that every stage reads and hands on.
+
+Tensor names are unique across a model, subgraphs included, and the empty name marks an omitted
+operand or result. Operators are in one form whatever the opset: see `eopt.ir.forms`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Protocol, TypeAlias
+
+import onnx
+
+from eopt.ir.constants import Array, Constant, byte_size
+from eopt.ir.dims import Dim, estimate
+
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """What is proven about a value, at every input size at which the model runs.
+
+    `dtype` is 0 and `shape` None where they are unknown, or the value is no tensor. `items` are the
+    contents in row-major order of a small integer or bool tensor, if all are known, symbolically or
+    not. `constant` is the pooled value of a small tensor that does not depend on the inputs.
+    `guessed_bytes` stands in for the size where there is no shape.
+    """
+
+    dtype: int = 0
+    shape: Shape | None = None
+    items: tuple[Dim, ...] | None = None
+    constant: Constant | None = None
+    guessed_bytes: int = 0
+
+    @cached_property
+    def sizes(self) -> tuple[int, ...]:
+        """The shape at the sizes being costed."""
+        return tuple(max(estimate(dim), 0) for dim in self.shape or ())
+
+    @cached_property
+    def elements(self) -> int:
+        return self.guessed_bytes // byte_size(self.dtype, 1) if self.shape is None else math.prod(self.sizes)
+
+    @cached_property
+    def nbytes(self) -> int:
+        return byte_size(self.dtype, self.elements)
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        if self.shape is None or not all(isinstance(dim, int) for dim in self.shape):
+            return None
+        return self.sizes
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.dtype, self.shape, self.items, self.constant))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __str__(self) -> str:
+        name = onnx.TensorProto.DataType.Name(self.dtype).lower() if self.dtype else "?"
+        return name if self.shape is None else f"{name}[{', '.join(map(str, self.shape))}]"
+
+
+UNKNOWN = TensorType()
+
+
+@dataclass(frozen=True)
+class RawAttribute:
+    """A serialized AttributeProto that eopt carries without looking inside."""
+
+    data: bytes
+
+    def proto(self) -> onnx.AttributeProto:
+        return onnx.AttributeProto.FromString(self.data)
+
+
+Attribute: TypeAlias = "int | float | str | tuple[int, ...] | Constant | Graph | RawAttribute"
+
+
+@dataclass(frozen=True)
+class Op:
+    """An operator with its attributes, sorted by name and with defaults filled in."""
+
+    name: str
+    attributes: tuple[tuple[str, Attribute], ...] = ()
+    domain: str = ""
+    overload: str = ""
+
+    @staticmethod
+    def of(name: str, /, **attributes: Attribute) -> Op:
+        return Op(name, tuple(sorted(attributes.items())))
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return next((value for name, value in self.attributes if name == attribute), default)
+
+    def with_attributes(self, **changed: Attribute) -> Op:
+        return replace(self, attributes=tuple(sorted((dict(self.attributes) | changed).items())))
+
+    @cached_property
+    def kind(self) -> str:
+        """`Relu` for a standard operator and `com.example.Relu` for any other."""
+        return f"{self.domain}.{self.name}" if self.domain else self.name
+
+    @cached_property
+    def graphs(self) -> tuple[Graph, ...]:
+        return tuple(value for _, value in self.attributes if isinstance(value, Graph))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.name, self.attributes, self.domain))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One application of an operator. `notes` holds its doc string and metadata, serialized."""
+
+    op: Op
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    name: str = ""
+    notes: bytes = b""
+
+    @property
+    def captures(self) -> tuple[str, ...]:
+        """Outer tensors that the node's subgraphs read."""
+        return tuple(dict.fromkeys(name for graph in self.op.graphs for name in graph.captures))
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        present = tuple(filter(None, self.inputs)) if "" in self.inputs else self.inputs
+        return present + self.captures if self.op.graphs else present
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(filter(None, self.outputs)) if "" in self.outputs else self.outputs
+
+    def reading(self, names: Mapping[str, str]) -> Node:
+        """This node with the tensors that it reads replaced, in its subgraphs too."""
+        op = self.op
+        if op.graphs and any(names.get(name, name) != name for name in self.captures):
+            graphs = {key: value.reading(names) for key, value in op.attributes if isinstance(value, Graph)}
+            op = op.with_attributes(**graphs)
+        inputs = tuple([names.get(name, name) for name in self.inputs])
+        return Node(op, inputs, self.outputs, self.name, self.notes)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can run. Stages build new graphs and change none.
+
+    `defaults` are initializers that a caller may override, so their names are in `inputs` too.
+    `declared` is what the file says of inputs, outputs and other tensors; `types` is what inference
+    proved, for captured tensors too. `shell` carries the fields that eopt does not touch.
+    """
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    nodes: Sequence[Node]
+    constants: Mapping[str, Constant] = field(default_factory=dict)
+    types: Mapping[str, TensorType] = field(default_factory=dict)
+    defaults: Mapping[str, Constant] = field(default_factory=dict)
+    declared: Mapping[str, onnx.ValueInfoProto] = field(default_factory=dict)
+    shell: onnx.GraphProto = field(default_factory=lambda: onnx.GraphProto(name="graph"))
+
+    @cached_property
+    def producers(self) -> dict[str, Node]:
+        return {name: node for node in self.nodes for name in node.writes}
+
+    @cached_property
+    def consumers(self) -> dict[str, list[Node]]:
+        """The readers of each tensor that has any, in order and once each."""
+        readers: dict[str, list[Node]] = {}
+        for node in self.nodes:
+            for name in dict.fromkeys(node.reads):
+                readers.setdefault(name, []).append(node)
+        return readers
+
+    @cached_property
+    def captures(self) -> tuple[str, ...]:
+        sparse = (tensor.values.name for tensor in self.shell.sparse_initializer)
+        own = {*self.inputs, *self.constants, *self.producers, *sparse}
+        return tuple(name for name in dict.fromkeys([*self.consumers, *self.outputs]) if name not in own)
+
+    def type_of(self, name: str) -> TensorType:
+        return self.types.get(name, UNKNOWN)
+
+    def types_of(self, names: Iterable[str]) -> tuple[TensorType, ...]:
+        return tuple([self.types.get(name, UNKNOWN) for name in names])
+
+    def reading(self, names: Mapping[str, str]) -> Graph:
+        """This subgraph with captured tensors replaced."""
+        return replace(
+            self,
+            nodes=[node.reading(names) for node in self.nodes],
+            outputs=tuple(names.get(name, name) for name in self.outputs),
+            types={
+                **{names[name]: self.type_of(name) for name in self.captures if name in names},
+                **self.types,
+            },
+        )
+
+    def pruned(self) -> Graph:
+        """This graph without the nodes and constants that no output needs."""
+        needed, nodes = set(self.outputs), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.writes):
+                needed.update(node.reads)
+                nodes.append(node)
+        constants = {name: value for name, value in self.constants.items() if name in needed}
+        return replace(self, nodes=nodes[::-1], constants=constants)
+
+    def walk(self) -> Iterator[Graph]:
+        """This graph and all its subgraphs."""
+        yield self
+        for node in self.nodes:
+            for graph in node.op.graphs:
+                yield from graph.walk()
+
+
+@dataclass(frozen=True)
+class Function:
+    """A local function. `shell` carries everything but its inputs, outputs and nodes."""
+
+    body: Graph
+    opsets: Mapping[str, int]
+    shell: onnx.FunctionProto
+
+
+@dataclass(frozen=True)
+class Model:
+    """`opsets` maps domains to versions, the standard domain as "". `shell` carries the metadata."""
+
+    graph: Graph
+    opsets: Mapping[str, int]
+    functions: Sequence[Function]
+    shell: onnx.ModelProto
+
+    def names(self) -> Names:
+        roots = [self.graph, *(function.body for function in self.functions)]
+        graphs = [graph for root in roots for graph in root.walk()]
+        return Names(name for g in graphs for name in (*g.inputs, *g.constants, *g.producers, *g.captures))
+
+
+class Names:
+    """Hands out tensor names that are not in use."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._counts: dict[str, int] = {}
+
+    def fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._counts[stem] = self._counts.get(stem, 0) + 1
+            name = f"{stem}_{self._counts[stem]}"
+        self._taken.add(name)
+        return name
+
+
+class Evaluator(Protocol):
+    """Computes constants as the runtime would, at one model's opsets."""
+
+    def supports(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
+        """Whether there is a kernel for these element types; 0 marks an omitted operand."""
+
+    def run(
+        self, op: Op, inputs: Sequence[Array | None], outputs: Sequence[bool]
+    ) -> list[Array | None] | None:
+        """One result for each entry of `outputs` that is true, or None if the runtime cannot."""
