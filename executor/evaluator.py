@@ -1,0 +1,199 @@
+"""Computes constants with ONNX Runtime, so that a folded value is the one the model would give."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, defs, helper
+
+from eopt.ir import forms
+from eopt.ir.constants import Array, Constant, byte_size
+from eopt.ir.graph import Op
+
+MAX_SESSIONS = 64
+
+_PROVIDER = "CPUExecutionProvider"
+_IR_VERSION = 10
+_FATAL_ONLY = 4
+_FIRST_TYPE_BEYOND_NUMPY = TensorProto.BFLOAT16
+
+
+class RuntimeEvaluator:
+    """Runs single operators at one model's opsets. See `eopt.ir.graph.Evaluator`."""
+
+    def __init__(self, opsets: Mapping[str, int]) -> None:
+        self._opsets = dict(opsets)
+        self._session = lru_cache(MAX_SESSIONS)(_open_session)
+        self._supported: dict[tuple[Op, tuple[int, ...], tuple[int, ...]], bool] = {}
+
+    def supports(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
+        key = op, tuple(inputs), tuple(outputs)
+        if key not in self._supported:
+            self._supported[key] = self._has_kernel(op, inputs, outputs)
+        return self._supported[key]
+
+    def run(
+        self, op: Op, inputs: Sequence[Array | None], outputs: Sequence[bool]
+    ) -> list[Array | None] | None:
+        if op.graphs or _traps(op, inputs):
+            return None
+        try:
+            arrays = [None if array is None else np.asarray(array, order="C") for array in inputs]
+            dtypes = [0 if array is None else _dtype(array) for array in arrays]
+            # The runtime's values cannot be made from strings, so those go into the model.
+            fixed = forms.attribute_operands(op, self._opsets)
+            constants = {
+                f"x{position}": Constant.of(array)
+                for position, array in enumerate(arrays)
+                if array is not None and (position in fixed or dtypes[position] == TensorProto.STRING)
+            }
+            session = self._session(self._model(op, dtypes, outputs, constants))
+            feeds = {
+                name: _to_runtime(array)
+                for position, array in enumerate(arrays)
+                if array is not None and (name := f"x{position}") not in constants
+            }
+            return [_from_runtime(value) for value in session.run_with_ort_values(None, feeds)]
+        except Exception:  # the runtime's errors share no narrower base
+            return None
+
+    def _has_kernel(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
+        schema = forms.schema_of(op, self._opsets)
+        if schema is None:
+            return self._loads(op, inputs, outputs)
+        written = forms.written_operands(op, inputs, self._opsets)
+        uses = [*_uses(schema.inputs, written), *_uses(schema.outputs, outputs)]
+        if not _fits_schema(uses):
+            return False
+        version = self._opsets[op.domain]
+        kernels = [
+            allowed
+            for (first, last), allowed in _kernels().get((op.domain, op.name), ())
+            if first <= version <= last
+        ]
+        # Where float16 has no kernel, the runtime casts to float32 and back.
+        widened = [(formal, name.replace("(float16)", "(float)")) for formal, name in uses]
+        if any(_fits_kernel(uses, allowed) or _fits_kernel(widened, allowed) for allowed in kernels):
+            return True
+        is_function = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
+        return bool(is_function) and self._loads(op, inputs, outputs)
+
+    def _loads(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
+        try:
+            _open_session(self._model(op, inputs, [bool(dtype) for dtype in outputs], {}))
+        except Exception:  # as in `run`
+            return False
+        return True
+
+    def _model(
+        self, op: Op, dtypes: Sequence[int], outputs: Sequence[bool], constants: Mapping[str, Constant]
+    ) -> bytes:
+        operands = [f"x{position}" if dtype else "" for position, dtype in enumerate(dtypes)]
+        results = [f"y{position}" if wanted else "" for position, wanted in enumerate(outputs)]
+        node = forms.lower(op, operands, results, self._opsets, constants.get)
+        model = onnx.ModelProto(ir_version=_IR_VERSION, graph=onnx.GraphProto(name="constant", node=[node]))
+        for domain, version in self._opsets.items():
+            if domain in ("", op.domain):
+                model.opset_import.add(domain=domain, version=version)
+        for name, dtype in zip(operands, dtypes, strict=True):
+            if name and name not in constants:
+                model.graph.input.add(name=name).type.tensor_type.elem_type = dtype
+        model.graph.initializer.extend(
+            constants[name].proto(name) for name in node.input if name in constants
+        )
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in results if name)
+        return model.SerializeToString()
+
+
+def _open_session(model: bytes) -> Any:
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.log_severity_level = _FATAL_ONLY
+    return ort.InferenceSession(model, options, providers=[_PROVIDER], enable_fallback=False)
+
+
+def _traps(op: Op, inputs: Sequence[Array | None]) -> bool:
+    """Whether an integer division could stop the process, which no exception would report."""
+    first, second = [*inputs, None, None][:2]
+    if first is None or first.dtype.kind not in "iu":
+        return False
+    if op.kind in ("Div", "Mod") and second is not None:
+        overflows = first.dtype.kind == "i" and (second == -1).any() and np.iinfo(first.dtype).min in first
+        return bool(overflows or not second.all())
+    return op.kind == "ReduceMean" and first.size == 0
+
+
+def _dtype(array: Array) -> int:
+    return TensorProto.STRING if array.dtype.kind in "OSU" else helper.np_dtype_to_tensor_dtype(array.dtype)
+
+
+def _to_runtime(array: Array) -> Any:
+    from onnxruntime import OrtValue
+
+    dtype = _dtype(array)
+    if dtype < _FIRST_TYPE_BEYOND_NUMPY:
+        return OrtValue.ortvalue_from_numpy(array)
+    value = OrtValue.ortvalue_from_shape_and_type(array.shape, dtype)
+    raw = b"".join(Constant.of(array).chunks())
+    assert len(raw) == value.tensor_size_in_bytes()
+    ctypes.memmove(value.data_ptr(), raw, len(raw))
+    return value
+
+
+def _from_runtime(value: Any) -> Array:
+    if not value.has_value() or not value.is_tensor():
+        raise TypeError("only tensors can be constants")
+    dtype, shape = value.element_type(), tuple(value.shape())
+    if dtype < _FIRST_TYPE_BEYOND_NUMPY:
+        return np.asarray(value.numpy())
+    raw = ctypes.string_at(value.data_ptr(), byte_size(dtype, int(np.prod(shape))))
+    return Constant(dtype, shape, raw).array()
+
+
+_Uses = Sequence[tuple[defs.OpSchema.FormalParameter, str]]
+
+
+def _uses(formals: Sequence[defs.OpSchema.FormalParameter], dtypes: Sequence[int]) -> _Uses:
+    """Each given operand's parameter, of which the last may be variadic, and the name of its type."""
+    return [
+        (formals[min(position, len(formals) - 1)], f"tensor({TensorProto.DataType.Name(dtype).lower()})")
+        for position, dtype in enumerate(dtypes)
+        if dtype and formals
+    ]
+
+
+def _fits_schema(uses: _Uses) -> bool:
+    bound: dict[str, str] = {}
+    return all(
+        name in formal.types
+        and (not formal.is_homogeneous or bound.setdefault(formal.type_str, name) == name)
+        for formal, name in uses
+    )
+
+
+def _fits_kernel(uses: _Uses, allowed: Mapping[str, Sequence[str]]) -> bool:
+    return all(
+        name in allowed.get(formal.type_str, allowed.get(formal.name, [name])) for formal, name in uses
+    )
+
+
+@cache
+def _kernels() -> dict[tuple[str, str], list[tuple[tuple[int, int], dict[str, list[str]]]]]:
+    """The opset range and the types of each CPU kernel, by domain and operator."""
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+
+    table: dict[tuple[str, str], list[tuple[tuple[int, int], dict[str, list[str]]]]] = {}
+    for kernel in get_all_opkernel_def():
+        if kernel.provider == _PROVIDER:
+            entry = kernel.version_range, kernel.type_constraints
+            table.setdefault((kernel.domain, kernel.op_name), []).append(entry)
+    return table

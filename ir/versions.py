@@ -1,0 +1,112 @@
+"""How operators changed from opset to opset: the facts that `eopt.ir.forms` works from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+
+from onnx import AttributeProto, defs
+
+from eopt.ir.attributes import CACHE_ENTRIES, read_attribute, single
+from eopt.ir.graph import Attribute
+
+NEWEST = 2**31 - 1
+
+_REDUCTIONS = "L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"
+
+# Attributes that became operands, in order from the second operand on.
+_BECAME_OPERANDS: dict[str, tuple[str, ...]] = {
+    **{f"Reduce{name}": ("axes",) for name in _REDUCTIONS},
+    "Clip": ("min", "max"),
+    "DFT": ("", "axis"),
+    "Dropout": ("ratio",),
+    "Pad": ("pads", "value"),
+    "Slice": ("starts", "ends", "axes"),
+    "Split": ("split",),
+    "Squeeze": ("axes",),
+    "TopK": ("k",),
+    "Unsqueeze": ("axes",),
+    "Upsample": ("scales",),
+}
+
+# What an operator did before it had an attribute, where the attribute's default says otherwise.
+_FORMER_BEHAVIOUR: dict[str, dict[str, Attribute]] = {
+    "HammingWindow": {"alpha": single(25 / 46), "beta": single(21 / 46)},
+    "Resize": {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
+    "RoiAlign": {"coordinate_transformation_mode": "output_half_pixel"},
+}
+
+FLATTENING = frozenset({"Hardmax", "LogSoftmax", "Softmax"})
+
+# The opset that gave an operator its present meaning, and how it differed until then.
+MEANING_SINCE = {
+    **dict.fromkeys(FLATTENING, 13),  # worked on all the axes from `axis` on, as one
+    "BatchNormalization": 9,  # had statistics for each position if `spatial` was 0
+    "Clip": 11,  # had float32 bounds for data of any type
+    "Dropout": 12,  # left the mask unspecified
+    "GroupNormalization": 21,  # had a scale and a bias for each group, not each channel
+    "Pad": 11,  # had a float32 value for data of any type
+    "Resize": 11,  # left rounding unspecified
+    "Scan": 9,  # had a batch axis, and sequence lengths as the first operand
+}
+
+# GridSample's modes were renamed at this opset.
+GRID_MODES_SINCE = 20
+GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+
+# These count no axis from the end before this opset.
+NEGATIVE_AXES_SINCE = 11
+POSITIVE_AXES = frozenset({"Flatten", "Slice", "Squeeze", "Unsqueeze"})
+
+
+@dataclass(frozen=True)
+class Form:
+    """An operator at one opset, set against its newest form.
+
+    `implied` gives attributes that it does not have yet the values that describe it. `moved` maps
+    operand positions of the newest form to the attributes that hold those operands here.
+    """
+
+    schema: defs.OpSchema
+    types: Mapping[str, int]
+    defaults: Mapping[str, Attribute]
+    implied: Mapping[str, Attribute] = field(default_factory=dict)
+    moved: Mapping[int, AttributeProto] = field(default_factory=dict)
+    has_old_meaning: bool = False
+
+
+@lru_cache(CACHE_ENTRIES)
+def form_at(domain: str, name: str, version: int) -> Form | None:
+    """None for an operator that the onnx package does not know at this version."""
+    try:
+        schema = defs.get_schema(name, min(version, NEWEST), domain)
+    except defs.SchemaError:
+        return None
+    types = {key: int(attribute.type) for key, attribute in schema.attributes.items()}
+    defaults = _defaults(name, schema.since_version, domain)
+    if domain:
+        return Form(schema, types, defaults)
+    newest = _defaults(name, NEWEST, domain) | _FORMER_BEHAVIOUR.get(name, {})
+    moved = {
+        position: _prototype(schema, key)
+        for position, key in enumerate(_BECAME_OPERANDS.get(name, ()), 1)
+        if key in types
+    }
+    implied = {key: value for key, value in newest.items() if key not in types}
+    return Form(schema, types, defaults, implied, moved, version < MEANING_SINCE.get(name, 0))
+
+
+@cache
+def _defaults(name: str, version: int, domain: str) -> dict[str, Attribute]:
+    schema = defs.get_schema(name, version, domain)
+    given = (key for key, attribute in schema.attributes.items() if attribute.default_value.type)
+    return {key: read_attribute(_prototype(schema, key)) for key in given}
+
+
+def _prototype(schema: defs.OpSchema, key: str) -> AttributeProto:
+    """The attribute with its name, its type and any default."""
+    proto = AttributeProto(name=key)
+    proto.MergeFrom(schema.attributes[key].default_value)
+    proto.type = AttributeProto.AttributeType.ValueType(int(schema.attributes[key].type))
+    return proto
