@@ -1,0 +1,57 @@
+"""Solve one component: by enumeration if it is tiny, else by heuristics and then exact search."""
+
+import math
+
+from eopt.extract.selection.heuristics import local_search
+from eopt.extract.selection.problem import Limits, Picks, Problem, needed, postorder, total_cost
+from eopt.extract.selection.pruning import prune
+
+MAX_ENUMERATED_CLASSES = 48
+MAX_ENUMERATION_STEPS = 1_000
+MAX_EXACT_CLASSES = 8_000
+
+
+def solve(problem: Problem, current: Picks, limits: Limits) -> Picks:
+    """A selection that costs no more than `current`."""
+    if limits.effort and len(problem.choices) <= MAX_ENUMERATED_CLASSES and (best := _enumerate(problem)):
+        return best
+    candidates = [local_search(problem, current, limits), local_search(problem, {}, limits)]
+    best = min(candidates, key=lambda picks: total_cost(problem, picks))
+    if len(problem.choices) <= MAX_EXACT_CLASSES * limits.effort and not limits.expired():
+        # HiGHS brings numpy, which many runs never need.
+        from eopt.extract.selection.branching import branch_and_bound
+
+        pruned, origins = prune(problem, list(best), limits)
+        if better := branch_and_bound(pruned, total_cost(problem, best), limits):
+            hint = current | {c: origins[c][pick] for c, pick in better.items()}
+            polished = local_search(problem, hint, limits)
+            best = min(best, polished, key=lambda picks: total_cost(problem, picks))
+    return needed(problem, best)
+
+
+def _enumerate(problem: Problem) -> Picks | None:
+    """The first of the cheapest selections, or None if there are too many to try."""
+    choices = problem.choices
+    cheapest = [min(choice.cost for choice in menu) for menu in choices]
+    best: Picks = {}
+    best_cost = math.inf
+    stack: list[tuple[tuple[int, ...], tuple[int, ...]]] = [(tuple(problem.roots), ())]
+    for _ in range(MAX_ENUMERATION_STEPS):
+        if not stack:
+            return best
+        wanted, decided = stack.pop()
+        picks = dict(zip(wanted, decided, strict=False))
+        bound = math.fsum([choices[c][picks[c]].cost if c in picks else cheapest[c] for c in wanted])
+        if bound >= best_cost:
+            continue
+        if len(decided) < len(wanted):
+            for index, choice in reversed(list(enumerate(choices[wanted[len(decided)]]))):
+                added = tuple([child for child in choice.children if child not in wanted])
+                stack.append((wanted + added, (*decided, index)))
+        elif not _has_cycle(problem, picks):
+            best, best_cost = picks, bound
+    return None
+
+
+def _has_cycle(problem: Problem, picks: Picks) -> bool:
+    return postorder(picks, lambda c: problem.choices[c][picks[c]].children)[1]
