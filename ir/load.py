@@ -1,0 +1,282 @@
+"""Reads an ONNX model into a `Model`. Weights in files stay there."""
+
+from __future__ import annotations
+
+import heapq
+import os
+import re
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+import onnx
+from google.protobuf.message import DecodeError, Message
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+
+from eopt.ir import forms, wire
+from eopt.ir.constants import Constant
+from eopt.ir.errors import ModelError
+from eopt.ir.graph import Function, Graph, Model, Names, Node
+from eopt.ir.tensors import TensorReader, is_external
+
+MIN_OPSET = 7
+
+# Before this IR version every initializer is listed as an input, and none can be overridden.
+OVERRIDABLE_SINCE = 4
+
+M = TypeVar("M", bound=Message)
+
+_LOOKALIKES = {
+    rb"\Z": "is empty",
+    rb"version https://git-lfs": "is a Git LFS pointer: fetch the model with `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|!--)": "is an HTML page: download the raw file",
+    rb"(?s).{8}\{\s*\"": "is a safetensors file, which has weights but no graph: export the model to ONNX",
+    rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint: export the model to ONNX",
+    rb"\x80[\x02-\x05]": "is a pickle, such as a PyTorch checkpoint: export the model to ONNX",
+    rb"(?s).{4}ORTM": "is in ONNX Runtime's own format: use the ONNX model that it was made from",
+}
+
+
+def load(source: str | os.PathLike[str] | ModelProto, *, base: Path | None = None) -> Model:
+    """`base` is the folder of external data, by default the file's own. The source is not changed."""
+    if isinstance(source, ModelProto):
+        return _model(source, TensorReader(None, base))
+    path = Path(source)
+    try:
+        return _model(_read(path), TensorReader(path, base or path.parent))
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
+
+
+def _read(path: Path) -> ModelProto:
+    if path.is_dir():
+        raise ModelError(f"{path} is a folder: name the .onnx file")
+    if path.exists() and not path.is_file():
+        raise ModelError(f"{path} is a pipe or a device: save the model to a file first")
+    with path.open("rb") as file:
+        head, problem = file.read(256), "is not an ONNX model"
+        try:
+            proto = wire.read_model(file)
+            if proto.HasField("graph"):
+                return proto
+        except DecodeError as error:
+            if head.startswith(b"\x08"):  # the IR version comes first
+                problem = "is cut off" if isinstance(error, wire.CutOffError) else "is damaged"
+    problem = next((text for start, text in _LOOKALIKES.items() if re.match(start, head)), problem)
+    raise ModelError(f"{path} {problem}")
+
+
+def _model(proto: ModelProto, tensors: TensorReader) -> Model:
+    if not proto.HasField("graph"):
+        raise ModelError("the model is empty: it has no graph")
+    if not proto.opset_import:
+        raise ModelError("the model imports no opset: it is cut off, or older than opset 7")
+    loader = _Loader(tensors, proto.ir_version)
+    opsets = _opsets(proto.opset_import)
+    graph = loader.graph(proto.graph, _Scope(opsets, ChainMap(), -1))
+    functions = [loader.function(function) for function in proto.functions]
+    return Model(graph, opsets, functions, _without(proto, "graph", "functions"))
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {forms.domain_of(entry.domain): entry.version for entry in imports}
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """`names` maps the names that are visible in a graph, as written, to unique ones."""
+
+    opsets: Mapping[str, int]
+    names: ChainMap[str, str]
+    depth: int
+
+    def resolve(self, name: str, reader: str) -> str:
+        if name not in self.names:
+            raise ModelError(f"tensor {name!r} is read by {reader} but is not defined")
+        return self.names[name]
+
+
+class _Loader:
+    def __init__(self, tensors: TensorReader, ir_version: int) -> None:
+        self._tensors = tensors
+        self._ir_version = ir_version
+        self._names = Names()
+        self._nodes = 0
+
+    def function(self, proto: FunctionProto) -> Function:
+        opsets = _opsets(proto.opset_import)
+        as_graph = GraphProto(
+            name=proto.name,
+            input=[ValueInfoProto(name=name) for name in proto.input],
+            output=[ValueInfoProto(name=name) for name in proto.output],
+            node=proto.node,
+            value_info=proto.value_info,
+        )
+        body = self.graph(as_graph, _Scope(opsets, ChainMap(), -1))
+        typed = {name: value for name, value in body.declared.items() if value.HasField("type")}
+        shell = _without(proto, "input", "output", "node", "value_info")
+        return Function(replace(body, declared=typed), opsets, shell)
+
+    def graph(self, proto: GraphProto, outer: _Scope) -> Graph:
+        self._nodes += len(proto.node)
+        wire.check_limits(self._nodes, outer.depth + 1)
+        own = self._claim_names(proto)
+        scope = _Scope(outer.opsets, outer.names.new_child(own), outer.depth + 1)
+        inputs = [own[value.name] for value in proto.input]
+        constants = {own[t.name]: self._tensors.read(t, t.name) for t in proto.initializer}
+        defaults = {}
+        if self._ir_version < OVERRIDABLE_SINCE:
+            inputs = [name for name in inputs if name not in constants]
+        else:
+            defaults = {name: constants.pop(name) for name in inputs if name in constants}
+        nodes = _sorted(self._nodes_of(proto, scope, constants))
+        outputs = tuple(scope.resolve(value.name, f"graph {proto.name!r}") for value in proto.output)
+        declared = {
+            scope.names[value.name]: _renamed(value, scope.names[value.name])
+            for value in (*(v for v in proto.value_info if v.name in own), *proto.output, *proto.input)
+        }
+        shell = _without(proto, "node", "initializer", "input", "output", "value_info")
+        for sparse in shell.sparse_initializer:
+            self._tensors.embed(sparse.values)
+            self._tensors.embed(sparse.indices)
+            sparse.values.name = own[sparse.values.name]
+        return Graph(tuple(inputs), outputs, nodes, constants, {}, defaults, declared, shell)
+
+    def _claim_names(self, proto: GraphProto) -> dict[str, str]:
+        """Outer graphs claim first, so the main graph keeps all its names."""
+        inputs = [value.name for value in proto.input]
+        stored = [t.name for t in proto.initializer] + [t.values.name for t in proto.sparse_initializer]
+        written = [name for node in proto.node for name in node.output[:] if name]
+        given = [*_distinct(inputs), *_distinct(stored)]
+        names = _distinct([*dict.fromkeys(given), *written])
+        return {"": ""} | {name: self._names.fresh(name) for name in names}
+
+    def _nodes_of(self, graph: GraphProto, scope: _Scope, constants: dict[str, Constant]) -> list[Node]:
+        """Adds Constant nodes, and attributes that are operands now, to `constants`."""
+        own, nodes = scope.names.maps[0], []
+        lifted: dict[Constant, str] = {}
+        if scope.opsets.get("", MIN_OPSET) < MIN_OPSET:
+            _refuse_old_opset(graph, scope.opsets[""])
+        for proto in graph.node:
+            outputs = tuple([own[name] for name in proto.output[:]])
+            if proto.op_type == "Constant" and (value := self._constant(proto)):
+                constants[outputs[0]] = value
+                continue
+            graphs = None
+            if proto.attribute:
+                proto, graphs = self._attributes(proto, scope)
+            op, operands = forms.lift(proto, scope.opsets, graphs)
+            inputs = []
+            for operand in operands:
+                if not isinstance(operand, Constant):
+                    inputs.append(own.get(operand) or scope.resolve(operand, f"a {op.kind} node"))
+                    continue
+                if operand not in lifted:
+                    lifted[operand] = self._names.fresh(f"{op.name}_operand")
+                    constants[lifted[operand]] = replace(operand)
+                inputs.append(lifted[operand])
+            nodes.append(Node(op, tuple(inputs), outputs, proto.name, _notes(proto)))
+        return nodes
+
+    def _constant(self, node: NodeProto) -> Constant | None:
+        if forms.domain_of(node.domain):
+            return None
+        if len(node.attribute) != 1 or len(node.output) != 1:
+            raise ModelError(f"Constant node {node.name!r} must have one value and one output")
+        return self._tensors.read_constant_node(node.attribute[0], node.output[0])
+
+    def _attributes(self, node: NodeProto, scope: _Scope) -> tuple[NodeProto, dict[str, Graph]]:
+        """The node with the data of its tensors inside it, and its subgraphs."""
+        graphs, external = {}, False
+        for attribute in node.attribute:
+            match AttributeProto.UNDEFINED if attribute.ref_attr_name else attribute.type:
+                case AttributeProto.GRAPH:
+                    graphs[attribute.name] = self.graph(attribute.g, scope)
+                case AttributeProto.GRAPHS:
+                    raise ModelError(f"a {node.op_type} node has a list of subgraphs, which is not supported")
+                case AttributeProto.TENSOR | AttributeProto.TENSORS:
+                    for tensor in _tensors_of(attribute):
+                        self._tensors.read(tensor, attribute.name)
+                        external |= is_external(tensor)
+        if external:
+            node = _without(node)
+            for attribute in node.attribute:
+                for tensor in _tensors_of(attribute):
+                    self._tensors.embed(tensor)
+        return node, graphs
+
+
+def _refuse_old_opset(graph: GraphProto, version: int) -> None:
+    """Converters of classical models import opset 1 and use only `ai.onnx.ml`, which is fine."""
+    if any(not forms.domain_of(node.domain) for node in graph.node):
+        raise ModelError(
+            f"the model has opset {version}, and the oldest supported is {MIN_OPSET}: "
+            "convert it with onnx.version_converter"
+        )
+
+
+def _tensors_of(attribute: AttributeProto) -> Sequence[onnx.TensorProto]:
+    return [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def _distinct(names: list[str]) -> list[str]:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise ModelError(f"tensor {name!r} is defined twice")
+        seen.add(name)
+    return names
+
+
+def _sorted(nodes: list[Node]) -> list[Node]:
+    """In an order in which they can run, and otherwise as written."""
+    producer = {name: index for index, node in enumerate(nodes) for name in node.writes}
+    if all(producer.get(name, -1) < index for index, node in enumerate(nodes) for name in node.reads):
+        return nodes
+    waiting = [{producer[name] for name in node.reads if name in producer} for node in nodes]
+    readers: list[list[int]] = [[] for _ in nodes]
+    for index, needed in enumerate(waiting):
+        for source in needed:
+            readers[source].append(index)
+    ready, order = [index for index, needed in enumerate(waiting) if not needed], []
+    while ready:
+        index = heapq.heappop(ready)
+        order.append(nodes[index])
+        for reader in readers[index]:
+            waiting[reader].remove(index)
+            if not waiting[reader]:
+                heapq.heappush(ready, reader)
+    if len(order) < len(nodes):
+        name = nodes[_on_a_cycle(waiting)].writes[0]
+        raise ModelError(f"the graph has a cycle: tensor {name!r} depends on itself")
+    return order
+
+
+def _on_a_cycle(waiting: Sequence[set[int]]) -> int:
+    index, seen = next(index for index, needed in enumerate(waiting) if needed), set()
+    while index not in seen:
+        seen.add(index)
+        index = min(waiting[index])
+    return index
+
+
+def _notes(node: NodeProto) -> bytes:
+    if not (node.doc_string or node.metadata_props or node.device_configurations):
+        return b""
+    kept = _without(node, "input", "output", "name", "op_type", "domain", "overload", "attribute")
+    return kept.SerializeToString()
+
+
+def _renamed(value: ValueInfoProto, name: str) -> ValueInfoProto:
+    copy = ValueInfoProto()
+    copy.CopyFrom(value)
+    copy.name = name
+    return copy
+
+
+def _without(message: M, *left_out: str) -> M:
+    """A copy, which does not keep the rest of the model alive as a part of it would."""
+    fields = {field.name: value for field, value in message.ListFields() if field.name not in left_out}
+    return type(message)(**fields)
