@@ -1,36 +1,51 @@
 """Exact symbolic sizes: polynomials with integer coefficients over named and derived quantities.
 
 A `Dim` is an `int` or an `Expr`. Equal expressions are equal at every input size; unequal ones may
-still agree at some. Every `Symbol` is at least zero and carries the size to cost it at.
+still agree at some. Every `Symbol` carries a lower bound and the size to cost it at.
 """
 
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import TypeAlias
+
+# Limits that protect the optimizer: case splits in one proof, and proofs remembered.
+PROOF_DEPTH = 5
+REMEMBERED_BOUNDS = 1 << 14
 
 
 @dataclass(frozen=True)
 class Symbol:
-    """An input dimension, or a size that only running the model reveals."""
+    """An input dimension, or a size that only running the model reveals. It is never below `least`."""
 
     name: str
     estimate: int
+    least: int = 0
+
+    @cached_property
+    def text(self) -> str:
+        """The name, quoted if it could be mistaken for an expression."""
+        return self.name if re.fullmatch(r"(?!\d)[\w:./#]+", self.name) else repr(self.name)
 
 
 @dataclass(frozen=True)
 class Call:
-    """`floordiv`, `min`, `max` or `broadcast` of two dims that do not simplify."""
+    """`floordiv`, `min` or `broadcast` of two dims that do not simplify."""
 
     function: str
     left: Dim
     right: Dim
     name: str = field(compare=False)
     estimate: int = field(compare=False)
+
+    @property
+    def text(self) -> str:
+        return self.name
 
 
 Atom: TypeAlias = Symbol | Call
@@ -49,6 +64,19 @@ class Expr:
         return sum(factor * math.prod(atom.estimate for atom in atoms) for atoms, factor in self.terms)
 
     @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        atoms = {atom for monomial, _ in self.terms for atom in monomial}
+        inner = [symbols(atom.left) | symbols(atom.right) for atom in atoms if isinstance(atom, Call)]
+        return frozenset(atom for atom in atoms if isinstance(atom, Symbol)).union(*inner)
+
+    @cached_property
+    def length(self) -> int:
+        """How many terms and atoms it takes to write this down."""
+        atoms = [atom for monomial, _ in self.terms for atom in monomial]
+        inner = [side for atom in atoms if isinstance(atom, Call) for side in (atom.left, atom.right)]
+        return len(self.terms) + len(atoms) + sum(side.length for side in inner if isinstance(side, Expr))
+
+    @cached_property
     def _hash(self) -> int:
         return hash(self.terms)
 
@@ -56,6 +84,8 @@ class Expr:
         return self._hash
 
     def __add__(self, other: Dim) -> Dim:
+        if other == 0:
+            return self
         total = dict(self.terms)
         for atoms, factor in terms(other).items():
             total[atoms] = total.get(atoms, 0) + factor
@@ -86,7 +116,7 @@ class Expr:
     def __str__(self) -> str:
         def term(atoms: Monomial, factor: int) -> str:
             shown = [str(abs(factor))] if abs(factor) != 1 or not atoms else []
-            return ("- " if factor < 0 else "+ ") + "*".join(shown + [atom.name for atom in atoms])
+            return ("- " if factor < 0 else "+ ") + "*".join(shown + [atom.text for atom in atoms])
 
         return " ".join(term(*entry) for entry in self.terms).removeprefix("+ ")
 
@@ -118,6 +148,10 @@ def terms(dim: Dim) -> Terms:
     return {(): dim} if dim else {}
 
 
+def symbols(dim: Dim) -> frozenset[Symbol]:
+    return dim.symbols if isinstance(dim, Expr) else frozenset()
+
+
 def estimate(dim: Dim) -> int:
     """The value of `dim` at the sizes being costed. It proves nothing."""
     return dim.estimate if isinstance(dim, Expr) else dim
@@ -134,6 +168,18 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
     return sum(factor * math.prod(map(value, atoms)) for atoms, factor in terms(dim).items())
 
 
+def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
+    """`dim` with the named symbols replaced, and simplified again."""
+
+    def value(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return values.get(atom.name, from_atom(atom))
+        function = {"floordiv": floordiv, "min": minimum, "broadcast": broadcast}[atom.function]
+        return function(substitute(atom.left, values), substitute(atom.right, values))
+
+    return sum(factor * product(map(value, atoms)) for atoms, factor in terms(dim).items())
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for dim in dims:
@@ -143,25 +189,12 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 def lower_bound(dim: Dim) -> float:
     """A number that `dim` is never below; minus infinity if none is known."""
-    total = 0.0
-    for atoms, factor in terms(dim).items():
-        bounds = [_atom_lower_bound(atom) for atom in atoms]
-        if atoms and (factor < 0 or (len(atoms) > 1 and min(bounds) < 0)):
-            return -math.inf
-        total += factor * math.prod(bounds)
-    return total
+    return _lower_bound(dim, PROOF_DEPTH)
 
 
 def at_most(small: Dim, large: Dim) -> bool:
     """Whether `small <= large` is proven."""
-    if lower_bound(large - small) >= 0:
-        return True
-    match as_atom(small), as_atom(large):
-        case Call("min", left, right), _ if at_most(left, large) or at_most(right, large):
-            return True
-        case _, Call("max", left, right):
-            return at_most(small, left) or at_most(small, right)
-    return False
+    return small == large or lower_bound(large - small) >= 0
 
 
 def divide(dividend: Dim, divisor: Dim) -> Dim | None:
@@ -202,11 +235,17 @@ def floordiv(dividend: Dim, divisor: Dim) -> Dim:
     if not isinstance(divisor, int) or divisor <= 0:
         return _call("floordiv", dividend, divisor)
     whole = _from_terms({atoms: factor // divisor for atoms, factor in terms(dividend).items()})
-    if any(atoms and factor < 0 for atoms, factor in terms(dividend).items()):
-        whole = 0
     rest = dividend - whole * divisor
     if isinstance(rest, int):
-        return whole + rest // divisor
+        return whole
+    if (shared := math.gcd(divisor, *(factor for atoms, factor in rest.terms if atoms))) > 1:
+        reduced = _from_terms({atoms: factor // shared for atoms, factor in rest.terms})
+        return whole + floordiv(reduced, divisor // shared)
+    for atoms, factor in rest.terms:
+        match atoms:
+            # (a // b + c) // d is (a + b*c) // (b*d), so a chain of strides stays one division.
+            case (Call("floordiv", inner, int(step)) as atom,) if factor == 1 and step > 0:
+                return whole + floordiv(inner + (rest - from_atom(atom)) * step, step * divisor)
     return whole + _call("floordiv", rest, divisor)
 
 
@@ -217,37 +256,56 @@ def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
 def minimum(left: Dim, right: Dim) -> Dim:
     if at_most(left, right):
         return left
-    return right if at_most(right, left) else _call("min", *sorted((left, right), key=str))
+    if at_most(right, left):
+        return right
+    # What the sides share moves out, so that min(n - 8, 0) and min(n, 8) have one atom.
+    gap = terms(left - right)
+    scale = math.gcd(*gap.values())
+    above = _from_terms({atoms: factor // scale for atoms, factor in gap.items() if factor > 0})
+    below = _from_terms({atoms: -factor // scale for atoms, factor in gap.items() if factor < 0})
+    return left + (_call("min", *sorted((above, below), key=str)) - above) * scale
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
-    if at_most(left, right):
-        return right
-    return left if at_most(right, left) else _call("max", *sorted((left, right), key=str))
+    return left + right - minimum(left, right)
 
 
 def broadcast(left: Dim, right: Dim) -> Dim:
     """The size that two axes broadcast to, wherever they do."""
     if left == right or right == 1:
         return left
-    if left == 1:
+    if left == 1 or isinstance(right, int):
         return right
-    for kept, other in ((left, right), (right, left)):
-        if isinstance(kept, int):
-            return kept
-        match as_atom(other):
-            # min(n, 512) is 1 only where n is, so n decides.
-            case Call("min", int(cap), size) | Call("min", size, int(cap)) if size == kept and cap > 1:
-                return kept
-            case Call("broadcast", first, second) if kept in (first, second):
-                return other
-    return _call("broadcast", *sorted((left, right), key=str))
+    if isinstance(left, int):
+        return left
+    sizes = sorted({*_broadcast_operands(left), *_broadcast_operands(right)}, key=str)
+    for size in sizes:
+        if _never_one(size):
+            return size
+    kept = [size for size in sizes if not any(_yields_to(size, other) for other in sizes if other != size)]
+    return reduce(lambda first, second: _call("broadcast", first, second), kept or sizes)
+
+
+def _broadcast_operands(dim: Dim) -> list[Dim]:
+    match as_atom(dim):
+        case Call("broadcast", left, right):
+            return [*_broadcast_operands(left), right]
+    return [dim]
+
+
+def _never_one(dim: Dim) -> bool:
+    step = math.gcd(*(factor for atoms, factor in terms(dim).items() if atoms))
+    return (terms(dim).get((), 0) - 1) % step != 0 or lower_bound(dim) > 1
+
+
+def _yields_to(size: Dim, other: Dim) -> bool:
+    """Whether `size` is 1 wherever `other` is, as min(n, 512) and max(n, 1) are where n is."""
+    return at_most(minimum(other, 1), size) and at_most(size, maximum(other, 1))
 
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "floordiv": lambda left, right: left // right if right else 0,
     "min": min,
-    "max": max,
     "broadcast": lambda left, right: max(left, right) if left and right else 0,
 }
 
@@ -259,17 +317,64 @@ def _call(function: str, left: Dim, right: Dim) -> Dim:
     return from_atom(Call(function, left, right, f"{function}({left}, {right})", value))
 
 
-def _atom_lower_bound(atom: Atom) -> float:
-    if isinstance(atom, Symbol) or atom.function == "broadcast":
-        return 0
-    left, right = lower_bound(atom.left), lower_bound(atom.right)
+@lru_cache(REMEMBERED_BOUNDS)
+def _lower_bound(dim: Dim, depth: int) -> float:
+    if isinstance(dim, int):
+        return dim
+    plain = _termwise_bound(dim, depth)
+    calls = {atom: None for atoms, _ in dim.terms for atom in atoms if isinstance(atom, Call)}
+    if not depth or not calls:
+        return plain
+    # Outer calls go first, since their operands may cancel the others; then those that split into cases.
+    slopes = {call: _slope(dim, call) for call in calls}
+    call = max(calls, key=lambda call: (call.name.count("("), estimate(slopes[call]) > 0))
+    slope = slopes[call]
+    rest = dim - slope * from_atom(call)
+    if call.function != "floordiv":
+        cases = [_lower_bound(rest + slope * side, depth - 1) for side in (call.left, call.right)]
+        falls = call.function == "min" and _lower_bound(-slope, depth - 1) >= 0
+        return max(plain, max(cases) if falls else min(cases))
+    if isinstance(call.right, int) and call.right > 0:
+        for sign, slack in ((1, call.right - 1), (-1, 0)):
+            if _lower_bound(slope * sign, depth - 1) >= 0:
+                scaled = _lower_bound(rest * call.right + slope * (call.left - slack), depth - 1)
+                return plain if scaled == -math.inf else max(plain, -(-scaled // call.right))
+    return plain
+
+
+def _slope(dim: Expr, atom: Atom) -> Dim:
+    """What `atom` is multiplied by in `dim`."""
+    having = [(atoms, atoms.index(atom), factor) for atoms, factor in dim.terms if atom in atoms]
+    return _from_terms({atoms[:at] + atoms[at + 1 :]: factor for atoms, at, factor in having})
+
+
+def _termwise_bound(dim: Expr, depth: int) -> float:
+    """Writes each atom as its bound plus an excess, and needs every excess to add to the total."""
+    shifted: dict[Monomial, float] = {}
+    for atoms, factor in dim.terms:
+        parts: list[tuple[Monomial, float]] = [((), factor)]
+        for atom in atoms:
+            if (least := _atom_lower_bound(atom, depth)) == -math.inf:
+                return least
+            parts = [((*excess, atom), part) for excess, part in parts] + [
+                (excess, part * least) for excess, part in parts if least
+            ]
+        for excess, part in parts:
+            shifted[excess] = shifted.get(excess, 0) + part
+    return -math.inf if any(excess and part < 0 for excess, part in shifted.items()) else shifted.get((), 0)
+
+
+def _atom_lower_bound(atom: Atom, depth: int) -> float:
+    if isinstance(atom, Symbol):
+        return atom.least
+    left, right = _lower_bound(atom.left, depth), _lower_bound(atom.right, depth)
     if atom.function == "floordiv":
         return 0 if left >= 0 and right >= 0 else -math.inf
-    return min(left, right) if atom.function == "min" else max(left, right)
+    return min(left, right) if atom.function == "min" else max(min(left, right), 0)
 
 
 def _monomial(atoms: Iterable[Atom]) -> Monomial:
-    return tuple(sorted(atoms, key=lambda atom: atom.name))
+    return tuple(sorted(atoms, key=lambda atom: atom.text))
 
 
 def _from_terms(entries: Terms) -> Dim:
@@ -277,4 +382,4 @@ def _from_terms(entries: Terms) -> Dim:
     if not any(atoms for atoms, _ in kept):
         return sum(factor for _, factor in kept)
     # Graded lexicographic order, which `divide` relies on.
-    return Expr(tuple(sorted(kept, key=lambda entry: (-len(entry[0]), [atom.name for atom in entry[0]]))))
+    return Expr(tuple(sorted(kept, key=lambda entry: (-len(entry[0]), [atom.text for atom in entry[0]]))))

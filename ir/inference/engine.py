@@ -1,0 +1,88 @@
+"""Inference for a whole model, and for the single nodes that rules make afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from eopt.ir import forms
+from eopt.ir.constants import Constant, Pool
+from eopt.ir.graph import Evaluator, Graph, Model, Op, TensorType
+from eopt.ir.inference.calls import Calls
+from eopt.ir.inference.facts import Facts, is_plain
+from eopt.ir.inference.operators import Operators
+from eopt.ir.inference.scope import Context, Scope
+from eopt.ir.inference.symbols import InputSizes, Sizes, Symbols, declared_dtype
+
+# A limit that protects the optimizer: passes over the model, each with what the last one learned.
+PASSES = 4
+
+
+class Inference:
+    """`input_dims` has the size that each input symbol is costed at; `defaulted` has those left unset."""
+
+    def __init__(self, model: Model, evaluator: Evaluator, pool: Pool, sizes: Sizes) -> None:
+        self._model = model
+        self._observed = sizes.observed
+        self._inputs = InputSizes(model.graph, sizes)
+        self._operators = Operators(evaluator, pool)
+        self._functions = {
+            (forms.domain_of(f.shell.domain), f.shell.name, f.shell.overload): f for f in model.functions
+        }
+        self._context = self._new_context(Facts())
+        self.input_dims = self._inputs.estimates
+        self.defaulted = self._inputs.defaulted
+
+    def annotate(self) -> Model:
+        """The model with a type for every tensor, and with old operators modernized where they can be."""
+        facts = self._context.known
+        for _ in range(PASSES):
+            self._context, learned = self._new_context(facts), facts.copy()
+            calls = Calls(self._functions)
+            graph = Scope(self._context, self._model.graph, calls, learned).annotate(self._input_types())
+            learned.learn_estimates(graph.types, self._observed, self._context.symbols.inputs)
+            if learned == facts or (replace(learned, least=facts.least) == facts and self._is_plain(graph)):
+                break
+            facts = learned
+        # A function's own types must hold for every call, so they assume nothing of its inputs.
+        functions = [
+            replace(f, body=Scope(self._context, f.body, calls).annotate(())) for f in self._model.functions
+        ]
+        return replace(self._model, graph=graph, functions=functions)
+
+    def node(
+        self, op: Op, inputs: Sequence[TensorType | None], outputs: Sequence[bool]
+    ) -> tuple[TensorType, ...] | None:
+        """The result types of a node without subgraphs, or None if it is provably ill-typed."""
+        operands, wanted, context = tuple(inputs), tuple(outputs), self._context
+        if self._functions and (op.domain, op.name, op.overload) in self._functions:
+            found = Calls(self._functions)(Scope(context, Graph((), (), ()), Calls({})), op, operands, wanted)
+            outcome = found and found[1]
+            if outcome is None:
+                return (TensorType(),) * len(wanted)
+        elif (outcome := self._operators.infer(op, operands, wanted)) is None:
+            return None
+        types = outcome.types
+        if outcome.has_guesses:
+            types = context.symbols.named(types, [f"{op.name}.result"] * len(types), {})
+        return tuple(map(context.simplified, types)) if context.known.equals else types
+
+    def constant(self, constant: Constant) -> TensorType:
+        return self._operators.constant(constant)
+
+    def _new_context(self, facts: Facts) -> Context:
+        return Context(self._operators, Symbols(self._inputs, facts), facts, self._observed)
+
+    def _input_types(self) -> list[TensorType]:
+        graph, symbols = self._model.graph, self._context.symbols.inputs
+        types = []
+        for name in graph.inputs:
+            axes = self._inputs.shapes.get(name)
+            shape = None if axes is None else tuple(symbols[a] if isinstance(a, str) else a for a in axes)
+            types.append(TensorType(declared_dtype(graph.declared.get(name)), shape))
+        return types
+
+    def _is_plain(self, graph: Graph) -> bool:
+        """Whether every shape is as simple as it gets, so that lower bounds have nothing to add."""
+        shapes = {tensor.shape for tensor in set(graph.types.values())}
+        return all(shape is not None and all(is_plain(d, self.input_dims) for d in shape) for shape in shapes)

@@ -1,0 +1,184 @@
+"""Walks one graph in order and types each of its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from eopt.ir import dims, forms
+from eopt.ir.constants import KNOWN_ELEMENTS, byte_size
+from eopt.ir.dims import Dim
+from eopt.ir.graph import UNKNOWN, Graph, Node, Op, TensorType
+from eopt.ir.inference.facts import Facts
+from eopt.ir.inference.items import ITEM_RANGES, SIZE_TYPES
+from eopt.ir.inference.operators import Operands, Operators, Outcome, guess_bytes
+from eopt.ir.inference.site import UNKNOWN_LENGTH, is_exact, is_guess
+from eopt.ir.inference.symbols import DEFAULT_LENGTH, Symbols, declared_dtype, declared_shape
+
+# Limits that protect the optimizer: the longest vector whose unknown items are given symbols, and how
+# many nodes back a value is traced to estimate it.
+TRACKED_ITEMS = 8
+ESTIMATE_DEPTH = 16
+
+# Types a node that is no plain operator, or returns None. It may rewrite the node's operator.
+Compound: TypeAlias = Callable[["Scope", Op, Operands, tuple[bool, ...]], tuple[Op, Outcome | None] | None]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the scopes of one pass share. `known` came from earlier passes."""
+
+    operators: Operators
+    symbols: Symbols
+    known: Facts
+    observed: Mapping[str, tuple[int, ...]]
+
+    def simplified(self, tensor: TensorType) -> TensorType:
+        shape = tensor.shape and tuple([self.known.simplified(d, self.symbols.inputs) for d in tensor.shape])
+        return tensor if shape == tensor.shape else replace(tensor, shape=shape)
+
+
+@dataclass
+class Scope:
+    """`learned` collects facts, and is given only where every node is sure to run."""
+
+    context: Context
+    graph: Graph
+    compound: Compound
+    learned: Facts | None = None
+    types: dict[str, TensorType] = field(default_factory=dict)
+    _repeats: dict[tuple[Op, tuple[str, ...], tuple[bool, ...]], tuple[TensorType, ...]] = field(
+        default_factory=dict
+    )
+    _estimated: dict[str, TensorType] = field(default_factory=dict)
+
+    def annotate(self, inputs: Sequence[TensorType], outer: Mapping[str, TensorType] | None = None) -> Graph:
+        graph, types = self.graph, self.types
+        if outer is not None:
+            types.update({name: outer.get(name, UNKNOWN) for name in graph.captures})
+        for sparse in graph.shell.sparse_initializer:
+            types[sparse.values.name] = TensorType(sparse.values.data_type, tuple(sparse.dims))
+        types.update(
+            {name: self.context.operators.constant(value) for name, value in graph.constants.items()}
+        )
+        for name, tensor in zip(graph.inputs, [*inputs, *[UNKNOWN] * len(graph.inputs)], strict=False):
+            types[name] = self._completed(name, tensor)
+        return replace(graph, nodes=[self._visit(node) for node in graph.nodes], types=types)
+
+    def _visit(self, node: Node) -> Node:
+        types, op = self.types, node.op
+        inputs = tuple([types.get(name, UNKNOWN) if name else None for name in node.inputs])
+        wanted = tuple(map(bool, node.outputs))
+        if (found := self.compound(self, op, inputs, wanted)) is not None:
+            op, outcome = found
+        else:
+            outcome = self.context.operators.infer(op, inputs, wanted)
+        if outcome is None:
+            outcome = Outcome((TensorType(guessed_bytes=guess_bytes(inputs)),) * len(wanted))
+        if self.learned is not None and (outcome.equal or outcome.at_least):
+            for size, least in outcome.at_least:
+                self.learned.learn_at_least(size, least)
+            for left, right in outcome.equal:
+                self.learned.learn_equal(left, right, self.context.symbols.inputs)
+        results = outcome.types
+        if outcome.has_guesses or self.context.known.equals or any(map(_is_open, results)):
+            results = self._settled(node, outcome, wanted)
+        for name, tensor in zip(node.outputs, results, strict=True):
+            if name:
+                types[name] = tensor
+        return node if op is node.op else Node(op, node.inputs, node.outputs, node.name, node.notes)
+
+    def _settled(self, node: Node, outcome: Outcome, wanted: tuple[bool, ...]) -> tuple[TensorType, ...]:
+        """Names what is unproven. A pure node that repeats another gets the same symbols."""
+        key = node.op, node.inputs, wanted
+        if key in self._repeats:
+            return self._repeats[key]
+        results = outcome.types
+        if outcome.has_guesses:
+            results = self.context.symbols.named(results, node.outputs, self._estimates(node, results))
+        pairs = zip(node.outputs, results, strict=True)
+        results = tuple([self._completed(name, tensor) if name else tensor for name, tensor in pairs])
+        if forms.is_pure(node.op, node.inputs, node.outputs):
+            self._repeats[key] = results
+        return results
+
+    def _completed(self, name: str, tensor: TensorType) -> TensorType:
+        context = self.context
+        if not tensor.dtype:
+            tensor = replace(tensor, dtype=declared_dtype(self.graph.declared.get(name)))
+        if tensor.shape is None:
+            hints = context.observed.get(name) or self._declared_sizes(name)
+            if hints is None or (None in hints and tensor.guessed_bytes):
+                return tensor
+            count = dims.product(DEFAULT_LENGTH if size is None else size for size in hints)
+            return replace(tensor, guessed_bytes=byte_size(tensor.dtype, dims.estimate(count)))
+        if context.known.equals:
+            tensor = context.simplified(tensor)
+        if not _is_open(tensor):
+            return tensor
+        # Read as a shape, the items describe a tensor of the usual unknown length.
+        guesses = self._at_estimates(name, tensor).items
+        if guesses is None:
+            guesses = (round(UNKNOWN_LENGTH ** (1 / tensor.elements)),) * tensor.elements
+        data = (context.symbols.datum(f"{name}#{i}", dims.estimate(guess)) for i, guess in enumerate(guesses))
+        return replace(tensor, items=tuple(data))
+
+    def _declared_sizes(self, name: str) -> list[int | None] | None:
+        if (shape := declared_shape(self.graph.declared.get(name))) is None:
+            return None
+        named = self.context.symbols.inputs
+        return [d if isinstance(d, int) else dims.estimate(named[d]) if d in named else None for d in shape]
+
+    def _estimates(self, node: Node, results: Sequence[TensorType]) -> dict[Dim, int]:
+        """Better values for guesses: what the node gives at the estimates, or else what the file says."""
+        estimates: dict[Dim, int] = {}
+        evaluated = self._node_at_estimates(node, ESTIMATE_DEPTH) or [UNKNOWN] * len(results)
+        for name, tensor, concrete in zip(node.outputs, results, evaluated, strict=True):
+            sources = (tensor.shape, concrete.shape), (tensor.items, concrete.items)
+            for ours, theirs in (*sources, (tensor.shape, self._declared_sizes(name))):
+                if ours and theirs and len(ours) == len(theirs):
+                    for guess, value in zip(ours, theirs, strict=True):
+                        if is_guess(guess) and isinstance(value, int):
+                            estimates.setdefault(guess, value)
+        return estimates
+
+    def _node_at_estimates(self, node: Node, depth: int) -> Sequence[TensorType] | None:
+        if not depth or not forms.is_pure(node.op, node.inputs, node.outputs):
+            return None
+        inputs = [
+            self._at_estimates(name, self.types.get(name, UNKNOWN), depth - 1) if name else None
+            for name in node.inputs
+        ]
+        outcome = self.context.operators.infer(node.op, tuple(inputs), tuple(map(bool, node.outputs)))
+        return outcome.types if outcome else None
+
+    def _at_estimates(self, name: str, tensor: TensorType, depth: int = ESTIMATE_DEPTH) -> TensorType:
+        """The type with numbers for its symbols, and with its value if that follows from sizes alone."""
+        if tensor.constant or tensor.shape is None:
+            return tensor
+        if name in self._estimated:
+            return self._estimated[name]
+        operators, found = self.context.operators, TensorType(tensor.dtype, tensor.sizes)
+        if tensor.items is not None and is_exact(*tensor.items):
+            items = tuple(map(dims.estimate, tensor.items))
+            if all(item in ITEM_RANGES[tensor.dtype] for item in items):
+                found = operators.with_items(found, items)
+        elif name in self.graph.defaults:
+            found = operators.constant(self.graph.defaults[name])
+        elif tensor.static_shape is not None and tensor.elements <= KNOWN_ELEMENTS:
+            node = self.graph.producers.get(name)
+            if node and (results := self._node_at_estimates(node, depth)):
+                result = results[node.outputs.index(name)]
+                found = result if result.constant else found
+        self._estimated[name] = found
+        return found
+
+
+def _is_open(tensor: TensorType) -> bool:
+    """Whether the type lacks something that the file or a fresh symbol can supply."""
+    if tensor.shape is None or not tensor.dtype:
+        return True
+    if tensor.dtype not in SIZE_TYPES or tensor.items is not None or len(tensor.shape) > 1:
+        return False
+    return tensor.static_shape is not None and 0 < tensor.elements <= TRACKED_ITEMS

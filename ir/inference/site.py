@@ -1,0 +1,169 @@
+"""What a shape function sees of one node, and the table of those functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from eopt.ir import dims
+from eopt.ir.constants import KNOWN_ELEMENTS, Array
+from eopt.ir.dims import Dim, Expr, Symbol
+from eopt.ir.graph import Op, Shape, TensorType
+
+# What a length is costed at when nothing hints at it.
+UNKNOWN_LENGTH = 1024
+
+
+class IllTypedError(Exception):
+    """The node fails at every input size."""
+
+
+class UnprovenError(Exception):
+    """Too little is known of the operands to give even the ranks of the results."""
+
+
+class Guess(Symbol):
+    """Stands for a size or an item that a shape function cannot prove, until it is given a name."""
+
+
+@dataclass(frozen=True)
+class Datum(Symbol):
+    """An element of an integer tensor that depends on data. Arithmetic on it may overflow.
+
+    `size_name` names the larger of this value and zero.
+    """
+
+    least: int = -(2**63)
+    size_name: str = ""
+
+
+def as_size(item: Dim) -> Dim:
+    """The length that an item asks for, where a negative one is an error or counts as zero."""
+    datum = dims.as_atom(item)
+    return dims.symbol(datum.size_name, max(datum.estimate, 0)) if isinstance(datum, Datum) else item
+
+
+def is_datum(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and any(isinstance(symbol, Datum) for symbol in dim.symbols)
+
+
+def is_guess(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and any(isinstance(symbol, Guess) for symbol in dim.symbols)
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise IllTypedError
+
+
+def axis_of(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank)
+    return axis % rank
+
+
+def axes_of(axes: Iterable[int], rank: int) -> list[int]:
+    return [axis_of(axis, rank) for axis in axes]
+
+
+def with_dim(shape: Shape, axis: int, dim: Dim) -> Shape:
+    return (*shape[:axis], dim, *shape[axis + 1 :])
+
+
+def complexity(dim: Dim) -> int:
+    return dim.length if isinstance(dim, Expr) else 0
+
+
+def same(*sizes: Dim) -> Dim:
+    """The simplest of sizes that the operator needs to be equal."""
+    require(len({size for size in sizes if isinstance(size, int)}) <= 1)
+    return min(sizes, key=complexity)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result = shapes[0]
+    for shape in shapes[1:]:
+        if shape and shape != result:
+            rank = max(len(result), len(shape))
+            pairs = list(zip(*((1,) * (rank - len(side)) + side for side in (result, shape)), strict=True))
+            require(all(a == b or 1 in (a, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int)))
+            result = tuple(dims.broadcast(a, b) for a, b in pairs)
+    return result
+
+
+@dataclass
+class Site:
+    """One node, with what holds wherever it runs: `equal` pairs, and `at_least` a size and its bound."""
+
+    op: Op
+    inputs: Sequence[TensorType | None]
+    outputs: Sequence[bool]
+    equal: list[tuple[Dim, Dim]] = field(default_factory=list)
+    at_least: list[tuple[Dim, int]] = field(default_factory=list)
+    guesses: int = 0
+
+    def has(self, slot: int) -> bool:
+        return slot < len(self.inputs) and self.inputs[slot] is not None
+
+    def operand(self, slot: int) -> TensorType:
+        if slot >= len(self.inputs) or (operand := self.inputs[slot]) is None:
+            raise IllTypedError
+        return operand
+
+    def shape(self, slot: int = 0) -> Shape:
+        if (shape := self.operand(slot).shape) is None:
+            raise UnprovenError
+        return shape
+
+    def shapes(self) -> list[Shape]:
+        return [self.shape(slot) for slot in range(len(self.inputs)) if self.has(slot)]
+
+    def axis(self, default: int = 0) -> int:
+        """The `axis` attribute, counted from the front of the first operand."""
+        return axis_of(self.op.get("axis", default), len(self.shape()))
+
+    def array(self, slot: int) -> Array | None:
+        constant = self.operand(slot).constant
+        return None if constant is None else constant.array()
+
+    def items(self, slot: int, guess: int = 1) -> tuple[Dim, ...]:
+        """The contents of an integer operand, with guesses if only its length is known."""
+        operand = self.operand(slot)
+        if operand.items is not None:
+            return operand.items
+        if operand.static_shape is None or operand.elements > KNOWN_ELEMENTS:
+            raise UnprovenError
+        return tuple(self.guess(guess) for _ in range(operand.elements))
+
+    def ints(self, slot: int) -> list[int] | None:
+        items = self.operand(slot).items
+        if items is None or not all(isinstance(item, int) for item in items):
+            return None
+        return [dims.estimate(item) for item in items]
+
+    def guess(self, estimate: Dim) -> Expr:
+        self.guesses += 1
+        return dims.from_atom(Guess(f"?{self.guesses}", dims.estimate(estimate)))
+
+    def guess_like(self, shape: Iterable[Dim]) -> Shape:
+        return tuple(self.guess(dim) for dim in shape)
+
+
+def is_exact(*items: Dim) -> bool:
+    """Whether these items are built from sizes alone, so that reasoning about them is safe."""
+    return not any(is_datum(item) or is_guess(item) for item in items)
+
+
+# A tuple is the shape of every result; a list has one entry for each, None where it is unknown.
+ShapeFunction: TypeAlias = Callable[[Site], Shape | list[Shape | None]]
+SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {}
+
+
+def shape_of(standard: str = "", *, microsoft: str = "", ml: str = "") -> Callable[[ShapeFunction], None]:
+    """Registers a shape function for the operators named, which are separated by spaces."""
+
+    def register(function: ShapeFunction) -> None:
+        for prefix, names in (("", standard), ("com.microsoft.", microsoft), ("ai.onnx.ml.", ml)):
+            SHAPE_FUNCTIONS.update({prefix + name: function for name in names.split()})
+
+    return register

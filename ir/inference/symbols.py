@@ -1,0 +1,149 @@
+"""Names and estimates for the sizes of inputs, and for sizes that cannot be proven."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import onnx
+
+from eopt.ir import dims
+from eopt.ir.dims import Dim, Symbol
+from eopt.ir.errors import OptionError
+from eopt.ir.graph import Graph, Names, TensorType
+from eopt.ir.inference.facts import Facts
+from eopt.ir.inference.site import Datum, is_guess
+
+# What an input dimension is costed at when the user does not say.
+DEFAULT_BATCH = 1
+DEFAULT_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The sizes to cost at. `observed` has the shapes seen in a sample run, and `dims` overrides it."""
+
+    dims: Mapping[str, int] = field(default_factory=dict)
+    trust_dim_names: bool = True
+    observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+def declared_shape(info: onnx.ValueInfoProto | None) -> list[int | str] | None:
+    """Each axis's size or name, with an empty name where it has neither."""
+    if info is None or not info.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else _name(dim.dim_param)
+        for dim in info.type.tensor_type.shape.dim
+    ]
+
+
+def declared_dtype(info: onnx.ValueInfoProto | None) -> int:
+    return 0 if info is None else info.type.tensor_type.elem_type
+
+
+def _name(written: str) -> str:
+    return "" if written == "?" else written
+
+
+class InputSizes:
+    """The symbol of every dynamic input axis, and the size that it is costed at."""
+
+    def __init__(self, graph: Graph, sizes: Sizes) -> None:
+        declared = {name: declared_shape(graph.declared.get(name)) for name in graph.inputs}
+        names = Names(axis for shape in declared.values() for axis in shape or () if isinstance(axis, str))
+        self.shapes: dict[str, list[int | str]] = {}
+        flags: dict[str, str] = {}
+        sampled: dict[str, int] = {}
+        defaults: dict[str, int] = {}
+        for tensor, shape in declared.items():
+            if shape is None:
+                continue
+            self.shapes[tensor] = list(shape)
+            seen = sizes.observed.get(
+                tensor, graph.defaults[tensor].shape if tensor in graph.defaults else ()
+            )
+            for axis, written in enumerate(shape):
+                if isinstance(written, str):
+                    name = written if written and sizes.trust_dim_names else names.fresh(f"{tensor}:{axis}")
+                    self.shapes[tensor][axis], flags[name] = name, written or name
+                    defaults.setdefault(
+                        flags[name], DEFAULT_BATCH if axis == 0 < len(shape) - 1 else DEFAULT_LENGTH
+                    )
+                    if len(seen) == len(shape):
+                        sampled.setdefault(name, seen[axis])
+        _check(sizes.dims, list(dict.fromkeys([*flags.values(), *flags])))
+        self.estimates: dict[str, int] = {}
+        self.defaulted: dict[str, int] = {}
+        for name, flag in flags.items():
+            size = sizes.dims.get(name, sizes.dims.get(flag, sampled.get(name)))
+            self.estimates[name] = self.defaulted.setdefault(flag, defaults[flag]) if size is None else size
+
+
+def _check(given: Mapping[str, int], known: Sequence[str]) -> None:
+    for name, size in given.items():
+        if name not in known:
+            close = difflib.get_close_matches(name, known)
+            listed = ", ".join(map(repr, close or known))
+            hint = f"did you mean {listed}?" if close else f"it has {listed}" if known else "all are fixed"
+            raise OptionError(f"the model has no input dimension {name!r}; {hint}")
+        if not isinstance(size, int) or not 0 <= size < 2**63:
+            raise OptionError(f"dimension {name!r} must be a whole number from 0 to 2**63 - 1, not {size!r}")
+
+
+class Symbols:
+    """Hands out the symbols of one pass over a model, with what earlier passes learned of them."""
+
+    def __init__(self, inputs: InputSizes, facts: Facts) -> None:
+        self._facts = facts
+        self._names = Names(inputs.estimates)
+        self._serials: dict[str, int] = {}
+        self.inputs: dict[str, Dim] = {
+            name: dims.from_atom(Symbol(name, size, facts.least.get(name, 0)))
+            for name, size in inputs.estimates.items()
+        }
+
+    def size(self, label: str, estimate: int) -> Dim:
+        name = self._fresh(label)
+        estimate = self._facts.estimates.get(name, max(estimate, 0))
+        return dims.from_atom(Symbol(name, estimate, self._facts.least.get(name, 0)))
+
+    def datum(self, label: str, estimate: int) -> Dim:
+        size_name = self._fresh(label)
+        estimate = self._facts.estimates.get(size_name, estimate)
+        return dims.from_atom(Datum(self._fresh(f"{label}:value"), estimate, size_name=size_name))
+
+    def named(
+        self, types: Sequence[TensorType], labels: Sequence[str], estimates: Mapping[Dim, int]
+    ) -> tuple[TensorType, ...]:
+        """The types with a fresh symbol for each distinct guess."""
+        made: dict[Dim, Dim] = {}
+
+        def settle(sizes: tuple[Dim, ...] | None, label: str, are_items: bool) -> tuple[Dim, ...] | None:
+            for index, size in enumerate(sizes or ()):
+                if size not in made and is_guess(size):
+                    estimate = estimates.get(size, dims.estimate(size))
+                    made[size] = (
+                        self.datum(f"{label}#{index}", estimate)
+                        if are_items
+                        else self.size(f"{label}:{index}", estimate)
+                    )
+            return sizes and tuple(made.get(size, size) for size in sizes)
+
+        return tuple(
+            replace(tensor, shape=settle(tensor.shape, label, False), items=settle(tensor.items, label, True))
+            for tensor, label in zip(types, labels, strict=True)
+        )
+
+    def mark(self) -> int:
+        return len(self._serials)
+
+    def is_newer(self, size: Dim, mark: int) -> bool:
+        """Whether `size` has a symbol that was handed out after `mark` was taken."""
+        return any(self._serials.get(symbol.name, -1) >= mark for symbol in dims.symbols(size))
+
+    def _fresh(self, label: str) -> str:
+        name = self._names.fresh(label)
+        self._serials[name] = len(self._serials)
+        return name
