@@ -14,6 +14,7 @@ from onnx import TensorProto, defs, helper
 from eopt.ir import forms
 from eopt.ir.constants import Array, Constant, byte_size
 from eopt.ir.graph import Op
+from eopt.ir.versions import NEWEST
 
 MAX_SESSIONS = 64
 
@@ -70,11 +71,12 @@ class RuntimeEvaluator:
         uses = [*_uses(schema.inputs, written), *_uses(schema.outputs, outputs)]
         if not _fits_schema(uses):
             return False
-        version = self._opsets[op.domain]
+        # A kernel with no last opset serves only the version of the operator that it was written for.
+        version = schema.since_version
         kernels = [
             allowed
             for (first, last), allowed in _kernels().get((op.domain, op.name), ())
-            if first <= version <= last
+            if first == version or first < version <= last < NEWEST
         ]
         # Where float16 has no kernel, the runtime casts to float32 and back.
         widened = [(formal, name.replace("(float16)", "(float)")) for formal, name in uses]

@@ -9,9 +9,17 @@ import numpy as np
 from onnx import AttributeProto
 
 from eopt.ir.constants import KNOWN_ELEMENTS, Constant
+from eopt.ir.errors import ModelError
 from eopt.ir.graph import Attribute, Graph, RawAttribute
 
 CACHE_ENTRIES = 1 << 14
+
+
+def check_text(*fields: str | bytes) -> None:
+    """Protobuf hands over a text field as bytes when it cannot decode it."""
+    for field in fields:
+        if isinstance(field, bytes):
+            raise ModelError(f"the model is damaged: {field[:80]!r} is not UTF-8 text")
 
 
 def read_attribute(proto: AttributeProto) -> Attribute:

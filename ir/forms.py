@@ -20,7 +20,15 @@ import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, defs
 
 from eopt.ir import versions
-from eopt.ir.attributes import CACHE_ENTRIES, is_reference, read_attribute, shared, single, write_attribute
+from eopt.ir.attributes import (
+    CACHE_ENTRIES,
+    check_text,
+    is_reference,
+    read_attribute,
+    shared,
+    single,
+    write_attribute,
+)
 from eopt.ir.constants import Constant, ints
 from eopt.ir.errors import OutputError
 from eopt.ir.graph import Attribute, Graph, Op, TensorType
@@ -45,7 +53,7 @@ def lift(
 ) -> tuple[Op, list[str | Constant]]:
     """The node's operator and operands. `graphs` holds the values of its graph attributes."""
     domain = domain_of(node.domain)
-    written = tuple([a.SerializeToString() for a in node.attribute if not graphs or a.name not in graphs])
+    written = tuple([a.SerializeToString() for a in node.attribute[:] if not graphs or a.name not in graphs])
     operands: list[str | Constant] = [*node.input[:]]
     version = opsets.get(domain, 0)
     op, moved = _lift(domain, node.op_type, node.overload, version, written, len(node.output))
@@ -152,9 +160,9 @@ def lower(
     version = opsets.get(op.domain, 0)
     if op.graphs:
         op = replace(op, attributes=tuple(item for item in op.attributes if not isinstance(item[1], Graph)))
-    # To Python 1 equals 1.0, so the value types are part of the key.
-    node = NodeProto.FromString(_template(op, version, tuple([type(value) for _, value in op.attributes])))
-    form = _rewritten_form(op, version)
+    # To Python 1 equals 1.0, so the key says which values are floats.
+    template, form = _template(op, version, tuple([isinstance(v, float) for _, v in op.attributes]))
+    node = NodeProto.FromString(template)
     if form and form.moved:
         for position in attribute_operands(op, opsets):
             if position < len(inputs) and inputs[position]:
@@ -163,7 +171,8 @@ def lower(
         node.ClearField("attribute")
         counted = op.with_attributes(num_outputs=op.get("num_outputs", len(outputs)))
         node.attribute.extend(_lowered_attributes(counted, version))
-    operands = written_operands(op, inputs, opsets)
+    differs = form and (form.moved or form.has_old_meaning)
+    operands = written_operands(op, inputs, opsets) if differs else list(inputs)
     while operands and not operands[-1] and _may_end_at(op, version, len(operands) - 1):
         operands.pop()
     node.input.extend(operands)
@@ -201,6 +210,7 @@ def _lift(
     domain: str, name: str, overload: str, version: int, written: tuple[bytes, ...], results: int
 ) -> tuple[Op, tuple[tuple[int, Constant], ...]]:
     protos = {proto.name: proto for proto in map(AttributeProto.FromString, written)}
+    check_text(domain, name, overload, *protos)
     given = {key: read_attribute(proto) for key, proto in protos.items()}
     op = Op(name, tuple(sorted(given.items())), domain, overload)
     form = _form(op, version)
@@ -273,10 +283,10 @@ def _typed(name: str, value: Attribute, form: Form) -> Attribute:
 
 
 @lru_cache(CACHE_ENTRIES)
-def _template(op: Op, version: int, _value_types: tuple[type, ...]) -> bytes:
+def _template(op: Op, version: int, _floats: tuple[bool, ...]) -> tuple[bytes, Form | None]:
     node = NodeProto(op_type=op.name, domain=op.domain or None, overload=op.overload or None)
     node.attribute.extend(_lowered_attributes(op, version))
-    return node.SerializeToString()
+    return node.SerializeToString(), _rewritten_form(op, version)
 
 
 def _lowered_attributes(op: Op, version: int) -> list[AttributeProto]:

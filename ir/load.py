@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError, Message
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from eopt.ir import forms, wire
+from eopt.ir.attributes import check_text
 from eopt.ir.constants import Constant
 from eopt.ir.errors import ModelError
 from eopt.ir.graph import Function, Graph, Model, Names, Node
@@ -81,7 +82,9 @@ def _model(proto: ModelProto, tensors: TensorReader) -> Model:
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {forms.domain_of(entry.domain): entry.version for entry in imports}
+    opsets = {forms.domain_of(entry.domain): entry.version for entry in imports}
+    check_text(*opsets)
+    return opsets
 
 
 @dataclass(frozen=True)
@@ -151,6 +154,7 @@ class _Loader:
         written = [name for node in proto.node for name in node.output[:] if name]
         given = [*_distinct(inputs), *_distinct(stored)]
         names = _distinct([*dict.fromkeys(given), *written])
+        check_text(*names, *(node.name for node in proto.node))
         return {"": ""} | {name: self._names.fresh(name) for name in names}
 
     def _nodes_of(self, graph: GraphProto, scope: _Scope, constants: dict[str, Constant]) -> list[Node]:
@@ -279,4 +283,5 @@ def _renamed(value: ValueInfoProto, name: str) -> ValueInfoProto:
 def _without(message: M, *left_out: str) -> M:
     """A copy, which does not keep the rest of the model alive as a part of it would."""
     fields = {field.name: value for field, value in message.ListFields() if field.name not in left_out}
+    check_text(*(value for value in fields.values() if isinstance(value, bytes)))
     return type(message)(**fields)

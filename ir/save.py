@@ -176,7 +176,8 @@ class _Writer:
             proto.MergeFromString(node.notes)
             operands = proto.input[:]
             scope.operands.update(operands)
-            scope.attributes.update(set(node.inputs).difference(operands))
+            if len(operands) < len(node.inputs):
+                scope.attributes.update(node.inputs)
             stream = Stream(proto)
             for name, value in node.op.attributes:
                 if isinstance(value, Graph):
@@ -214,9 +215,8 @@ class _Writer:
         constant = graph.constants.get(name)
         known = TensorType(constant.dtype, constant.shape) if constant else graph.type_of(name)
         if known.dtype and not value.HasField("type"):
-            shape = known.shape and [
-                dim if isinstance(dim, int) else self._dimension_names.get(str(dim)) for dim in known.shape
-            ]
+            dims = [d if isinstance(d, int) else self._dimension_names.get(str(d)) for d in known.shape or ()]
+            shape = None if known.shape is None else dims
             value.type.CopyFrom(helper.make_tensor_type_proto(known.dtype, shape))
         return value
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, lru_cache
 
 from onnx import AttributeProto, defs
@@ -71,22 +71,20 @@ class Form:
     schema: defs.OpSchema
     types: Mapping[str, int]
     defaults: Mapping[str, Attribute]
-    implied: Mapping[str, Attribute] = field(default_factory=dict)
-    moved: Mapping[int, AttributeProto] = field(default_factory=dict)
-    has_old_meaning: bool = False
+    implied: Mapping[str, Attribute]
+    moved: Mapping[int, AttributeProto]
+    has_old_meaning: bool
 
 
 @lru_cache(CACHE_ENTRIES)
 def form_at(domain: str, name: str, version: int) -> Form | None:
     """None for an operator that the onnx package does not know at this version."""
     try:
-        schema = defs.get_schema(name, min(version, NEWEST), domain)
+        schema = defs.get_schema(name, min(max(version, 0), NEWEST), domain)
     except defs.SchemaError:
         return None
-    types = {key: int(attribute.type) for key, attribute in schema.attributes.items()}
+    types: dict[str, int] = {key: _prototype(schema, key).type for key in schema.attributes}
     defaults = _defaults(name, schema.since_version, domain)
-    if domain:
-        return Form(schema, types, defaults)
     newest = _defaults(name, NEWEST, domain) | _FORMER_BEHAVIOUR.get(name, {})
     moved = {
         position: _prototype(schema, key)
@@ -106,7 +104,6 @@ def _defaults(name: str, version: int, domain: str) -> dict[str, Attribute]:
 
 def _prototype(schema: defs.OpSchema, key: str) -> AttributeProto:
     """The attribute with its name, its type and any default."""
-    proto = AttributeProto(name=key)
+    proto = AttributeProto(name=key, type=schema.attributes[key].type.name)  # type: ignore[attr-defined]
     proto.MergeFrom(schema.attributes[key].default_value)
-    proto.type = AttributeProto.AttributeType.ValueType(int(schema.attributes[key].type))
     return proto

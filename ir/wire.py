@@ -43,6 +43,16 @@ _RAW_FIELDS = (
     TensorProto.DOUBLE_DATA_FIELD_NUMBER,
 )
 
+# A message with one of these lists holds no raw data, and the list may have millions of entries.
+_LISTS: dict[type[Message], tuple[int, ...]] = {
+    TensorProto: (TensorProto.STRING_DATA_FIELD_NUMBER,),
+    AttributeProto: (
+        AttributeProto.FLOATS_FIELD_NUMBER,
+        AttributeProto.INTS_FIELD_NUMBER,
+        AttributeProto.STRINGS_FIELD_NUMBER,
+    ),
+}
+
 
 class CutOffError(DecodeError):
     """A field runs past the end of its message."""
@@ -81,7 +91,7 @@ def _without_weights(
         return _tensor_without_data(file, start, end, inline)
     depth += kind is GraphProto or kind is FunctionProto
     inner, parts, nodes = _TOWARD_WEIGHTS[kind], [], 0
-    for field in _delimited_fields(file, start, end):
+    for field in _delimited_fields(file, kind, start, end):
         nodes += inner.get(field.number) is NodeProto
         check_limits(nodes, depth)
         if field.end - field.payload > inline and field.number in inner:
@@ -92,7 +102,9 @@ def _without_weights(
 
 
 def _tensor_without_data(file: BinaryIO, start: int, end: int, inline: int) -> bytes:
-    fields = [field for field in _delimited_fields(file, start, end) if field.number in _RAW_FIELDS]
+    fields = [
+        field for field in _delimited_fields(file, TensorProto, start, end) if field.number in _RAW_FIELDS
+    ]
     if len(fields) != 1 or (data := fields[0]).end - data.payload <= inline:
         return _read(file, start, end)
     tensor = TensorProto.FromString(_read(file, start, data.start) + _read(file, data.end, end))
@@ -108,12 +120,15 @@ def refer(tensor: TensorProto, key: str, location: str, offset: int, length: int
         tensor.external_data.add(key=name, value=str(value))
 
 
-def _delimited_fields(file: BinaryIO, position: int, end: int) -> Iterator[_Field]:
+def _delimited_fields(file: BinaryIO, kind: type[Message], position: int, end: int) -> Iterator[_Field]:
+    lists = _LISTS.get(kind, ())
     while position < end:
         start = file.seek(position)
         head = file.read(_LONGEST_HEADER)
         tag, used = _read_varint(head, 0)
         number, wire_type, length = tag >> 3, tag & 7, 0
+        if number in lists:
+            return
         if wire_type == _DELIMITED:
             length, used = _read_varint(head, used)
         elif wire_type == _VARINT:
