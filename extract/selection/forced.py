@@ -3,6 +3,7 @@
 from eopt.extract.selection.problem import Limits, Picks, Problem, needed
 
 MAX_PROOF_CLASSES = 128
+MAX_PROOF_READERS = 32
 
 
 def forced_classes(problem: Problem, witness: Picks, limits: Limits) -> set[int]:
@@ -36,8 +37,8 @@ def _dependents(removed: int, readers: dict[int, list[int]], forced: set[int]) -
     forced_passed = {removed: 0}
     queue = [removed]
     for c in queue:
-        if forced_passed[c] < 2:
-            for reader in readers[c][: MAX_PROOF_CLASSES - len(queue)]:
+        if forced_passed[c] < 2 and len(queue) < MAX_PROOF_CLASSES:
+            for reader in readers[c][:MAX_PROOF_READERS]:
                 if reader not in forced_passed:
                     forced_passed[reader] = forced_passed[c] + (reader in forced)
                     queue.append(reader)

@@ -119,7 +119,7 @@ def _free_classes(problem: Problem, witness: Picks) -> set[int]:
     free: set[int] = set()
     for c, pick in witness.items():
         menu = problem.choices[c]
-        if not menu[pick].cost and free.issuperset(menu[pick].children):
-            if all(earlier.cost for earlier in menu[:pick]):
-                free.add(c)
+        cost, children = menu[pick]
+        if not cost and free.issuperset(children) and all(earlier.cost for earlier in menu[:pick]):
+            free.add(c)
     return free

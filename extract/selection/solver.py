@@ -15,18 +15,22 @@ def solve(problem: Problem, current: Picks, limits: Limits) -> Picks:
     """A selection that costs no more than `current`."""
     if limits.effort and len(problem.choices) <= MAX_ENUMERATED_CLASSES and (best := _enumerate(problem)):
         return best
-    candidates = [local_search(problem, current, limits), local_search(problem, {}, limits)]
-    best = min(candidates, key=lambda picks: total_cost(problem, picks))
-    if len(problem.choices) <= MAX_EXACT_CLASSES * limits.effort and not limits.expired():
+    candidates = [local_search(problem, current, limits)]
+    cost = total_cost(problem, candidates[0])
+    proven = not cost
+    if not proven and len(problem.choices) <= MAX_EXACT_CLASSES * limits.effort and not limits.expired():
         # HiGHS brings numpy, which many runs never need.
-        from eopt.extract.selection.branching import branch_and_bound
+        from eopt.extract.selection.branching import branch_and_cut
 
-        pruned, origins = prune(problem, list(best), limits)
-        if better := branch_and_bound(pruned, total_cost(problem, best), limits):
+        pruned, origins = prune(problem, list(candidates[0]), limits)
+        better, proven = branch_and_cut(pruned, cost, limits)
+        if better:
+            # Local search restores the choices that pruning and the relaxation dropped on a tie.
             hint = current | {c: origins[c][pick] for c, pick in better.items()}
-            polished = local_search(problem, hint, limits)
-            best = min(best, polished, key=lambda picks: total_cost(problem, picks))
-    return needed(problem, best)
+            candidates.append(local_search(problem, hint, limits))
+    if not proven:
+        candidates.append(local_search(problem, {}, limits))
+    return needed(problem, min(candidates, key=lambda picks: total_cost(problem, picks)))
 
 
 def _enumerate(problem: Problem) -> Picks | None:
