@@ -21,7 +21,9 @@ def distilbert(path: Path, *, dynamo: bool) -> None:
 def t5_encoder(path: Path, *, dynamo: bool) -> None:
     from transformers import T5EncoderModel
 
-    _text_encoder(path, T5EncoderModel.from_pretrained("google-t5/t5-small"), dynamo)
+    # The dynamo exporter fails on the default attention.
+    model = T5EncoderModel.from_pretrained("google-t5/t5-small", attn_implementation="eager")
+    _text_encoder(path, model, dynamo)
 
 
 def dinov2(path: Path, *, dynamo: bool) -> None:
