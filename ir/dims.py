@@ -282,8 +282,10 @@ def broadcast(left: Dim, right: Dim) -> Dim:
     for size in sizes:
         if _never_one(size):
             return size
-    kept = [size for size in sizes if not any(_yields_to(size, other) for other in sizes if other != size)]
-    return reduce(lambda first, second: _call("broadcast", first, second), kept or sizes)
+    for size in list(sizes):
+        if any(_yields_to(size, other) for other in sizes if other != size):
+            sizes.remove(size)
+    return reduce(lambda first, second: _call("broadcast", first, second), sizes)
 
 
 def _broadcast_operands(dim: Dim) -> list[Dim]:
@@ -300,7 +302,7 @@ def _never_one(dim: Dim) -> bool:
 
 def _yields_to(size: Dim, other: Dim) -> bool:
     """Whether `size` is 1 wherever `other` is, as min(n, 512) and max(n, 1) are where n is."""
-    return at_most(minimum(other, 1), size) and at_most(size, maximum(other, 1))
+    return (at_most(1, size) or at_most(minimum(other, 1), size)) and at_most(size, maximum(other, 1))
 
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
@@ -352,16 +354,19 @@ def _termwise_bound(dim: Expr, depth: int) -> float:
     """Writes each atom as its bound plus an excess, and needs every excess to add to the total."""
     shifted: dict[Monomial, float] = {}
     for atoms, factor in dim.terms:
-        parts: list[tuple[Monomial, float]] = [((), factor)]
+        parts: dict[Monomial, float] = {(): factor}
         for atom in atoms:
             if (least := _atom_lower_bound(atom, depth)) == -math.inf:
                 return least
-            parts = [((*excess, atom), part) for excess, part in parts] + [
-                (excess, part * least) for excess, part in parts if least
-            ]
-        for excess, part in parts:
-            shifted[excess] = shifted.get(excess, 0) + part
+            times_excess = {(*excess, atom): part for excess, part in parts.items()}
+            parts = _added(times_excess, {excess: part * least for excess, part in parts.items() if least})
+        _added(shifted, parts)
     return -math.inf if any(excess and part < 0 for excess, part in shifted.items()) else shifted.get((), 0)
+
+
+def _added(total: dict[Monomial, float], more: Mapping[Monomial, float]) -> dict[Monomial, float]:
+    total.update({atoms: total.get(atoms, 0) + part for atoms, part in more.items()})
+    return total
 
 
 def _atom_lower_bound(atom: Atom, depth: int) -> float:

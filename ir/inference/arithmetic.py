@@ -87,6 +87,9 @@ def _batch_normalization(site: Site) -> list[Shape | None]:
 @shape_of("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
 def _layer_normalization(site: Site) -> list[Shape | None]:
     shape, axis = site.shape(), site.axis(-1)
+    for slot in (1, 2):
+        if site.has(slot):
+            _stretches(site.operand(slot).shape or (), shape)
     statistics = shape[:axis] + (1,) * (len(shape) - axis)
     return [shape, statistics, statistics]
 
@@ -121,6 +124,14 @@ def _reduced(site: Site, axes: list[int]) -> Shape:
     if site.op.get("keepdims", 1):
         return tuple(1 if axis in axes else dim for axis, dim in enumerate(site.shape()))
     return tuple(dim for axis, dim in enumerate(site.shape()) if axis not in axes)
+
+
+def _stretches(small: Shape, large: Shape) -> None:
+    """Requires that `small` can broadcast to `large`."""
+    require(len(small) <= len(large))
+    for size, dim in zip(small[::-1], large[::-1], strict=False):
+        if size != 1:
+            same(size, dim)
 
 
 def _product(site: Site, left: Shape, right: Shape) -> Shape:
@@ -163,11 +174,8 @@ def _gemm(site: Site) -> Shape:
     require(len(left) == len(right) == 2)
     left, right = left[:: -1 if site.op.get("transA") else 1], right[:: -1 if site.op.get("transB") else 1]
     shape = _product(site, left, right)
-    if site.has(third) and (bias := site.operand(third).shape):
-        require(len(bias) <= 2)
-        for dim, size in zip(shape[::-1], bias[::-1], strict=False):
-            if size != 1:
-                same(dim, size)
+    if site.has(third):
+        _stretches(site.operand(third).shape or (), shape)
     return shape
 
 

@@ -142,18 +142,21 @@ def _loop(body: Body) -> _Inferred:
         else site.guess(UNKNOWN_LENGTH if most is None else most)
     )
     runs = starts and (not site.has(0) or (most is not None and dims.at_most(1, most)))
-    stacked = [_stacked(annotated, name, trips, 0, runs) for name in annotated.outputs[1 + len(carried) :]]
+    stacked = [
+        _stacked(site, annotated, name, trips, 0, runs) for name in annotated.outputs[1 + len(carried) :]
+    ]
     return {"body": annotated}, [*carried, *stacked]
 
 
-def _stacked(graph: Graph, name: str, count: Dim, axis: int, runs: bool) -> TensorType:
+def _stacked(site: Site, graph: Graph, name: str, count: Dim, axis: int, runs: bool) -> TensorType:
     """After no iteration at all, the runtime takes the other sizes from what the body declares."""
     row = graph.type_of(name)
     declared = row.shape if runs else declared_shape(graph.declared.get(name))
-    if row.shape is None or declared is None or tuple(declared) != row.shape:
+    if row.shape is None or declared is None or len(declared) != len(row.shape):
         return TensorType(row.dtype, guessed_bytes=row.nbytes * dims.estimate(count))
-    axis %= len(row.shape) + 1
-    return TensorType(row.dtype, (*row.shape[:axis], count, *row.shape[axis:]))
+    shape = [dim if dim == other else site.guess(dim) for dim, other in zip(row.shape, declared, strict=True)]
+    shape.insert(axis % (len(shape) + 1), count)
+    return TensorType(row.dtype, tuple(shape))
 
 
 def _scan(body: Body) -> _Inferred:
@@ -177,7 +180,7 @@ def _scan(body: Body) -> _Inferred:
     outputs = zip(annotated.outputs[states:], output_axes or (0,) * len(graph.outputs), strict=False)
     return {"body": annotated}, [
         *carried,
-        *(_stacked(annotated, name, count, axis, True) for name, axis in outputs),
+        *(_stacked(body.site, annotated, name, count, axis, True) for name, axis in outputs),
     ]
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from eopt.ir import forms
 from eopt.ir.constants import Constant, Pool
-from eopt.ir.graph import Evaluator, Graph, Model, Op, TensorType
+from eopt.ir.graph import UNKNOWN, Evaluator, Graph, Model, Op, TensorType
 from eopt.ir.inference.calls import Calls
 from eopt.ir.inference.facts import Facts, is_plain
 from eopt.ir.inference.operators import Operators
@@ -26,9 +26,9 @@ class Inference:
         self._observed = sizes.observed
         self._inputs = InputSizes(model.graph, sizes)
         self._operators = Operators(evaluator, pool)
-        self._functions = {
-            (forms.domain_of(f.shell.domain), f.shell.name, f.shell.overload): f for f in model.functions
-        }
+        self._calls = Calls(
+            {(forms.domain_of(f.shell.domain), f.shell.name, f.shell.overload): f for f in model.functions}
+        )
         self._context = self._new_context(Facts())
         self.input_dims = self._inputs.estimates
         self.defaulted = self._inputs.defaulted
@@ -36,17 +36,21 @@ class Inference:
     def annotate(self) -> Model:
         """The model with a type for every tensor, and with old operators modernized where they can be."""
         facts = self._context.known
-        for _ in range(PASSES):
+        for passes_left in reversed(range(PASSES)):
             self._context, learned = self._new_context(facts), facts.copy()
-            calls = Calls(self._functions)
-            graph = Scope(self._context, self._model.graph, calls, learned).annotate(self._input_types())
+            graph = Scope(self._context, self._model.graph, self._calls, learned).annotate(
+                self._input_types()
+            )
             learned.learn_estimates(graph.types, self._observed, self._context.symbols.inputs)
-            if learned == facts or (replace(learned, least=facts.least) == facts and self._is_plain(graph)):
+            only_bounds = replace(learned, least=facts.least) == facts
+            is_done = learned == facts or (only_bounds and self._is_plain(graph))
+            if not passes_left or (not self._inputs.raise_defaults(learned.least) and is_done):
                 break
             facts = learned
         # A function's own types must hold for every call, so they assume nothing of its inputs.
         functions = [
-            replace(f, body=Scope(self._context, f.body, calls).annotate(())) for f in self._model.functions
+            replace(f, body=Scope(self._context, f.body, self._calls).annotate(()))
+            for f in self._model.functions
         ]
         return replace(self._model, graph=graph, functions=functions)
 
@@ -55,11 +59,10 @@ class Inference:
     ) -> tuple[TensorType, ...] | None:
         """The result types of a node without subgraphs, or None if it is provably ill-typed."""
         operands, wanted, context = tuple(inputs), tuple(outputs), self._context
-        if self._functions and (op.domain, op.name, op.overload) in self._functions:
-            found = Calls(self._functions)(Scope(context, Graph((), (), ()), Calls({})), op, operands, wanted)
-            outcome = found and found[1]
-            if outcome is None:
-                return (TensorType(),) * len(wanted)
+        if (op.domain, op.name, op.overload) in self._calls.functions:
+            found = self._calls(Scope(context, Graph((), (), ()), self._calls), op, operands, wanted)
+            if found is None or (outcome := found[1]) is None:
+                return (UNKNOWN,) * len(wanted)
         elif (outcome := self._operators.infer(op, operands, wanted)) is None:
             return None
         types = outcome.types

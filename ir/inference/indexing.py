@@ -14,6 +14,7 @@ from eopt.ir.inference.site import (
     as_size,
     axes_of,
     is_exact,
+    product,
     require,
     shape_of,
     with_dim,
@@ -129,7 +130,7 @@ def _compress(site: Site) -> Shape:
 
 @shape_of("Unique")
 def _unique(site: Site) -> list[Shape | None]:
-    whole: Shape = (dims.product(site.shape()),)
+    whole: Shape = (product(site.shape()),)
     axis = 0
     if site.op.get("axis") is not None:
         whole, axis = site.shape(), site.axis()

@@ -5,15 +5,14 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from eopt.ir import dims
 from eopt.ir.constants import BITS, KNOWN_ELEMENTS, Array
 from eopt.ir.dims import Dim
-from eopt.ir.inference.site import Site, is_exact
+from eopt.ir.inference.site import LONGEST_EXPRESSION, Site, UnprovenError, complexity, is_exact, product
 
 # Sizes are taken to fit these types, and no narrower one.
 SIZE_TYPES = TensorProto.INT64, TensorProto.INT32
@@ -32,24 +31,20 @@ _Reader = Callable[[int], Array]
 _RESHAPES = frozenset({"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
 
 
-class _UnknownError(Exception):
-    """An operand's contents are not known well enough."""
-
-
 def result_items(site: Site, index: int, dtype: int, shape: tuple[int, ...]) -> tuple[Dim, ...] | None:
     """The contents of a small integer or bool result, with a guess for each that is unknown."""
 
     def read(slot: int) -> Array:
         operand = site.operand(slot)
         if operand.static_shape is None or operand.elements > KNOWN_ELEMENTS:
-            raise _UnknownError
+            raise UnprovenError
         items = (None,) * operand.elements if operand.items is None else operand.items
         return np.array(items, object).reshape(operand.sizes)
 
     try:
         moved = _moved(site, read, index, shape)
         found = _computed(site, read, dtype, shape) if moved is None else moved.ravel().tolist()
-    except _UnknownError:
+    except UnprovenError:
         return None
     kept = [item if item is not None and _fits(item, dtype) else None for item in found]
     if kept and all(item is None for item in kept):
@@ -62,13 +57,13 @@ def result_array(site: Site, index: int, dtype: int, shape: tuple[int, ...]) -> 
 
     def read(slot: int) -> Array:
         if (array := site.array(slot)) is None:
-            raise _UnknownError
+            raise UnprovenError
         return array
 
     try:
         if (moved := _moved(site, read, index, shape)) is not None:
             return moved
-    except _UnknownError:
+    except UnprovenError:
         return None
     if site.op.kind == "ConstantOfShape":
         value = site.op.get("value")
@@ -76,7 +71,7 @@ def result_array(site: Site, index: int, dtype: int, shape: tuple[int, ...]) -> 
     if dtype != TensorProto.FLOAT or site.operand(0).dtype not in (dtype, *ITEM_RANGES):
         return None
     if site.op.kind == "Cast":
-        return read(0).astype(helper.tensor_dtype_to_np_dtype(dtype))
+        return read(0).astype(np.float32)
     if (function := _ROUNDED_ONCE.get(site.op.kind)) is None:
         return None
     with np.errstate(all="ignore"):
@@ -97,7 +92,7 @@ def _fits(item: Dim, dtype: int) -> bool:
 
 def _known(site: Site, slot: int) -> list[int]:
     if (values := site.ints(slot)) is None:
-        raise _UnknownError
+        raise UnprovenError
     return values
 
 
@@ -142,23 +137,25 @@ def _computed(site: Site, read: _Reader, dtype: int, shape: tuple[int, ...]) -> 
     op, count = site.op, int(np.prod(shape))
     if op.kind in ("Shape", "Size"):
         if (sizes := site.operand(0).shape) is None:
-            raise _UnknownError
-        return [dims.product(sizes)] if op.kind == "Size" else sizes[op.get("start", 0) : op.get("end")]
+            raise UnprovenError
+        return [product(sizes)] if op.kind == "Size" else sizes[op.get("start", 0) : op.get("end")]
     if op.kind == "ConstantOfShape":
         return [int(op.get("value").array().item())] * count
     if op.kind == "Range":
         [start], [step] = read(0).ravel(), _known(site, 2)
         return [start + step * index if _is_usable(start) else None for index in range(count)]
     if op.kind in _REDUCTIONS and count == 1 and (values := read(0).ravel().tolist()):
-        if len(values) > 1 and not all(map(_is_usable, values)):
-            raise _UnknownError
-        return [reduce(_REDUCTIONS[op.kind], values)]
+        if len(values) == 1:
+            return list(values)
+        if not all(map(_is_usable, values)):
+            raise UnprovenError
+        return [_REDUCTIONS[op.kind](values)]
     if (
         op.get("broadcast")
         or None in site.inputs
         or not (op.kind in _ELEMENTWISE or op.kind in ("Cast", "Mod", "Where"))
     ):
-        raise _UnknownError
+        raise UnprovenError
     columns = [np.broadcast_to(read(slot), shape).ravel().tolist() for slot in range(len(site.inputs))]
     if op.kind == "Where":
         return list(itertools.starmap(_where, zip(*columns, strict=True)))
@@ -233,11 +230,19 @@ def _clip(item: Dim, low: Dim | None = None, high: Dim | None = None) -> Dim:
     return item if high is None else dims.minimum(item, high)
 
 
-_REDUCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {
-    "ReduceMax": dims.maximum,
-    "ReduceMin": dims.minimum,
-    "ReduceProd": operator.mul,
-    "ReduceSum": operator.add,
+def _extreme(choose: Callable[[Dim, Dim], Dim], items: Sequence[Dim]) -> Dim | None:
+    best = items[0]
+    for item in items[1:]:
+        if complexity(best := choose(best, item)) > LONGEST_EXPRESSION:
+            return None
+    return best
+
+
+_REDUCTIONS: dict[str, Callable[[Sequence[Dim]], Dim | None]] = {
+    "ReduceMax": lambda items: _extreme(dims.maximum, items),
+    "ReduceMin": lambda items: _extreme(dims.minimum, items),
+    "ReduceProd": product,
+    "ReduceSum": sum,
 }
 
 _ELEMENTWISE: dict[str, Callable[..., Dim | None]] = {
@@ -251,8 +256,8 @@ _ELEMENTWISE: dict[str, Callable[..., Dim | None]] = {
     "GreaterOrEqual": lambda left, right: _at_most(right, left),
     "Less": lambda left, right: _at_most(left + 1, right),
     "LessOrEqual": _at_most,
-    "Max": lambda *items: reduce(dims.maximum, items),
-    "Min": lambda *items: reduce(dims.minimum, items),
+    "Max": lambda *items: _extreme(dims.maximum, items),
+    "Min": lambda *items: _extreme(dims.minimum, items),
     "Mul": operator.mul,
     "Neg": operator.neg,
     "Not": _negated,

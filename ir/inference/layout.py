@@ -15,7 +15,7 @@ from eopt.ir.inference.site import (
     axes_of,
     broadcast,
     is_exact,
-    is_guess,
+    product,
     require,
     same,
     shape_of,
@@ -47,42 +47,50 @@ def _reshape(site: Site) -> Shape:
     require(target.count(-1) <= 1 and all(entry >= -1 for entry in target if isinstance(entry, int)))
     copies = not site.op.get("allowzero")
     if source is None:
-        unsure = site.guess_like(max(dims.estimate(entry), 1) for entry in target)
-        return tuple(d if dims.at_most(int(copies), d) else g for d, g in zip(target, unsure, strict=True))
+        return tuple(
+            d if dims.at_most(int(copies), d) else site.guess(max(dims.estimate(d), 1)) for d in target
+        )
     if copies:
         target = tuple(source[axis] if entry == 0 else entry for axis, entry in enumerate(target))
-    total = dims.product(source)
-    if -1 not in target and is_exact(*target) and dims.product(target) == total:
+    # Only one entry can be -1, and no size of the source is negative.
+    target = tuple(as_size(entry) if -1 in target or as_size(entry) in source else entry for entry in target)
+    total = product(source)
+    if -1 not in target and is_exact(*target) and product(target) == total:
         return target
 
     def is_literal(axis: int, entry: Dim) -> bool:
         """Whether the entry is neither a request to infer the size, nor one to copy another."""
-        if isinstance(entry, int) or is_guess(entry):
-            return isinstance(entry, int) and entry >= 0
-        if not (-1 in target or entry in source or dims.at_most(0, entry)):
+        if (
+            entry == -1
+            or not is_exact(entry)
+            or not (-1 in target or entry in source or dims.at_most(0, entry))
+        ):
             return False
         if not copies or axis >= len(source) or entry == source[axis] or dims.at_most(1, entry):
             return True
+        # Copying a size there would give an empty tensor elements, so the model would not run.
         return _empties(entry, total)
 
     sizes = {axis: entry for axis, entry in enumerate(target) if is_literal(axis, entry)}
-    unsure_axes = [axis for axis in range(len(target)) if axis not in sizes]
-    known = dims.product(sizes.values())
-    if not unsure_axes:
+    return _completed(site, target, sizes, total)
+
+
+def _completed(site: Site, target: Shape, sizes: dict[int, Dim], total: Dim) -> Shape:
+    """The proven `sizes` of a Reshape, and the others from the number of elements."""
+    unsure, known = [axis for axis in range(len(target)) if axis not in sizes], product(sizes.values())
+    if not unsure:
         same(total, known)
-    elif len(unsure_axes) == 1 and is_exact(known) and (-1 in target or dims.at_most(1, known)):
-        if isinstance(total, int) and isinstance(known, int):
-            require(total % known == 0 if known else total == 0)
-        shared = dims.common_factor(total, known) if known != 0 else 1
-        rest = dims.floordiv(dims.floordiv(total, shared), dims.floordiv(known, shared))
-        sizes[unsure_axes[0]] = rest if known != 0 else site.guess(0)
+    elif len(unsure) == 1 and known != 0 and (-1 in target or dims.at_most(1, known)):
+        require(not (isinstance(total, int) and isinstance(known, int) and total % known))
+        shared = dims.common_factor(total, known)
+        sizes[unsure[0]] = dims.floordiv(dims.floordiv(total, shared), dims.floordiv(known, shared))
     else:
-        # The last unsure size takes up what is left, so that the estimate has the right total.
-        last = target.index(-1) if -1 in target else unsure_axes[-1]
-        sizes |= {
-            axis: site.guess(max(dims.estimate(target[axis]), 1)) for axis in unsure_axes if axis != last
-        }
-        sizes[last] = site.guess(dims.estimate(total) // max(dims.estimate(dims.product(sizes.values())), 1))
+        # One guess takes up what is left, so that the estimate has the right total.
+        last = target.index(-1) if -1 in target else unsure[-1]
+        sizes |= {axis: site.guess(max(dims.estimate(target[axis]), 1)) for axis in unsure if axis != last}
+        sizes[last] = site.guess(
+            dims.estimate(total) // max(math.prod(map(dims.estimate, sizes.values())), 1)
+        )
     return tuple(sizes[axis] for axis in range(len(target)))
 
 
@@ -98,7 +106,7 @@ def _empties(size: Dim, total: Dim) -> bool:
 def _flatten(site: Site) -> Shape:
     shape, axis = site.shape(), site.op.get("axis", 1)
     require(-len(shape) <= axis <= len(shape))
-    return dims.product(shape[:axis]), dims.product(shape[axis:])
+    return product(shape[:axis]), product(shape[axis:])
 
 
 @shape_of("Squeeze")
@@ -140,9 +148,7 @@ def _concat(site: Site) -> Shape:
     shapes = site.shapes()
     axis = site.axis()
     require(all(len(shape) == len(shapes[0]) for shape in shapes))
-    # ONNX Runtime does not compare the other sizes of an empty operand.
-    filled = [shape for shape in shapes if shape[axis] != 0] or shapes[:1]
-    columns = enumerate(zip(*filled, strict=True))
+    columns = enumerate(zip(*shapes, strict=True))
     return tuple(sum(column) if index == axis else same(*column) for index, column in columns)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from onnx import helper
@@ -17,8 +18,9 @@ from eopt.ir.graph import UNKNOWN, Evaluator, Op, Shape, TensorType
 from eopt.ir.inference import arithmetic, indexing, layers, layout, windows  # noqa: F401  (they register)
 from eopt.ir.inference.dtypes import result_dtypes
 from eopt.ir.inference.fallback import ask_onnx
-from eopt.ir.inference.items import ITEM_RANGES, result_array, result_items
+from eopt.ir.inference.items import ITEM_RANGES, SIZE_TYPES, result_array, result_items
 from eopt.ir.inference.site import (
+    LONGEST_EXPRESSION,
     SHAPE_FUNCTIONS,
     IllTypedError,
     Site,
@@ -28,8 +30,8 @@ from eopt.ir.inference.site import (
     require,
 )
 
-# A limit that protects the optimizer: an expression with more terms and atoms becomes a fresh symbol.
-LONGEST_EXPRESSION = 48
+# A limit that protects the optimizer: the longest vector whose unknown items are given symbols.
+TRACKED_ITEMS = 8
 
 # Their results are never much larger than their operands, so they are safe to run to find the size.
 _SELECTIONS = frozenset({"Compress", "NonZero", "Unique"})
@@ -40,7 +42,7 @@ _MALFORMED = IllTypedError, ArithmeticError, AttributeError, LookupError, TypeEr
 Operands = tuple[TensorType | None, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Outcome:
     """Result types that may still hold guesses, and what the node needs in order to run."""
 
@@ -48,6 +50,10 @@ class Outcome:
     has_guesses: bool = False
     equal: tuple[tuple[Dim, Dim], ...] = ()
     at_least: tuple[tuple[Dim, int], ...] = ()
+
+    @cached_property
+    def is_settled(self) -> bool:
+        return not self.has_guesses and not any(map(is_open, self.types))
 
 
 class Operators:
@@ -151,6 +157,15 @@ def guess_bytes(operands: Sequence[TensorType | None]) -> int:
     return max((operand.guessed_bytes for operand in present), default=0) or sum(
         t.nbytes for t in present[:1]
     )
+
+
+def is_open(tensor: TensorType) -> bool:
+    """Whether the type lacks something that the file or a fresh symbol can supply."""
+    if tensor.shape is None or not tensor.dtype:
+        return True
+    if tensor.dtype not in SIZE_TYPES or tensor.items is not None or len(tensor.shape) > 1:
+        return False
+    return tensor.static_shape is not None and 0 < tensor.elements <= TRACKED_ITEMS
 
 
 def _is_small(tensor: TensorType) -> bool:

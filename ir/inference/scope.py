@@ -11,14 +11,12 @@ from eopt.ir.constants import KNOWN_ELEMENTS, byte_size
 from eopt.ir.dims import Dim
 from eopt.ir.graph import UNKNOWN, Graph, Node, Op, TensorType
 from eopt.ir.inference.facts import Facts
-from eopt.ir.inference.items import ITEM_RANGES, SIZE_TYPES
-from eopt.ir.inference.operators import Operands, Operators, Outcome, guess_bytes
+from eopt.ir.inference.items import ITEM_RANGES
+from eopt.ir.inference.operators import Operands, Operators, Outcome, guess_bytes, is_open
 from eopt.ir.inference.site import UNKNOWN_LENGTH, is_exact, is_guess
 from eopt.ir.inference.symbols import DEFAULT_LENGTH, Symbols, declared_dtype, declared_shape
 
-# Limits that protect the optimizer: the longest vector whose unknown items are given symbols, and how
-# many nodes back a value is traced to estimate it.
-TRACKED_ITEMS = 8
+# A limit that protects the optimizer: how many nodes back a value is traced to estimate it.
 ESTIMATE_DEPTH = 16
 
 # Types a node that is no plain operator, or returns None. It may rewrite the node's operator.
@@ -82,7 +80,7 @@ class Scope:
             for left, right in outcome.equal:
                 self.learned.learn_equal(left, right, self.context.symbols.inputs)
         results = outcome.types
-        if outcome.has_guesses or self.context.known.equals or any(map(_is_open, results)):
+        if not outcome.is_settled or self.context.known.equals:
             results = self._settled(node, outcome, wanted)
         for name, tensor in zip(node.outputs, results, strict=True):
             if name:
@@ -115,7 +113,7 @@ class Scope:
             return replace(tensor, guessed_bytes=byte_size(tensor.dtype, dims.estimate(count)))
         if context.known.equals:
             tensor = context.simplified(tensor)
-        if not _is_open(tensor):
+        if not is_open(tensor):
             return tensor
         # Read as a shape, the items describe a tensor of the usual unknown length.
         guesses = self._at_estimates(name, tensor).items
@@ -173,12 +171,3 @@ class Scope:
                 found = result if result.constant else found
         self._estimated[name] = found
         return found
-
-
-def _is_open(tensor: TensorType) -> bool:
-    """Whether the type lacks something that the file or a fresh symbol can supply."""
-    if tensor.shape is None or not tensor.dtype:
-        return True
-    if tensor.dtype not in SIZE_TYPES or tensor.items is not None or len(tensor.shape) > 1:
-        return False
-    return tensor.static_shape is not None and 0 < tensor.elements <= TRACKED_ITEMS

@@ -14,13 +14,16 @@ from eopt.ir.graph import Op, Shape, TensorType
 # What a length is costed at when nothing hints at it.
 UNKNOWN_LENGTH = 1024
 
+# A limit that protects the optimizer: an expression with more terms and atoms becomes a fresh symbol.
+LONGEST_EXPRESSION = 48
+
 
 class IllTypedError(Exception):
     """The node fails at every input size."""
 
 
 class UnprovenError(Exception):
-    """Too little is known of the operands to give even the ranks of the results."""
+    """Too little is known of the operands to answer."""
 
 
 class Guess(Symbol):
@@ -72,6 +75,16 @@ def with_dim(shape: Shape, axis: int, dim: Dim) -> Shape:
 
 def complexity(dim: Dim) -> int:
     return dim.length if isinstance(dim, Expr) else 0
+
+
+def product(sizes: Iterable[Dim]) -> Dim:
+    """Gives up before a product of many sums is multiplied out."""
+    total: Dim = 1
+    for size in sizes:
+        if complexity(total) > LONGEST_EXPRESSION**2:
+            raise UnprovenError
+        total = total * size
+    return total
 
 
 def same(*sizes: Dim) -> Dim:

@@ -75,10 +75,20 @@ class InputSizes:
                         sampled.setdefault(name, seen[axis])
         _check(sizes.dims, list(dict.fromkeys([*flags.values(), *flags])))
         self.estimates: dict[str, int] = {}
+        self._unset: dict[str, str] = {}
         self.defaulted: dict[str, int] = {}
         for name, flag in flags.items():
             size = sizes.dims.get(name, sizes.dims.get(flag, sampled.get(name)))
-            self.estimates[name] = self.defaulted.setdefault(flag, defaults[flag]) if size is None else size
+            if size is None:
+                size, self._unset[name] = self.defaulted.setdefault(flag, defaults[flag]), flag
+            self.estimates[name] = size
+
+    def raise_defaults(self, least: Mapping[str, int]) -> bool:
+        """Lifts defaults at which the model could not run, and says whether there were any."""
+        low = {name: flag for name, flag in self._unset.items() if self.estimates[name] < least.get(name, 0)}
+        for name, flag in low.items():
+            self.estimates[name] = self.defaulted[flag] = least[name]
+        return bool(low)
 
 
 def _check(given: Mapping[str, int], known: Sequence[str]) -> None:

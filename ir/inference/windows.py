@@ -10,7 +10,7 @@ import numpy as np
 from eopt.ir import dims
 from eopt.ir.dims import Dim
 from eopt.ir.graph import Shape
-from eopt.ir.inference.site import Site, UnprovenError, axes_of, is_exact, require, same, shape_of
+from eopt.ir.inference.site import Site, UnprovenError, as_size, axes_of, is_exact, require, same, shape_of
 
 
 class _Window(NamedTuple):
@@ -93,8 +93,11 @@ def _pooled(site: Site, window: _Window) -> Dim:
     if site.op.get("ceil_mode"):
         # A last window that starts in the padding is dropped.
         return dims.minimum(dims.ceildiv(room, stride) + 1, dims.ceildiv(size + before, stride))
-    # The quotient is rounded towards zero, so a window a little larger than the input still fits once.
-    return dims.floordiv(dims.maximum(room, 0), stride) + 1 if stride > 1 else room + 1
+    count = dims.floordiv(room, stride) + 1
+    if stride == 1 or dims.at_most(0, room):
+        return count
+    # The runtime rounds towards zero, so a window a little larger than the input still fits once.
+    return dims.maximum(count, dims.minimum(dims.ceildiv(room, stride) + 1, 1))
 
 
 @shape_of("GlobalAveragePool GlobalLpPool GlobalMaxPool", microsoft="QLinearGlobalAveragePool")
@@ -113,7 +116,7 @@ def _resize(site: Site) -> Shape:
         sizes = site.operand(3).items
         if sizes is None or site.op.get("keep_aspect_ratio_policy", "stretch") != "stretch":
             sizes = site.guess_like(sizes or [shape[axis] for axis in axes])
-        sizes = tuple(size if is_exact(size) else site.guess(size) for size in sizes)
+        sizes = tuple(map(as_size, sizes))
     elif (scales := site.array(min(len(site.inputs) - 1, 2))) is None:
         sizes = site.guess_like(shape[axis] for axis in axes)
     else:
@@ -124,16 +127,20 @@ def _resize(site: Site) -> Shape:
 
 
 def _scaled(site: Site, size: Dim, scale: np.float32) -> Dim:
-    """The product is taken in float32, which is exact for a resized axis of up to 2**24 elements."""
+    """The product is taken in float32. A scaled axis is taken to be short enough for that to be exact."""
     rounded = int(scale * np.float32(dims.estimate(size)))
-    numerator, denominator = float(scale).as_integer_ratio()
     if site.op.get("coordinate_transformation_mode") == "tf_crop_and_resize" and scale != 1:
         return site.guess(rounded)
     if isinstance(size, int):
         return rounded
-    return (
-        dims.floordiv(size * numerator, denominator) if 1 in (numerator, denominator) else site.guess(rounded)
-    )
+    numerator, denominator = float(scale).as_integer_ratio()
+    if 1 in (numerator, denominator):
+        return dims.floordiv(size * numerator, denominator)
+    # A reciprocal that was rounded up still divides a multiple exactly; one rounded down may fall short.
+    divisor = round(denominator / numerator)
+    if divisor and scale == np.float32(1 / divisor) and numerator * divisor >= denominator:
+        return dims.divide(size, divisor) or site.guess(rounded)
+    return site.guess(rounded)
 
 
 @shape_of("GridSample")
