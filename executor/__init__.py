@@ -1,0 +1,5 @@
+"""Evaluate constants, run a plan in one arena, and compare and measure models."""
+
+from eopt.executor.placement import place
+
+__all__ = ["place"]
