@@ -72,7 +72,7 @@ class _Relaxation:
         self.values = np.zeros(self.priced)
         self.indices = np.arange(self.priced, dtype=np.int32)
         buyers = [c for c, menu in enumerate(problem.choices) if menu and all(cost for cost, _ in menu)]
-        self.highs = highspy.Highs()
+        self.highs = highspy.Highs()  # type: ignore[no-untyped-call]
         self.highs.setOptionValue("output_flag", False)
         self.highs.setOptionValue("threads", 1)
         count = self.priced + len(buyers)

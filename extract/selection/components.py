@@ -86,7 +86,10 @@ class _Improver:
         if best is None:
             best = solve(piece, needed(piece, dict(enumerate(current))), self.limits)
             self.solved[piece, current] = best
-        self.picks.update((c, best[local]) for local, c in enumerate(members) if local in best)
+        changes = {c: best[i] for i, c in enumerate(members) if best.get(i, current[i]) != current[i]}
+        if not changes:
+            return
+        self.picks.update(changes)
         for c in component.optional:
             self.order.forget(c)
         for root in sorted(component.roots, key=self.order.rank.__getitem__):

@@ -19,16 +19,16 @@ def prune(problem: Problem, children_first: list[int], limits: Limits) -> tuple[
                 if child not in free:
                     reads |= needs[child]
             if not reads >> c & 1:
-                offers.append((cost, reads.bit_count(), index, reads))
-        offers.sort()
-        if offers[0][:2] == (0, 0):
+                offers.append((cost, index, reads))
+        if any(not cost and not reads for cost, _, reads in offers):
             free.add(c)
         rivals: list[int] = []
-        for _, _, index, reads in offers:
-            # A choice is dominated if it needs every child of one that costs no more.
+        for _, index, reads in sorted(offers):
+            # A choice is dominated if it needs every child of a cheaper one, or of an equal, earlier one.
             if not any(rival & reads == rival for rival in rivals[:MAX_RIVALS]):
                 origins[c].append(index)
                 rivals.append(sum(1 << child for child in choices[c][index].children if child not in free))
+        origins[c].sort()
 
     pruned: list[list[Choice]] = [[] for _ in choices]
     queue = list(problem.roots)

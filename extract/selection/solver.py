@@ -2,7 +2,7 @@
 
 import math
 
-from eopt.extract.selection.heuristics import local_search
+from eopt.extract.selection.heuristics import greedy, local_search
 from eopt.extract.selection.problem import Limits, Picks, Problem, needed, postorder, total_cost
 from eopt.extract.selection.pruning import prune
 
@@ -15,22 +15,29 @@ def solve(problem: Problem, current: Picks, limits: Limits) -> Picks:
     """A selection that costs no more than `current`."""
     if limits.effort and len(problem.choices) <= MAX_ENUMERATED_CLASSES and (best := _enumerate(problem)):
         return best
-    candidates = [local_search(problem, current, limits)]
-    cost = total_cost(problem, candidates[0])
-    proven = not cost
-    if not proven and len(problem.choices) <= MAX_EXACT_CLASSES * limits.effort and not limits.expired():
-        # HiGHS brings numpy, which many runs never need.
-        from eopt.extract.selection.branching import branch_and_cut
+    if len(problem.choices) <= MAX_EXACT_CLASSES * limits.effort:
+        candidates = _exact(problem, current, limits)
+    else:
+        candidates = [local_search(problem, hint, limits) for hint in (current, {})]
+    return needed(problem, min([*candidates, current], key=lambda picks: total_cost(problem, picks)))
 
-        pruned, origins = prune(problem, list(candidates[0]), limits)
+
+def _exact(problem: Problem, current: Picks, limits: Limits) -> list[Picks]:
+    """Selections of which the cheapest is the optimum, unless a limit was reached."""
+    # HiGHS brings numpy, which many runs never need.
+    from eopt.extract.selection.branching import branch_and_cut
+
+    pruned, origins = prune(problem, list(greedy(problem, current)), limits)
+    hint = {c: origins[c].index(pick) for c, pick in current.items() if pick in origins[c]}
+    candidates = [local_search(pruned, hint, limits)]
+    if cost := total_cost(pruned, candidates[0]):
         better, proven = branch_and_cut(pruned, cost, limits)
         if better:
-            # Local search restores the choices that pruning and the relaxation dropped on a tie.
-            hint = current | {c: origins[c][pick] for c, pick in better.items()}
-            candidates.append(local_search(problem, hint, limits))
-    if not proven:
-        candidates.append(local_search(problem, {}, limits))
-    return needed(problem, min(candidates, key=lambda picks: total_cost(problem, picks)))
+            # Local search restores the earlier choices that the relaxation dropped on a tie.
+            candidates.append(local_search(pruned, hint | better, limits))
+        if not proven:
+            candidates.append(local_search(pruned, {}, limits))
+    return [{c: origins[c][pick] for c, pick in picks.items()} for picks in candidates]
 
 
 def _enumerate(problem: Problem) -> Picks | None:
