@@ -34,7 +34,7 @@ _LISTED_NAMES = 8
 
 @dataclass(frozen=True)
 class Input:
-    """An axis is a size or a name. A file's unnamed axes are named like `x[0]`."""
+    """An axis is a size or a name. A file's unnamed axes are named like `x:0`."""
 
     dtype: np.dtype[Any]
     axes: tuple[int | str, ...]
@@ -51,14 +51,15 @@ class Input:
         if not tensor.elem_type:
             return None
         dims = tensor.shape.dim if tensor.HasField("shape") else [onnx.TensorShapeProto.Dimension()]
-        axes = tuple(
-            dim.dim_value
-            if dim.HasField("dim_value") and dim.dim_value >= 0
-            else dim.dim_param or f"{name}[{axis}]"
-            for axis, dim in enumerate(dims)
-        )
+        axes = tuple(_axis(dim, f"{name}:{index}") for index, dim in enumerate(dims))
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
         return Input(dtype, axes, tensor.HasField("shape"), is_sequence)
+
+
+def _axis(dim: onnx.TensorShapeProto.Dimension, position: str) -> int | str:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return dim.dim_value
+    return position if dim.dim_param in ("", "?") else dim.dim_param
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -77,10 +78,12 @@ class Axes:
         self._inputs, self._masks = inputs, masks
         self._pinned: Sizes = {}
         self._places: dict[str, list[tuple[str, int]]] = {}
+        self._by_position: dict[str, str] = {}
         for name, value in inputs.items():
             for index, axis in enumerate(value.axes):
                 if isinstance(axis, str):
                     self._places.setdefault(axis, []).append((name, index))
+                    self._by_position[f"{name}:{index}"] = axis
 
     def pin(self, name: str, sizes: Mapping[int, int]) -> None:
         """From now on, keeps some axes of an input, given by position, at these sizes."""
@@ -91,7 +94,7 @@ class Axes:
 
     def check(self, dims: Mapping[str, int]) -> None:
         for name, size in dims.items():
-            if name not in self._places:
+            if name not in self._places and name not in self._by_position:
                 raise OptionError(
                     f"the model has no input dimension {name!r}; {suggestion(name, self._places)}"
                 )
@@ -110,6 +113,9 @@ class Axes:
 
     def at(self, dims: Mapping[str, int]) -> list[Sizes]:
         """Candidates with the given sizes, and small ones for the other axes."""
+        dims = {
+            name if name in self._places else self._by_position[name]: size for name, size in dims.items()
+        }
         primes = self._primes(0) | dict.fromkeys(self._outer(), 1)
         return self._variants([primes, *(self._spread(1, size) for size in (*_MODERATE, 1))], dims)
 
@@ -156,7 +162,7 @@ class Axes:
 
     def _primes(self, skipped: int) -> Sizes:
         """Another prime for each name. Unnamed axes share theirs with those at the same position."""
-        unnamed = {f"{name}[{index}]": index for places in self._places.values() for name, index in places}
+        unnamed = {f"{name}:{index}": index for places in self._places.values() for name, index in places}
         groups: dict[int | str, int] = {}
         ranks = {axis: groups.setdefault(unnamed.get(axis, axis), len(groups)) for axis in self._places}
         return {axis: _PRIMES[(rank + skipped) % len(_PRIMES)] for axis, rank in ranks.items()}

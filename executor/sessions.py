@@ -40,7 +40,7 @@ class Session:
     def __init__(self, source: Source, settings: Settings, probes: onnx.GraphProto | None = None) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4
-        options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # they change no value
+        options.enable_mem_pattern = False  # it changes no value, and doubles the memory
         if settings == "plain":
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.enable_mem_reuse = False
@@ -63,8 +63,10 @@ class Session:
         known = {
             name: value for name, value in feeds.items() if name in self.inputs or name in self.overridable
         }
+        options = ort.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         try:
-            return dict(zip(outputs, self._session.run(list(outputs), known), strict=True))
+            return dict(zip(outputs, self._session.run(list(outputs), known, options), strict=True))
         except Exception as error:
             raise RuntimeFailure(f"ONNX Runtime cannot run the model: {_cause(error)}") from error
 

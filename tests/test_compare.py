@@ -142,6 +142,24 @@ def test_noise_with_a_scale_is_switched_off_so_that_values_count():
     assert verify(parse(text), parse(text.replace("Erf", "Tanh"))).first_divergence == "e"
 
 
+def test_rounding_that_the_runtimes_fusions_cause_is_only_a_warning():
+    def model(product):
+        built = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 21]>
+        g (float[n,64] x) => (float[n,64] y)
+        {{ w = DequantizeLinear <axis = 0, block_size = 32> (q, scale)  y = {product} (x, w) }}""")
+        packed = np.random.default_rng(0).bytes(64 * 32)
+        built.graph.initializer.add(name="q", data_type=onnx.TensorProto.INT4, dims=[64, 64], raw_data=packed)
+        built.graph.initializer.append(onnx.numpy_helper.from_array(np.ones((2, 64), "float32"), "scale"))
+        return built
+
+    fused, unfused = model("MatMul"), model('Einsum <equation = "ij,jk->ik">')
+    verdict = verify(fused, unfused)
+    assert verdict.ok
+    # Whether the fused kernel rounds differently depends on the processor.
+    assert bool(verdict.warnings) == (verdict.largest_error > 1e-4)
+    assert verify(fused, unfused, tolerance=1e-4).ok == (not verdict.warnings)
+
+
 def test_sequences_are_compared_item_by_item():
     text = "g (seq(float[n]) x) => (seq(float[n]) y) <int64 i = {0}> { y = SequenceErase (x, i) }"
     assert verify(parse(text), parse(text)).ok

@@ -116,6 +116,11 @@ def test_a_decoders_mask_covers_past_and_new_tokens(total, dims):
     assert dims.items() <= {"past": shapes["cache"], "seq": shapes["new"]}.items()
 
 
+def test_axes_can_be_named_by_position():
+    model = parse("g (float[n,?] x) => (float[n,?] y) { y = Neg (x) }")
+    assert make_feeds(model, {"x:0": 4, "x:1": 9})["x"].shape == (4, 9)
+
+
 def test_images_get_the_channels_and_the_extent_that_the_model_needs():
     model = parse("""
     g (float[n,c,h,w] x) => (float[n,1,?,?] y) <float[1,4,2,1] k = {1, 2, 3, 4, 5, 6, 7, 8}>
