@@ -12,6 +12,8 @@ def prune(problem: Problem, children_first: list[int], limits: Limits) -> tuple[
     free: set[int] = set()
     origins: list[list[int]] = [[] for _ in choices]
     for c in children_first:
+        if limits.expired():
+            return problem, [list(range(len(menu))) for menu in choices]
         offers = []
         for index, (cost, children) in enumerate(choices[c]):
             reads = 0
@@ -42,12 +44,13 @@ def prune(problem: Problem, children_first: list[int], limits: Limits) -> tuple[
 
 
 def _unavoidable(problem: Problem, children_first: list[int], limits: Limits) -> list[int]:
-    """For each class, itself and the classes that every way of computing it goes through."""
+    """For each class, itself and the classes that every way of computing it goes through.
+
+    The sets are too large, and of no use, if the time runs out.
+    """
     needs = [-1] * len(problem.choices)
     changed = True
-    while changed:
-        if limits.expired():
-            return [1 << c for c in range(len(needs))]
+    while changed and not limits.expired():
         changed = False
         for c in children_first:
             common = -1

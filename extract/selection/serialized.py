@@ -11,8 +11,9 @@ from eopt.extract.selection.selector import select
 from eopt.ir.errors import OptionError
 
 EFFORT = 10
-# The rest is kept for the step that is under way when the clock stops the search.
-SEARCH_SHARE = 0.8
+# The clock stops the search between steps, and the longest takes several times as long as reading the file.
+RESERVED_READS = 8
+SEARCH_SHARE = 0.9
 
 
 class SerializedProblem(NamedTuple):
@@ -33,7 +34,7 @@ def solve_json(path: str | os.PathLike[str], seconds: float = 60) -> dict[str, s
         raise OptionError(f"seconds must be 0 or more, not {seconds}")
     started = time.monotonic()
     problem, class_ids, node_ids = read_json(path)
-    seconds_left = max(0.0, seconds * SEARCH_SHARE - (time.monotonic() - started))
+    seconds_left = max(0.0, seconds * SEARCH_SHARE - RESERVED_READS * (time.monotonic() - started))
     try:
         picks = select(problem, effort=EFFORT, seconds=seconds_left)
     except OptionError as error:

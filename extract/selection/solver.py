@@ -15,6 +15,8 @@ def solve(problem: Problem, current: Picks, limits: Limits) -> Picks:
     """A selection that costs no more than `current`."""
     if limits.effort and len(problem.choices) <= MAX_ENUMERATED_CLASSES and (best := _enumerate(problem)):
         return best
+    if limits.expired():
+        return current
     if len(problem.choices) <= MAX_EXACT_CLASSES * limits.effort:
         candidates = _exact(problem, current, limits)
     else:
@@ -24,18 +26,20 @@ def solve(problem: Problem, current: Picks, limits: Limits) -> Picks:
 
 def _exact(problem: Problem, current: Picks, limits: Limits) -> list[Picks]:
     """Selections of which the cheapest is the optimum, unless a limit was reached."""
-    # HiGHS brings numpy, which many runs never need.
-    from eopt.extract.selection.branching import branch_and_cut
-
     pruned, origins = prune(problem, list(greedy(problem, current)), limits)
+    if limits.expired():
+        return []
     hint = {c: origins[c].index(pick) for c, pick in current.items() if pick in origins[c]}
     candidates = [local_search(pruned, hint, limits)]
-    if cost := total_cost(pruned, candidates[0]):
+    if (cost := total_cost(pruned, candidates[0])) and not limits.expired():
+        # HiGHS brings numpy, which many runs never need.
+        from eopt.extract.selection.branching import branch_and_cut
+
         better, proven = branch_and_cut(pruned, cost, limits)
         if better:
             # Local search restores the earlier choices that the relaxation dropped on a tie.
             candidates.append(local_search(pruned, hint | better, limits))
-        if not proven:
+        if not proven and not limits.expired():
             candidates.append(local_search(pruned, {}, limits))
     return [{c: origins[c][pick] for c, pick in picks.items()} for picks in candidates]
 
