@@ -209,6 +209,14 @@ def test_each_call_of_a_function_has_its_own_types():
     assert [tensor.shape for tensor in model.functions[0].body.types.values()] == [None, None]
 
 
+def test_function_attribute_becomes_a_constant():
+    function = """<domain: "local", opset_import: ["" : 18]> Scale <factor> (v) => (out) {
+        k = Constant <value_float: float = @factor> ()
+        out = Mul (v, k) }"""
+    proto = parse("float[n] x", "y = local.Scale <factor = 2.0> (x)", functions=function)
+    assert str(checked(proto, {"x": ones(3)})["y"]) == "float[n]"
+
+
 def test_old_softmax_on_the_last_axis_is_modernized():
     proto = parse("float[n,3,4] x", "h = Softmax <axis = 2> (x)\ny = Softmax (h)", opset=11)
     assert [node.op.get("legacy") for node in inference_of(proto).annotate().graph.nodes] == [None, 1]

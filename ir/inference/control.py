@@ -161,7 +161,8 @@ def _stacked(site: Site, graph: Graph, name: str, count: Dim, axis: int, runs: b
 
 def _scan(body: Body) -> _Inferred:
     op = body.site.op
-    graph, states = op.get("body"), len(body.operands) - op.get("num_scan_inputs", 0)
+    graph, scanned = op.get("body"), op.get("num_scan_inputs")
+    states = len(body.operands) - scanned if isinstance(scanned, int) else -1
     if not isinstance(graph, Graph) or not 0 <= states < len(body.operands) or states > len(graph.outputs):
         return None
     input_axes, output_axes = (op.get(name, ()) for name in ("scan_input_axes", "scan_output_axes"))

@@ -68,9 +68,9 @@ def result_array(site: Site, index: int, dtype: int, shape: tuple[int, ...]) -> 
     if site.op.kind == "ConstantOfShape":
         value = site.op.get("value")
         return np.zeros(shape, np.float32) if value is None else np.full(shape, value.array().reshape(()))
-    if dtype != TensorProto.FLOAT or site.operand(0).dtype not in (dtype, *ITEM_RANGES):
+    if dtype != TensorProto.FLOAT:
         return None
-    if site.op.kind == "Cast":
+    if site.op.kind == "Cast" and site.operand(0).dtype in (dtype, *ITEM_RANGES):
         return read(0).astype(np.float32)
     if (function := _ROUNDED_ONCE.get(site.op.kind)) is None:
         return None

@@ -20,6 +20,7 @@ from eopt.ir.inference.dtypes import result_dtypes
 from eopt.ir.inference.fallback import ask_onnx
 from eopt.ir.inference.items import ITEM_RANGES, SIZE_TYPES, result_array, result_items
 from eopt.ir.inference.site import (
+    LARGEST_SIZE,
     LONGEST_EXPRESSION,
     SHAPE_FUNCTIONS,
     IllTypedError,
@@ -37,7 +38,7 @@ TRACKED_ITEMS = 8
 _SELECTIONS = frozenset({"Compress", "NonZero", "Unique"})
 
 # Shape functions index and unpack freely: an operand of the wrong rank or length ends in one of these.
-_MALFORMED = IllTypedError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError
+_MALFORMED = IllTypedError, ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
 
 Operands = tuple[TensorType | None, ...]
 
@@ -109,7 +110,7 @@ class Operators:
             for (dtype, shape), wanted in zip(_dtypes_and_shapes(site), site.outputs, strict=True)
         ]
         sizes = [dim for tensor in types for dim in tensor.shape or ()]
-        require(all(size >= 0 for size in sizes if isinstance(size, int)))
+        require(all(0 <= size <= LARGEST_SIZE for size in sizes if isinstance(size, int)))
         if any(map(_is_small, types)) or site.op.kind in _SELECTIONS:
             types = self._with_values(site, types)
         for index, tensor in enumerate(types):

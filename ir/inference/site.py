@@ -11,6 +11,8 @@ from eopt.ir.constants import KNOWN_ELEMENTS, Array
 from eopt.ir.dims import Dim, Expr, Symbol
 from eopt.ir.graph import Op, Shape, TensorType
 
+LARGEST_SIZE = 2**63 - 1
+
 # What a length is costed at when nothing hints at it.
 UNKNOWN_LENGTH = 1024
 
@@ -37,7 +39,7 @@ class Datum(Symbol):
     `size_name` names the larger of this value and zero.
     """
 
-    least: int = -(2**63)
+    least: int = -LARGEST_SIZE - 1
     size_name: str = ""
 
 

@@ -13,7 +13,7 @@ from eopt.ir.dims import Dim, Symbol
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Graph, Names, TensorType
 from eopt.ir.inference.facts import Facts
-from eopt.ir.inference.site import Datum, is_guess
+from eopt.ir.inference.site import LARGEST_SIZE, Datum, is_guess
 
 # What an input dimension is costed at when the user does not say.
 DEFAULT_BATCH = 1
@@ -98,7 +98,7 @@ def _check(given: Mapping[str, int], known: Sequence[str]) -> None:
             listed = ", ".join(map(repr, close or known))
             hint = f"did you mean {listed}?" if close else f"it has {listed}" if known else "all are fixed"
             raise OptionError(f"the model has no input dimension {name!r}; {hint}")
-        if not isinstance(size, int) or not 0 <= size < 2**63:
+        if not isinstance(size, int) or not 0 <= size <= LARGEST_SIZE:
             raise OptionError(f"dimension {name!r} must be a whole number from 0 to 2**63 - 1, not {size!r}")
 
 
@@ -116,7 +116,7 @@ class Symbols:
 
     def size(self, label: str, estimate: int) -> Dim:
         name = self._fresh(label)
-        estimate = self._facts.estimates.get(name, max(estimate, 0))
+        estimate = self._facts.estimates.get(name, min(max(estimate, 0), LARGEST_SIZE))
         return dims.from_atom(Symbol(name, estimate, self._facts.least.get(name, 0)))
 
     def datum(self, label: str, estimate: int) -> Dim:
