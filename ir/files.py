@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -69,3 +70,10 @@ def _replace_all(drafts: Sequence[Path], paths: Sequence[Path]) -> None:
 
 def _unused_name_beside(path: Path) -> Path:
     return path.parent / f".eopt-{secrets.token_hex(8)}.tmp"
+
+
+def scratch_folder() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="eopt-")
+    except OSError as problem:
+        raise OutputError(f"cannot make a temporary folder: {problem.strerror}") from None

@@ -7,7 +7,7 @@ operand or result. Operators are in one form whatever the opset: see `eopt.ir.fo
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
@@ -121,13 +121,17 @@ class Op:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
-    """One application of an operator. `notes` holds its doc string and metadata, serialized."""
+    """One application of an operator. `notes` holds its doc string and metadata, serialized.
+
+    A plan sets `pinned` on a node that must run where it is listed, on every run.
+    """
 
     op: Op
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     name: str = ""
     notes: bytes = b""
+    pinned: bool = False
 
     @property
     def captures(self) -> tuple[str, ...]:
@@ -143,14 +147,19 @@ class Node:
     def writes(self) -> tuple[str, ...]:
         return tuple(filter(None, self.outputs)) if "" in self.outputs else self.outputs
 
+    def with_graphs(self, change: Callable[[Graph], Graph]) -> Node:
+        if not self.op.graphs:
+            return self
+        graphs = {key: change(value) for key, value in self.op.attributes if isinstance(value, Graph)}
+        return replace(self, op=self.op.with_attributes(**graphs))
+
     def reading(self, names: Mapping[str, str]) -> Node:
         """This node with the tensors that it reads replaced, in its subgraphs too."""
         op = self.op
         if op.graphs and any(names.get(name, name) != name for name in self.captures):
-            graphs = {key: value.reading(names) for key, value in op.attributes if isinstance(value, Graph)}
-            op = op.with_attributes(**graphs)
+            op = self.with_graphs(lambda graph: graph.reading(names)).op
         inputs = tuple([names.get(name, name) for name in self.inputs])
-        return Node(op, inputs, self.outputs, self.name, self.notes)
+        return Node(op, inputs, self.outputs, self.name, self.notes, self.pinned)
 
 
 @dataclass(frozen=True, eq=False)
@@ -256,6 +265,9 @@ class Names:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
         self._counts: dict[str, int] = {}
+
+    def copy(self) -> Names:
+        return Names(self._taken)
 
     def fresh(self, stem: str) -> str:
         name = stem

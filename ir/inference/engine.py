@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from eopt.ir import forms
@@ -21,11 +21,19 @@ PASSES = 4
 class Inference:
     """`input_dims` has the size that each input symbol is costed at; `defaulted` has those left unset."""
 
-    def __init__(self, model: Model, evaluator: Evaluator, pool: Pool, sizes: Sizes) -> None:
+    def __init__(
+        self,
+        model: Model,
+        evaluator: Evaluator,
+        pool: Pool,
+        sizes: Sizes,
+        like: Mapping[str, int] | None = None,
+    ) -> None:
+        """`like` gives, for users' own operators, the operand whose type the result has."""
         self._model = model
         self._observed = sizes.observed
         self._inputs = InputSizes(model.graph, sizes)
-        self._operators = Operators(evaluator, pool)
+        self._operators = Operators(evaluator, pool, like or {})
         self._calls = Calls(
             {(forms.domain_of(f.shell.domain), f.shell.name, f.shell.overload): f for f in model.functions}
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -58,7 +58,8 @@ class Outcome:
 
 
 class Operators:
-    def __init__(self, evaluator: Evaluator, pool: Pool) -> None:
+    def __init__(self, evaluator: Evaluator, pool: Pool, like: Mapping[str, int]) -> None:
+        self._like = like
         self._evaluator = evaluator
         self._pool = pool
         self._outcomes: dict[tuple[Op, Operands, tuple[bool, ...]], Outcome | None] = {}
@@ -103,6 +104,9 @@ class Operators:
         return self._types.setdefault(tensor, tensor)
 
     def _outcome(self, site: Site) -> Outcome:
+        if site.op.kind in self._like and (model := site.inputs[self._like[site.op.kind]]):
+            result = replace(model, items=None, constant=None)
+            return Outcome((result, *[UNKNOWN] * (len(site.outputs) - 1)))
         if site.op.get(forms.LEGACY) and any(is_reference(value) for _, value in site.op.attributes):
             return Outcome((TensorType(guessed_bytes=guess_bytes(site.inputs)),) * len(site.outputs))
         types = [

@@ -1,0 +1,78 @@
+"""Adds up what a graph uses in a runtime."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from eopt.cost_models.objectives import CostModel, Usage
+from eopt.cost_models.operators import load_of
+from eopt.ir.dims import estimate
+from eopt.ir.graph import Graph, Node
+from eopt.ir.plan import as_run
+from eopt.ir.runtime import Runtime
+
+
+@dataclass(frozen=True)
+class Meter:
+    cost: CostModel
+    runtime: Runtime
+
+    def node_work(self, node: Node, graph: Graph) -> float:
+        return self.cost.work(load_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs)))
+
+    def working_bytes(self, peak: float, scratch: float) -> int:
+        return int(peak + scratch if self.runtime.optimizes else peak)
+
+    def usage(self, graph: Graph) -> Usage:
+        plan = as_run(graph, self.runtime)
+        flops, work, loaded_bytes, loaded_nodes = self._totals(plan.graph, graph)
+        parts = list(graph.walk())
+        return Usage(
+            peak_bytes=plan.peak,
+            working_bytes=self.working_bytes(plan.peak, plan.scratch.max(initial=0)),
+            stored_bytes=sum(map(_weight_bytes, parts)),
+            loaded_bytes=loaded_bytes,
+            node_bytes=loaded_nodes * self.runtime.bytes_per_node,
+            flops=int(flops),
+            work=work,
+            nodes=sum(len(part.nodes) for part in parts),
+        )
+
+    def _totals(self, loaded: Graph, written: Graph) -> tuple[float, float, int, int]:
+        """FLOPs, work, bytes of weights and nodes, subgraphs included."""
+        flops, work, weights, nodes = 0.0, 0.0, _weight_bytes(loaded), len(loaded.nodes)
+        fused = {weight.outputs for weight, _ in self.runtime.packed(written)}
+        for node in loaded.nodes:
+            if node.outputs in fused:
+                continue
+            load = load_of(node.op, loaded.types_of(node.inputs), loaded.types_of(node.outputs))
+            flops, work = flops + load.flops, work + self.cost.work(load)
+            if bodies := [self._totals(self.runtime.loaded(body), body) for body in node.op.graphs]:
+                trips = trip_count(node, loaded)
+                flops += trips * max(body[0] for body in bodies)
+                work += trips * (max(body[1] for body in bodies) + TRIP_NODES * self.cost.ns_per_node)
+                weights, nodes = weights + sum(b[2] for b in bodies), nodes + sum(b[3] for b in bodies)
+        return flops, work, weights, nodes
+
+
+# Entering a subgraph takes about as long as dispatching this many nodes.
+TRIP_NODES = 4
+
+
+def trip_count(node: Node, graph: Graph) -> int:
+    """How often a subgraph runs, or 1 where that is unknown."""
+    if node.op.kind == "Loop":
+        stacked = graph.types_of(node.outputs[max(len(node.inputs) - 2, 0) :])
+        counts = [
+            *(t.sizes[0] for t in stacked if t.sizes),
+            *map(estimate, graph.type_of(node.inputs[0]).items or ()),
+        ]
+        return max(min(counts, default=1), 0)
+    if node.op.kind == "Scan" and (sizes := graph.type_of(node.inputs[-1]).sizes):
+        return sizes[(node.op.get("scan_input_axes") or (0,))[-1] % len(sizes)]
+    return 1
+
+
+def _weight_bytes(graph: Graph) -> int:
+    dense = sum(constant.nbytes for constant in (*graph.constants.values(), *graph.defaults.values()))
+    return dense + sum(tensor.ByteSize() for tensor in graph.shell.sparse_initializer)

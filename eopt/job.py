@@ -1,0 +1,87 @@
+"""One model, loaded and typed, with the tools that every stage shares."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+
+from eopt.cost_models.meter import Meter
+from eopt.executor.evaluator import RuntimeEvaluator
+from eopt.ir import interface
+from eopt.ir.constants import Pool
+from eopt.ir.graph import Graph, Model
+from eopt.ir.inference import Inference, Sizes
+from eopt.ir.limits import Caps
+from eopt.ir.load import load
+from eopt.options import PathLike, Settings
+from eopt.rules.engine.mirror import Services
+from eopt.rules.language.rulebook import Rulebook
+from eopt.stats import Progress
+
+Source: TypeAlias = PathLike | onnx.ModelProto
+
+
+@dataclass(frozen=True)
+class Job:
+    """`whole` is the main graph before it was cut down to the outputs asked for."""
+
+    model: Model
+    whole: Graph
+    settings: Settings
+    services: Services
+    meter: Meter
+    caps: Caps
+    progress: Progress
+
+
+def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progress) -> Job:
+    with progress.stage("load"):
+        model = load(source)
+        if settings.opset is not None:
+            model = interface.with_opset(model, settings.opset)
+        model = interface.with_input_shapes(model, settings.input_shapes)
+    with progress.stage("infer shapes"):
+        evaluator, pool = RuntimeEvaluator(model.opsets), Pool()
+        sizes = Sizes(settings.dims, settings.trust_dim_names, _observed(source, settings))
+        like = {
+            kind: signature.like for kind, signature in book.operators.items() if signature.like is not None
+        }
+        inference = Inference(model, evaluator, pool, sizes, like)
+        model = inference.annotate()
+    progress.stats.dims = dict(inference.input_dims)
+    if unset := inference.defaulted:
+        flags = " ".join(f"--dim {shlex.quote(f'{name}={size}')}" for name, size in unset.items())
+        progress.warn(
+            f"no size was given for {', '.join(unset)}, so costs assume {flags}; pass the sizes you run at"
+        )
+    whole = graph = interface.without_stale_declarations(model.graph, inference.input_dims)
+    if settings.input_shapes:
+        graph = interface.with_static_outputs(graph)
+    if settings.outputs is not None:
+        graph = interface.with_outputs(graph, settings.outputs)
+    roots = [graph, *(function.body for function in model.functions)]
+    caps = settings.limits.for_model(sum(len(part.nodes) for root in roots for part in root.walk()))
+    services = Services(inference, evaluator, pool, model.opsets)
+    meter = Meter(settings.cost, settings.runtime)
+    return Job(replace(model, graph=graph), whole, settings, services, meter, caps, progress)
+
+
+def _observed(source: Source, settings: Settings) -> Mapping[str, tuple[int, ...]]:
+    if settings.inputs is None:
+        return {}
+    from eopt.executor.feeds import check_feeds
+    from eopt.executor.measure import observe_shapes
+
+    return observe_shapes(source, check_feeds(source, given_feeds(settings) or {}))
+
+
+def given_feeds(settings: Settings) -> Mapping[str, object] | None:
+    from eopt.executor.feeds import read_feeds
+
+    inputs = settings.inputs
+    return inputs if inputs is None or isinstance(inputs, Mapping) else read_feeds(Path(inputs))

@@ -1,0 +1,97 @@
+"""The whole flow: load, saturate, select, plan. What comes out is ready to be written."""
+
+from __future__ import annotations
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from eopt.extract.bound import peak_lower_bound
+from eopt.extract.choose import Prices, Selection
+from eopt.extract.context import Context
+from eopt.extract.decisions import Candidate
+from eopt.extract.planner import Planner
+from eopt.ir.files import scratch_folder
+from eopt.ir.folding import Folder
+from eopt.ir.graph import Model
+from eopt.job import Job, Source, open_job
+from eopt.options import Settings
+from eopt.rules.engine.process import warm_up
+from eopt.rules.engine.program import REWRITING, TILING, needed_for, samples
+from eopt.rules.engine.tile_facts import TileRules
+from eopt.rules.language.rulebook import read_rulebook
+from eopt.simplify import Simplifier
+from eopt.stats import Progress
+
+# A fold holds its operands and its result, and a copy of each on the way in and out of the runtime.
+_COPIES_IN_A_FOLD = 4
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """A simplified model and the plans for it. Folded weights last as long as the `with` block."""
+
+    job: Job
+    simplified: Model
+    selections: list[Selection]
+    planner: Planner
+
+    def best(self) -> Candidate:
+        """The plan that the settings ask for, which is entered in the statistics."""
+        stats, budget = self.job.progress.stats, self.job.settings.budget
+        with self.job.progress.stage("plan"):
+            best = self.planner.best() if budget is None else self.planner.within(budget)
+        stats.after, stats.steps, stats.decisions = best.usage, list(best.steps), list(best.decisions)
+        stats.peak_lower_bound_bytes = peak_lower_bound(best, self.planner.context)
+        if self.planner.context.timed_out:
+            self.job.progress.warn("the limit on time was reached; planning stopped at the best plan so far")
+        reached = stats.egraph.stops or self.planner.context.timed_out
+        stats.stop_reason = "limit" if reached else "saturated"
+        return best
+
+    def model(self, plan: Candidate) -> Model:
+        return replace(self.simplified, graph=plan.graph)
+
+
+@contextmanager
+def extraction(source: Source, settings: Settings, progress: Progress) -> Iterator[Extraction]:
+    warm_up()
+    began = time.monotonic()
+    book = read_rulebook(settings.rules)
+    instances = samples(book.chosen(settings.skip, settings.enable, settings.exact))
+    with _collector_paused(), scratch_folder() as scratch:
+        job = open_job(source, settings, book, progress)
+        before = progress.stats.before = job.meter.usage(job.whole)
+        folder = Folder(
+            job.services.evaluator, Path(scratch, "folded"), job.caps.memory_bytes // _COPIES_IN_A_FOLD
+        )
+        names = job.model.names()
+
+        prices = Prices.around(before, job.meter)
+        simplifier = Simplifier(job, book, needed_for(instances, REWRITING), prices, folder, names)
+        simplified = simplifier.model()
+        for stop in progress.stats.egraph.stops:
+            progress.warn(str(stop))
+
+        tile_rules = TileRules(book, needed_for(instances, TILING), job.services, job.caps)
+        context = Context(
+            job.meter, job.services.evaluator, job.model.opsets.get("", 0), names, folder, tile_rules,
+            simplifier.selections, settings.effort, settings.exact, began + job.caps.seconds, settings.strict,
+        )  # fmt: skip
+        planner = Planner(context, job.model.graph, simplified.graph, before)
+        yield Extraction(job, simplified, simplifier.selections, planner)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The stages make millions of objects and no cycles; scanning them would take a third of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,66 @@
+"""Saturates and selects every graph of a model, the innermost first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from eopt.extract.choose import Chooser, Prices, Selection
+from eopt.ir.folding import Folder
+from eopt.ir.fusions import ahead_of_quantizers
+from eopt.ir.graph import Function, Graph, Model, Names
+from eopt.job import Job
+from eopt.rules.engine.saturate import Saturator
+from eopt.rules.language.rulebook import Rule, Rulebook
+
+
+class Simplifier:
+    """Gathers, over all the graphs, which tensors the rules let the planner store or recompute."""
+
+    def __init__(
+        self, job: Job, book: Rulebook, rules: Sequence[Rule], prices: Prices, folder: Folder, names: Names
+    ) -> None:
+        settings, self._job = job.settings, job
+        self._saturator = Saturator(
+            book, rules, job.services, job.caps, job.progress.stats.egraph, settings.strict
+        )
+        self._chooser = Chooser(job.meter, prices, folder, names, settings.effort)
+        self.selections: list[Selection] = []
+
+    def model(self) -> Model:
+        model = self._job.model
+        graphs = [model.graph, *(function.body for function in model.functions)]
+        # A function may be called from anywhere.
+        quantized = bool(model.functions) and any(map(self._keep_bits, graphs))
+        functions = [self._function(function, quantized) for function in model.functions]
+        inner_quantizer = any(self._keep_bits(body) for body in graphs[1:])
+        return replace(model, graph=self._graph(model.graph, inner_quantizer), functions=functions)
+
+    def _function(self, function: Function, all_bits: bool) -> Function:
+        if function.opsets.get("") != self._job.model.opsets.get(""):
+            return function
+        return replace(function, body=self._graph(function.body, all_bits))
+
+    def _keep_bits(self, graph: Graph, all_bits: bool = False) -> set[str]:
+        return ahead_of_quantizers(graph, self._job.settings.runtime.packed(graph), all_bits)
+
+    def _graph(self, graph: Graph, all_bits: bool) -> Graph:
+        graph = graph.pruned()
+        keep_bits = self._keep_bits(graph, all_bits)
+        if any(node.op.graphs for node in graph.nodes):
+            nodes = [
+                node.with_graphs(
+                    lambda body, exact=not keep_bits.isdisjoint(node.writes): self._graph(body, exact)
+                )  # type: ignore[misc]
+                for node in graph.nodes
+            ]
+            graph = replace(graph, nodes=nodes)
+        if not graph.nodes:
+            return graph
+        with self._job.progress.stage("saturate"):
+            egraph = self._saturator.saturate(graph, self._job.settings.runtime.sealed(graph), keep_bits)
+        if egraph is None:
+            return graph
+        with self._job.progress.stage("select"):
+            self.selections.append(self._chooser.choose(egraph, graph, self._job.caps.seconds))
+        return self.selections[-1].graph

@@ -1,0 +1,81 @@
+"""The statistics of one run. They are current at every moment, so an interrupted run has some too."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import psutil
+
+from eopt.cost_models import Usage
+from eopt.extract.decisions import Decision, Step
+from eopt.rules.engine.saturate import Trace
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Stage:
+    """`peak_memory_bytes` is the most that the process had held when the stage ended."""
+
+    seconds: float = 0.0
+    peak_memory_bytes: int = 0
+
+
+@dataclass
+class Stats:
+    """docs/formats.md describes each field."""
+
+    stop_reason: str = "running"
+    before: Usage | None = None
+    after: Usage | None = None
+    peak_lower_bound_bytes: int | None = None
+    dims: dict[str, int] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    stages: dict[str, Stage] = field(default_factory=dict)
+    egraph: Trace = field(default_factory=Trace)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2) + "\n"
+
+
+class Progress:
+    """Records stages and warnings in `stats`, and passes them on to whoever is watching."""
+
+    def __init__(
+        self, on_warning: Callable[[str], None], on_stage: Callable[[str], None] | None = None
+    ) -> None:
+        self.stats, self._on_warning, self._on_stage = Stats(), on_warning, on_stage
+
+    def warn(self, message: str) -> None:
+        self.stats.warnings.append(message)
+        self._on_warning(message)
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        if self._on_stage and name not in self.stats.stages:
+            self._on_stage(name)
+        stage, began = self.stats.stages.setdefault(name, Stage()), time.perf_counter()
+        try:
+            yield
+        finally:
+            stage.seconds += time.perf_counter() - began
+            stage.peak_memory_bytes = _peak_memory()
+
+
+def _peak_memory() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,2 @@
+def peak_lower_bound(best, context):
+    return 0

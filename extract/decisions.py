@@ -1,0 +1,50 @@
+"""The record of what extraction did, and of what it gained."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from eopt.cost_models import Usage
+from eopt.ir.graph import Graph
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One move. `bytes_saved` is at the steps that it affects; `work_added` is in nanoseconds."""
+
+    kind: str
+    tensors: tuple[str, ...]
+    detail: str
+    bytes_saved: int
+    work_added: float
+
+
+@dataclass(frozen=True)
+class Step:
+    """All moves of one kind, with their effect on the whole plan."""
+
+    kind: str
+    summary: str
+    peak_change_bytes: int
+    loaded_change_bytes: int
+    work_change: float
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A plan. `planned` lists its nodes in order, with marks where `graph`, to be written, has pins."""
+
+    graph: Graph
+    usage: Usage
+    planned: Graph
+    steps: tuple[Step, ...] = ()
+    decisions: tuple[Decision, ...] = ()
+
+
+def step_between(kind: str, summary: str, before: Usage, after: Usage) -> Step:
+    peak, loaded = after.peak_bytes - before.peak_bytes, after.loaded_bytes - before.loaded_bytes
+    return Step(kind, summary, peak, loaded, after.work - before.work)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,53 @@
+"""Computes constants, holding only the intermediates that are still needed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from eopt.ir.constants import Array, Constant, FileRange
+from eopt.ir.errors import OutputError
+from eopt.ir.graph import Evaluator, Graph
+
+
+class Folder:
+    """Large results wait in a scratch file until the model is written."""
+
+    def __init__(self, evaluator: Evaluator, scratch: Path, max_bytes: int) -> None:
+        self._evaluator, self._scratch, self.max_bytes = evaluator, scratch, max_bytes
+
+    def compute(self, graph: Graph, wanted: Collection[str]) -> dict[str, Constant]:
+        """The values of the `wanted` tensors, without those that the runtime cannot compute."""
+        recipe = replace(graph, outputs=tuple(wanted)).pruned()
+        held: dict[str, Array] = {}
+        results: dict[str, Constant] = {}
+        for node in recipe.nodes:
+            too_large = any(tensor.nbytes > self.max_bytes for tensor in recipe.types_of(node.writes))
+            if not too_large and all(name in held or name in recipe.constants for name in node.reads):
+                inputs = [
+                    held[name] if name in held else recipe.constants[name].array() if name else None
+                    for name in node.inputs
+                ]
+                values = self._evaluator.run(node.op, inputs, [bool(name) for name in node.outputs]) or ()
+                for name, value in zip(node.writes, (v for v in values if v is not None), strict=False):
+                    if name in recipe.consumers:
+                        held[name] = value
+                    if name in wanted:
+                        results[name] = self._kept(Constant.of(value))
+            for name in node.reads:
+                if recipe.consumers[name][-1] is node:
+                    held.pop(name, None)
+        return results
+
+    def _kept(self, constant: Constant) -> Constant:
+        if constant.is_small or not isinstance(constant.source, bytes):
+            return constant
+        try:
+            with self._scratch.open("ab") as file:
+                place = FileRange(self._scratch, file.tell(), file.write(constant.source))
+        except OSError as problem:
+            raise OutputError(
+                f"cannot write to the temporary folder {self._scratch.parent}: {problem.strerror}"
+            ) from None
+        return replace(constant, source=place)

@@ -1,0 +1,121 @@
+"""What ONNX Runtime fuses, so that no rewrite, pin or tile gains or loses a fusion that matters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from eopt.ir.constants import BITS
+from eopt.ir.graph import Graph, Node
+
+_DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
+_QUANTIZERS = {
+    _QUANTIZE,
+    "DynamicQuantizeLinear",
+    "com.microsoft.DynamicQuantizeMatMul",
+    "com.microsoft.DynamicQuantizeLSTM",
+    "com.microsoft.MatMulNBits",
+    "com.microsoft.QuantizeLinear",
+}
+# The pieces of normalizations and activations, and the kernels that take them as an epilogue.
+_POINTWISE = set(
+    "Add Sub Mul Div Pow Sqrt Reciprocal Erf Tanh Sigmoid Relu LeakyRelu Clip HardSigmoid Gelu Cast "
+    "ReduceMean LayerNormalization BatchNormalization".split()
+)
+_WITH_EPILOGUE = {"MatMul", "MatMulInteger", "Gemm", "Conv"}
+
+
+def packed_products(graph: Graph) -> Iterator[tuple[Node, Node]]:
+    """The dequantizations and products that become MatMulNBits, which rounds differently."""
+    for node in graph.nodes:
+        if node.op.name == _DEQUANTIZE and all(name in graph.constants for name in node.reads):
+            readers = [graph.consumers.get(name, ()) for name in (node.outputs[0], *node.inputs[:2])]
+            if all(len(some) == 1 for some in readers) and _packs(node, readers[0][0], graph):
+                yield node, readers[0][0]
+
+
+def _packs(dequantize: Node, product: Node, graph: Graph) -> bool:
+    weight, scale = (graph.constants[name] for name in dequantize.inputs[:2])
+    axis, block = dequantize.op.get("axis"), dequantize.op.get("block_size", 0)
+    layout_fits = (
+        (axis == 0 and block >= 16 and block.bit_count() == 1) if block else (axis == 1 or scale.size == 1)
+    )
+    return (
+        layout_fits
+        and len(weight.shape) == 2
+        and BITS[weight.dtype] <= 8
+        and product.op.kind in ("MatMul", "Gemm")
+        and product.inputs[1] == dequantize.outputs[0]
+        and dequantize.outputs[0] not in graph.outputs
+        and not (product.op.get("transA") or product.op.get("transB"))
+    )
+
+
+def quantized_groups(graph: Graph) -> set[Node]:
+    """Quantize-dequantize pairs around activations, and the operators between them."""
+    nodes: set[Node] = set()
+    computed = _activations(graph)
+    for node in graph.nodes:
+        if node.op.name == _QUANTIZE and node.inputs[0] in computed:
+            nodes.add(node)
+            source = graph.producers.get(node.inputs[0])
+            nodes.update([source] if source else [])
+        elif node.op.name == _DEQUANTIZE and node.inputs[0] in computed and _is_requantized(node, graph):
+            nodes.add(node)
+            for reader in graph.consumers.get(node.outputs[0], ()):
+                sources = filter(None, map(graph.producers.get, reader.inputs))
+                nodes.update([reader, *(source for source in sources if source.op.name == _DEQUANTIZE)])
+    return nodes
+
+
+def _is_requantized(node: Node, graph: Graph) -> bool:
+    """False for rows looked up in a quantized table, which no runtime fuses."""
+    source = graph.producers.get(node.inputs[0])
+    return source is None or not (source.op.name == "Gather" and source.inputs[0] in graph.constants)
+
+
+def _activations(graph: Graph) -> set[str]:
+    computed = {*graph.inputs, *graph.captures}
+    for node in graph.nodes:
+        if not computed.isdisjoint(node.reads):
+            computed.update(node.writes)
+    return computed
+
+
+def ahead_of_quantizers(
+    graph: Graph, packed: Iterable[tuple[Node, Node]], outputs_too: bool = False
+) -> set[str]:
+    """Tensors whose rounding noise a later quantizer would amplify, so their bits must be kept."""
+    names = {product.outputs[0] for _, product in packed}.union(graph.outputs if outputs_too else ())
+    computed = _activations(graph) if any(node.op.kind == _QUANTIZE for node in graph.nodes) else set()
+    for node in reversed(graph.nodes):
+        quantizes = node.op.kind in _QUANTIZERS and (node.op.kind != _QUANTIZE or node.inputs[0] in computed)
+        holds_one = any(ahead_of_quantizers(body, packed_products(body)) for body in node.op.graphs)
+        if quantizes or holds_one or not names.isdisjoint(node.writes):
+            names.update(node.reads)
+    return names
+
+
+def fused_tensors(graph: Graph) -> set[str]:
+    """Tensors that probably exist only inside a fused kernel. This errs towards too many."""
+
+    def scales(node: Node) -> bool:
+        factors = (graph.constants.get(name) for name in node.inputs)
+        return node.op.name in ("Mul", "Div") and any(c is not None and c.size == 1 for c in factors)
+
+    def fuses(producer: Node, readers: list[Node]) -> bool:
+        kinds = [reader.op.name for reader in readers]
+        if kinds == ["MatMul"]:
+            return scales(producer)
+        if len(kinds) > 2 or (len(kinds) == 2 and "LayerNormalization" in kinds):
+            return False
+        return (
+            producer.op.name in _POINTWISE or producer.op.name in _WITH_EPILOGUE
+        ) and _POINTWISE.issuperset(kinds)
+
+    producers = graph.producers
+    fused = {
+        name
+        for name, readers in graph.consumers.items()
+        if name in producers and fuses(producers[name], readers)
+    }
+    return fused.difference(graph.outputs)

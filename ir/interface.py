@@ -1,0 +1,117 @@
+"""Changes to what a model takes and gives, which a user asks for by name."""
+
+from __future__ import annotations
+
+import copy
+import difflib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import onnx
+from onnx import defs, version_converter
+
+from eopt.ir.dims import Dim, Symbol, terms
+from eopt.ir.errors import OptionError
+from eopt.ir.graph import Graph, Model, TensorType
+from eopt.ir.load import MIN_OPSET, load
+from eopt.ir.save import to_proto
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> OptionError:
+    close = difflib.get_close_matches(name, list(known), n=3, cutoff=0.5)
+    advice = f"; close matches: {', '.join(map(repr, close))}" if close else ""
+    return OptionError(f"the model has no {what} {name!r}{advice}")
+
+
+def with_outputs(graph: Graph, outputs: Sequence[str]) -> Graph:
+    """Only what these tensors need. Inputs stay, apart from weights that were listed as inputs."""
+    if not outputs:
+        raise OptionError("no output is named; a model needs at least one")
+    known = dict.fromkeys([*graph.outputs, *graph.inputs, *graph.producers, *graph.constants])
+    for name in outputs:
+        if name not in known:
+            raise unknown_name("tensor", name, known)
+        if name not in graph.declared and not graph.type_of(name).dtype:
+            raise OptionError(f"{name!r} cannot be an output, as its type is unknown")
+    cut = replace(graph, outputs=tuple(outputs)).pruned()
+    dead = {name for name in graph.defaults if name not in cut.consumers and name not in outputs}
+    defaults = {name: value for name, value in graph.defaults.items() if name not in dead}
+    return replace(cut, inputs=tuple(name for name in graph.inputs if name not in dead), defaults=defaults)
+
+
+def with_input_shapes(model: Model, shapes: Mapping[str, Sequence[int]]) -> Model:
+    graph, declared = model.graph, dict(model.graph.declared)
+    for name, shape in shapes.items():
+        if name not in graph.inputs:
+            raise unknown_name("input", name, graph.inputs)
+        info = declared[name] = copy.deepcopy(declared[name])
+        tensor = info.type.tensor_type
+        if not info.type.HasField("tensor_type"):
+            raise OptionError(f"the input {name!r} is no tensor, so it has no shape to fix")
+        if tensor.HasField("shape") and len(tensor.shape.dim) != len(shape):
+            raise OptionError(f"the input {name!r} has {len(tensor.shape.dim)} axes, not {len(shape)}")
+        for axis, (dim, size) in enumerate(zip(tensor.shape.dim, shape, strict=False)):
+            if dim.dim_value > 0 and dim.dim_value != size:
+                raise OptionError(
+                    f"axis {axis} of the input {name!r} is fixed at {dim.dim_value}, not {size}"
+                )
+        tensor.shape.CopyFrom(onnx.TensorShapeProto(dim=[{"dim_value": size} for size in shape]))
+    return replace(model, graph=replace(graph, declared=declared))
+
+
+def with_static_outputs(graph: Graph) -> Graph:
+    """Declares the output sizes that became static when inputs were fixed."""
+    declared = dict(graph.declared)
+    for name in graph.outputs:
+        if name in declared and (shape := graph.type_of(name).shape):
+            info = declared[name] = copy.deepcopy(declared[name])
+            if len(info.type.tensor_type.shape.dim) == len(shape):
+                for dim, size in zip(info.type.tensor_type.shape.dim, shape, strict=True):
+                    if isinstance(size, int):
+                        dim.dim_value = size
+    return replace(graph, declared=declared)
+
+
+def with_opset(model: Model, opset: int) -> Model:
+    if not MIN_OPSET <= opset <= defs.onnx_opset_version():
+        raise OptionError(f"the opset must be from {MIN_OPSET} to {defs.onnx_opset_version()}, not {opset}")
+    if model.opsets.get("", opset) == opset:
+        return model
+    if model.functions:
+        raise OptionError("a model with local functions cannot change its opset")
+    try:
+        converted = version_converter.convert_version(to_proto(model), opset)
+    except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as problem:
+        cause = str(problem).strip().splitlines()[0].rpartition("failed: ")[2]
+        raise OptionError(
+            f"cannot convert the model from opset {model.opsets['']} to {opset}: {cause}"
+        ) from None
+    needed = onnx.helper.find_min_ir_version_for(converted.opset_import, ignore_unknown=True)
+    result = load(converted)
+    shell = copy.deepcopy(model.shell)
+    shell.ir_version = max(shell.ir_version, needed)
+    del shell.opset_import[:]
+    shell.opset_import.extend(converted.opset_import)
+    return replace(result, graph=replace(result.graph, declared=model.graph.declared), shell=shell)
+
+
+def without_stale_declarations(graph: Graph, input_dims: Collection[str]) -> Graph:
+    """Drops what the file says of inner tensors where inference proves it wrong: a runtime trusts it."""
+
+    def follows_inputs(dim: Dim) -> bool:
+        return all(isinstance(a, Symbol) and a.name in input_dims for atoms in terms(dim) for a in atoms)
+
+    def is_stale(info: onnx.ValueInfoProto, proven: TensorType) -> bool:
+        if proven.shape is None or not info.type.tensor_type.HasField("shape"):
+            return False
+        said = info.type.tensor_type.shape.dim
+        return len(said) != len(proven.shape) or any(
+            dim.HasField("dim_value") and dim.dim_value != size and follows_inputs(size)
+            for dim, size in zip(said, proven.shape, strict=True)
+        )
+
+    ends = {*graph.inputs, *graph.outputs}
+    declared = {
+        n: info for n, info in graph.declared.items() if n in ends or not is_stale(info, graph.type_of(n))
+    }
+    return replace(graph, declared=declared)

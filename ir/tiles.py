@@ -1,0 +1,43 @@
+"""What the rules say about computing one node a slice at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import TypeAlias
+
+from eopt.ir.graph import Graph, Node
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window: operand elements per output element, and outputs that padding reaches."""
+
+    stride: Fraction
+    overlap: int
+
+
+@dataclass(frozen=True)
+class Passage:
+    """How a slice along one output axis is computed.
+
+    Operand `k` is sliced along `axes[k]`, or read whole where that is None. `shape_operand` spells
+    the output's shape, so each slice needs its own.
+    """
+
+    axes: tuple[int | None, ...]
+    window: Window | None = None
+    shape_operand: int | None = None
+    rounds: bool = False
+
+
+@dataclass(frozen=True)
+class TileFacts:
+    """Passages by output axis. A node that `regroups` keeps its first operand's elements in order."""
+
+    passages: Mapping[int, Passage]
+    regroups: bool = False
+
+
+TileOracle: TypeAlias = Callable[[Graph, Sequence[Node]], dict[Node, TileFacts]]

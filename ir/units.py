@@ -1,0 +1,36 @@
+"""Byte counts as people type and read them."""
+
+from __future__ import annotations
+
+import re
+from fractions import Fraction
+
+from eopt.ir.errors import OptionError
+
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{infix}b": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for infix, base in (("", 1000), ("i", 1024))
+}
+
+
+def parse_bytes(size: str | int, what: str) -> int:
+    match = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*([a-z]*)\s*", str(size).lower())
+    if not match or match[2] not in _UNITS:
+        raise OptionError(f"{what} {size!r} is no size; write a number and B, KB, KiB, MB, MiB, GB or GiB")
+    return int(Fraction(match[1]) * _UNITS[match[2]])
+
+
+def format_bytes(size: float) -> str:
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if abs(size) >= scale * (10 if unit == "GiB" else 1):
+            return f"{size / scale:,.{0 if abs(size) >= 100 * scale else 1}f} {unit}"
+    return f"{size:.0f} B"
+
+
+def flag_bytes(size: int) -> str:
+    """The shortest value for a flag that is at least `size` and at most 1% more."""
+    for unit, scale in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if (count := -(-size // scale)) and count * scale <= size * 1.01:
+            return f"{count}{unit}"
+    return f"{size}B"

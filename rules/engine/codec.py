@@ -1,0 +1,93 @@
+"""Between an operator with its attributes and the arguments of its constructor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from onnx import TensorProto
+
+from eopt.ir.constants import Constant, ints
+from eopt.ir.egraph import OMITTED
+from eopt.ir.forms import schema_of
+from eopt.ir.graph import Attribute, Op, TensorType
+from eopt.ir.versions import NEWEST
+from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature
+
+_WINDOWED = {"Conv", "ConvInteger", "ConvTranspose", "AveragePool", "MaxPool", "LpPool"}
+_VALUE_TYPES = {Kind.INT: int, Kind.FLOAT: float, Kind.STRING: str, Kind.INTS: tuple, Kind.TENSOR: Constant}
+
+
+def explicit(op: Op, inputs: Sequence[TensorType]) -> Op:
+    """With the defaults that depend on a rank filled in, so that no rule needs a case for them."""
+    if not inputs or inputs[0].shape is None:
+        return op
+    rank = len(inputs[0].shape)
+    implied: dict[str, Attribute] = {}
+    if op.kind == "Transpose" and rank:
+        implied = {"perm": tuple(reversed(range(rank)))}
+    elif op.kind in _WINDOWED and rank > 2:
+        implied = {"strides": (1,) * (rank - 2), "dilations": (1,) * (rank - 2)}
+        if op.get("auto_pad") == "NOTSET" and op.get("output_shape") is None:
+            implied["pads"] = (0, 0) * (rank - 2)
+        if len(inputs) > 1 and (kernel := inputs[1].static_shape):
+            implied["kernel_shape"] = kernel[2:]
+    return op.with_attributes(**(implied | dict(op.attributes))) if implied else op
+
+
+def attribute_values(op: Op, signature: Signature) -> list[int | float | str | Constant | None] | None:
+    """One value for each attribute of the signature, or None if the signature cannot express `op`."""
+    given = dict(op.attributes)
+    values: list[int | float | str | Constant | None] = []
+    for parameter in signature.parameters:
+        if not parameter.is_operand:
+            value = given.pop(parameter.name, parameter.default)
+            if value is not None and not isinstance(value, _VALUE_TYPES[parameter.kind]):
+                return None
+            if isinstance(value, tuple):
+                values.append(ints(value))
+            else:
+                values.append(value if isinstance(value, int | float | str | Constant) else None)
+    return None if given or op.overload else values
+
+
+def result_count(op: Op, inputs: Sequence[TensorType]) -> int | None:
+    """How many results a bundling operator has."""
+    if op.kind != "Split":
+        schema = schema_of(op, {"": NEWEST})
+        return schema.min_output if schema else None
+    sizes = inputs[1].static_shape if len(inputs) > 1 else None
+    return sizes[0] if sizes else op.get("num_outputs")
+
+
+def decode(
+    signature: Signature,
+    arguments: Sequence[int | float],
+    operands_of: Callable[[Kind, int], Sequence[int] | None],
+    attribute_of: Callable[[Parameter, int], Attribute | None],
+    absent: int,
+) -> tuple[Op, tuple[int, ...]] | None:
+    """The operator and operand classes of a row, unless an attribute is not known yet."""
+    operands: list[int] = []
+    attributes: dict[str, Attribute] = {}
+    for parameter, argument in zip(signature.parameters, arguments, strict=True):
+        if parameter.is_operand:
+            if (found := operands_of(parameter.kind, int(argument))) is None:
+                return None
+            operands += [OMITTED if operand == absent else operand for operand in found]
+        elif argument == (absent if parameter.kind.sort == "Tensor" else type(argument)(NO_INT)):
+            continue
+        elif parameter.kind in (Kind.INT, Kind.FLOAT):
+            attributes[parameter.name] = argument
+        elif (value := attribute_of(parameter, int(argument))) is not None:
+            attributes[parameter.name] = value
+        else:
+            return None
+    while operands and operands[-1] == OMITTED:
+        operands.pop()
+    return Op(signature.name, tuple(sorted(attributes.items())), signature.domain), tuple(operands)
+
+
+def as_int_list(tensor: TensorType) -> tuple[int, ...] | None:
+    if tensor.constant is None or tensor.dtype != TensorProto.INT64 or len(tensor.constant.shape) != 1:
+        return None
+    return tuple(tensor.constant.array().tolist())

@@ -1,0 +1,145 @@
+"""One egglog e-graph, seen as tables that are declared when first used and loaded in bulk."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from eopt.ir.errors import OutputError
+from eopt.rules.engine.process import EgglogProcess
+from eopt.rules.language.functions import FUNCTIONS
+from eopt.rules.language.rulebook import Rulebook
+from eopt.rules.language.terms import STRUCTURES, Call, Instance, Term, Variable, heads
+
+Cell: TypeAlias = int | float
+
+
+class Database:
+    """A constructor's row is its class and then its arguments; a function's ends in its result."""
+
+    def __init__(self, process: EgglogProcess, book: Rulebook, folder: Path) -> None:
+        self.process, self.book, self.folder = process, book, folder
+        self.constructors: list[str] = []
+        self.rulesets: dict[str, str] = {}
+        self._declared: set[str] = set()
+        self._loadable: set[str] = set()
+        self._pending: dict[str, list[Sequence[Cell]]] = {}
+        self._rule_count = 0
+        process.call("reset", str(folder))
+        self._execute(["(sort Tensor)", "(constructor V (i64) Tensor)", "(ruleset load)"])
+
+    def _execute(self, forms: Sequence[str]) -> None:
+        if failure := self.process.call("execute", forms):
+            raise AssertionError(f"egglog refused {forms[failure[0]]}: {failure[1]}")
+
+    def columns(self, table: str) -> tuple[str, ...] | None:
+        prefix, _, name = table.partition(".")
+        if prefix == "t":
+            declared = self.book.tables[name]
+            return (*declared.sorts, declared.result) if declared.result else declared.sorts
+        if prefix == "op" and (signature := self.book.signature(name)):
+            return ("Tensor", *(parameter.kind.sort for parameter in signature.parameters))
+        sorts = FUNCTIONS[name].sorts if prefix == "f" else STRUCTURES.get(table)
+        return None if sorts is None else ("Tensor", *sorts)
+
+    def _declarations(self, tables: Iterable[str]) -> list[str]:
+        forms = []
+        for table in sorted(set(tables) - self._declared):
+            if (columns := self.columns(table)) is None:
+                continue
+            self._declared.add(table)
+            if not table.startswith("t."):
+                self.constructors.append(table)
+                forms.append(f"(constructor {table} ({' '.join(columns[1:])}) Tensor)")
+            elif (declared := self.book.tables[table[2:]]).result:
+                forms.append(
+                    f"(function {table} ({' '.join(columns[:-1])}) {columns[-1]} :merge {declared.merge})"
+                )
+            else:
+                forms.append(f"(relation {table} ({' '.join(columns)}))")
+        return forms
+
+    def add(self, table: str, *row: Cell) -> None:
+        self._pending.setdefault(table, []).append(row)
+
+    def flush(self) -> bool:
+        """Loads the rows added since the last call, and says whether there were any."""
+        pending, self._pending = self._pending, {}
+        forms = self._declarations(pending)
+        for index, (table, rows) in enumerate(pending.items()):
+            if table not in self._loadable:
+                self._loadable.add(table)
+                forms += self._loader(table)
+            try:
+                Path(self.folder, f"{index}.tsv").write_text(
+                    "".join(["\t".join(map(str, r)) + "\n" for r in rows])
+                )
+            except OSError as problem:
+                raise OutputError(
+                    f"cannot write to the temporary folder {self.folder}: {problem.strerror}"
+                ) from None
+            forms.append(f'(input in.{table} "{index}.tsv")')
+        if pending:
+            self._execute([*forms, "(run load 1)"])
+        return bool(pending)
+
+    def _loader(self, table: str) -> list[str]:
+        """Rows arrive as numbers, and one rule turns them into terms: 20 times faster than commands."""
+        columns = self.columns(table) or ()
+        cells = [f"(V c{i})" if sort == "Tensor" else f"c{i}" for i, sort in enumerate(columns)]
+        if not table.startswith("t."):
+            action = f"(union {cells[0]} ({table} {' '.join(cells[1:])}))"
+        elif self.book.tables[table[2:]].result:
+            action = f"(set ({table} {' '.join(cells[:-1])}) {cells[-1]})"
+        else:
+            action = f"({table} {' '.join(cells)})"
+        row = f"(in.{table} {' '.join(f'c{i}' for i in range(len(columns)))})"
+        return [
+            f"(relation in.{table} ({' '.join(columns).replace('Tensor', 'i64')}))",
+            f'(rule ({row}) ({action} (delete {row})) :ruleset load :name "in.{table}")',
+        ]
+
+    def add_rules(self, instances: Sequence[Instance]) -> None:
+        """Each named rule is a ruleset of its own, so that it can be timed, blamed and stopped."""
+        stages = [(instance.rule, stage) for instance in instances for stage in instance.stages]
+        forms = self._declarations(
+            heads(term for _, stage in stages for term in (*stage.facts, *stage.actions))
+        )
+        for name in dict.fromkeys(rule.name for rule, _ in stages if rule.name not in self.rulesets):
+            self.rulesets[name] = f"r{len(self.rulesets)}"
+            forms.append(f"(ruleset {self.rulesets[name]})")
+        self._execute(forms)
+        forms = []
+        for rule, stage in stages:
+            self._rule_count += 1
+            names: dict[Variable, str] = {}
+            facts, actions = (
+                " ".join(_text(term, names) for term in ts) for ts in (stage.facts, stage.actions)
+            )
+            forms.append(
+                f'(rule ({facts}) ({actions}) :ruleset {self.rulesets[rule.name]} :name "{self._rule_count}")'
+            )
+        if failure := self.process.call("execute", forms):
+            rule = stages[failure[0]][0]
+            cause = re.sub(r"\b(op|t|f)\.|\?\d+_", "", failure[1].strip().splitlines()[-1].strip())
+            raise rule.place.error(f'{cause} (in rule "{rule.name}")')
+
+    def dump(self, tables: Iterable[str]) -> tuple[dict[int, int], dict[str, list[tuple[Any, ...]]]]:
+        """The classes that merged into lower ones, and the rows of the tables that are in use."""
+        merged, rows = self.process.call("dump", [table for table in tables if table in self._declared])
+        return merged, rows
+
+
+def _text(term: Term, names: dict[Variable, str]) -> str:
+    match term:
+        case Call(head, arguments):
+            return f"({' '.join([head, *(_text(argument, names) for argument in arguments)])})"
+        case Variable(name):
+            return names.setdefault(term, f"?{len(names)}_{re.sub(r'[^A-Za-z0-9]', '-', name)}")
+        case float() if math.isfinite(term):
+            mantissa, _, exponent = repr(term).partition("e")
+            return f"{float(mantissa)}e{int(exponent or 0)}"
+    return str(term)

@@ -1,0 +1,285 @@
+"""The e-graph's classes as eopt knows them: loading a graph, and typing what rules add to it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnx import TensorProto
+
+from eopt.ir.constants import Constant, Pool
+from eopt.ir.egraph import OMITTED, Apply, ENode, Given, Pick, Stored
+from eopt.ir.forms import is_pure
+from eopt.ir.graph import UNKNOWN, Attribute, Evaluator, Graph, Node, Op, TensorType
+from eopt.ir.inference import Inference
+from eopt.rules.engine import codec
+from eopt.rules.engine.database import Cell, Database
+from eopt.rules.engine.facts import Facts
+from eopt.rules.language.expand import default_term
+from eopt.rules.language.functions import FUNCTIONS
+from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, string_code
+from eopt.rules.language.terms import ABSENT, CONS, NIL, OPAQUE, OUT
+
+_ABSENT, _NIL = 0, 1
+
+
+@dataclass(frozen=True)
+class Services:
+    """What the e-graph needs to know of the model that a graph belongs to."""
+
+    inference: Inference
+    evaluator: Evaluator
+    pool: Pool
+    opsets: Mapping[str, int]
+
+
+@dataclass(slots=True)
+class Entry:
+    """One number of the `V` table: the first e-node that it named, and what that gives."""
+
+    node: ENode | None = None
+    types: tuple[TensorType, ...] = ()
+    row: tuple[str, tuple[Cell, ...]] | None = None
+    is_constant: bool = False
+    names: list[str] = field(default_factory=list)
+
+
+class Mirror:
+    def __init__(self, database: Database, services: Services) -> None:
+        self.database, self.services = database, services
+        self.facts = Facts(database, services.pool)
+        self.entries = [Entry(), Entry()]
+        self.number_of: dict[str, int] = {"": _ABSENT}
+        self.loaded = 0  # entries before this one come from the input
+        self.strings = {string_code(text): text for text in database.book.strings}
+        self._interned: dict[Hashable, int] = {}
+        self._opaque: dict[Hashable, int] = {}
+        self._holders: set[int] = set()
+        self._attributes: dict[Op, list[Cell] | None] = {}
+        database.add(ABSENT, _ABSENT)
+        database.add(NIL, _NIL)
+
+    def type_of(self, number: int) -> TensorType:
+        types = self.entries[number].types
+        return types[0] if len(types) == 1 else UNKNOWN
+
+    def _enter(self, entry: Entry) -> int:
+        self.entries.append(entry)
+        number = len(self.entries) - 1
+        if entry.row:
+            self.database.add(entry.row[0], number, *entry.row[1])
+        if entry.is_constant and len(entry.types) == 1 and _can_be_stored(entry.types[0]):
+            self.database.add("t.constant", number)
+        return number
+
+    def leaf(self, tensor: TensorType, node: Given | Stored, *, private: bool = False) -> int:
+        """A `private` constant shows no value, so it merges with no other."""
+        stored = node.constant if isinstance(node, Stored) else None
+        number = self._enter(Entry(node, (tensor,), is_constant=stored is not None))
+        shown = TensorType(tensor.dtype, tensor.shape) if private else tensor
+        self.facts.describe(number, shown, None if private else stored)
+        return number
+
+    def load(self, graph: Graph, sealed: Collection[Node], keep_bits: Collection[str]) -> None:
+        """No rule can look inside a `sealed` node, or merge it or its weights with another."""
+        for name in (
+            *graph.inputs,
+            *graph.captures,
+            *(t.values.name for t in graph.shell.sparse_initializer),
+        ):
+            self._name(name, self.leaf(graph.type_of(name), Given(name)))
+        self._load_body(graph, sealed)
+        self.loaded = len(self.entries)
+        if keep_bits:
+            for name, number in self.number_of.items():
+                self.database.add("t.keeps-bits", number, int(name in keep_bits))
+
+    def _load_body(self, graph: Graph, sealed: Collection[Node]) -> None:
+        private = {name for node in sealed for name in node.inputs}
+        for name, constant in graph.constants.items():
+            self._name(name, self.leaf(graph.type_of(name), Stored(constant), private=name in private))
+        for node in graph.nodes:
+            if branch := _taken_branch(node, graph):
+                self._load_body(branch, sealed)
+            operands = [
+                self.number_of[name] for name in (*node.inputs, *(node.captures if node.op.graphs else ()))
+            ]
+            numbers = self.load_node(node, operands, graph, sealed=node in sealed)
+            for name, number in zip(node.outputs, numbers, strict=False):
+                if name:
+                    self._name(name, number)
+            for number, inner in zip(numbers, branch.outputs if branch else (), strict=False):
+                self.database.add("t.taken-branch", number, self.number_of[inner])
+
+    def _name(self, name: str, number: int) -> None:
+        self.number_of[name] = number
+        self.entries[number].names.append(name)
+        for axis, dim in enumerate(self.type_of(number).shape or ()):
+            if not isinstance(dim, int) and (code := self.facts.code(dim)) not in self._holders:
+                self._holders.add(code)
+                self.database.add("t.first-holder", code, number, axis)
+
+    def load_node(
+        self, node: Node, operands: Sequence[int], graph: Graph, *, sealed: bool = False
+    ) -> list[int]:
+        """Gives the classes of the node's results."""
+        signature = self.database.book.signature(node.op.kind)
+        pure = not sealed and (
+            node.op.kind in self.database.book.operators or is_pure(node.op, node.inputs, node.outputs)
+        )
+        outputs = tuple(map(bool, node.outputs))
+        unread = all(name not in graph.consumers and name not in graph.outputs for name in node.outputs[1:])
+        if pure and signature and not signature.bundles and unread:
+            outputs = outputs[:1]
+        row = self._constructor_row(node, operands, outputs, signature) if pure and signature else None
+        if row is None:
+            identity = self._opaque.setdefault((node.op, outputs) if pure else node, len(self._opaque))
+            row = OPAQUE, (identity, self._list(operands))
+        types = graph.types_of(node.outputs[: len(outputs)])
+        apply = Apply(node.op, tuple([OMITTED if o == _ABSENT else o for o in operands]), outputs, node)
+        number = self._computed(apply, types, row, pure=pure)
+        if len(outputs) == 1 and not (row[0] != OPAQUE and signature and signature.bundles):
+            return [number]
+        return [
+            self._computed(Pick(number, index), (tensor,), (OUT, (number, index)), pure=pure)
+            if name
+            else _ABSENT
+            for index, (name, tensor) in enumerate(zip(node.outputs, types, strict=True))
+        ]
+
+    def _computed(
+        self,
+        node: Apply | Pick,
+        types: tuple[TensorType, ...],
+        row: tuple[str, tuple[Cell, ...]],
+        *,
+        pure: bool,
+    ) -> int:
+        constant = pure and all(self.entries[child].is_constant for child in node.children)
+        known = len(types) == 1 and types[0].constant is not None
+        number = self._enter(
+            Entry(node, types, row, is_constant=known or (constant and self._runs(node, types)))
+        )
+        if len(types) == 1:
+            self.facts.describe(number, types[0])
+        elif types:  # a bundle shows its first result's layout, which tiling facts need
+            self.facts.describe(number, TensorType(types[0].dtype, types[0].shape))
+        if pure:
+            self.database.add("t.deterministic", number)
+        return number
+
+    def _runs(self, node: Apply | Pick, types: Sequence[TensorType]) -> bool:
+        if isinstance(node, Pick):
+            return True
+        inputs = [0 if operand == OMITTED else self.type_of(operand).dtype for operand in node.operands]
+        return self.services.evaluator.supports(node.op, inputs, [tensor.dtype for tensor in types])
+
+    def _constructor_row(
+        self, node: Node, operands: Sequence[int], outputs: tuple[bool, ...], signature: Signature
+    ) -> tuple[str, tuple[Cell, ...]] | None:
+        types = [self.type_of(operand) for operand in operands]
+        op = codec.explicit(node.op, types)
+        if op not in self._attributes:
+            values = codec.attribute_values(op, signature)
+            kinds = [parameter.kind for parameter in signature.parameters if not parameter.is_operand]
+            self._attributes[op] = None if values is None else list(map(self._cell, values, kinds))
+        count = codec.result_count(op, types) if signature.bundles else 1
+        if (attributes := self._attributes[op]) is None or outputs != (True,) * (count or 0):
+            return None
+        cells: list[Cell] = []
+        slots = [parameter for parameter in signature.parameters if parameter.is_operand]
+        for slot, parameter in enumerate(slots):
+            if parameter.kind is Kind.OPERANDS:
+                return signature.table, (*cells, self._list(operands[slot:]), *attributes)
+            cells.append(operands[slot] if slot < len(operands) else _ABSENT)
+        return (signature.table, (*cells, *attributes)) if len(operands) <= len(slots) else None
+
+    def _cell(self, value: int | float | str | Constant | None, kind: Kind) -> Cell:
+        if isinstance(value, str):
+            self.strings[string_code(value)] = value
+            return string_code(value)
+        if isinstance(value, Constant):
+            if (constant := self.services.pool.intern(value)) not in self._interned:
+                self._interned[constant] = self.leaf(
+                    self.services.inference.constant(constant), Stored(constant)
+                )
+            return self._interned[constant]
+        return {"Tensor": _ABSENT, "i64": NO_INT, "f64": float(NO_INT)}[kind.sort] if value is None else value
+
+    def _list(self, members: Sequence[int]) -> int:
+        rest = _NIL
+        for member in reversed(members):
+            if (member, rest) not in self._interned:
+                self._interned[member, rest] = self._enter(Entry(row=(CONS, (member, rest))))
+            rest = self._interned[member, rest]
+        return rest
+
+    def _members(self, kind: Kind, number: int) -> Sequence[int] | None:
+        if kind is Kind.OPERAND:
+            return (number,)
+        members = []
+        while (row := self.entries[number].row) and row[0] == CONS:
+            members.append(int(row[1][0]))
+            number = int(row[1][1])
+        return members if number == _NIL else None
+
+    def _attribute(self, parameter: Parameter, cell: int) -> Attribute | None:
+        if parameter.kind is Kind.STRING:
+            return self.strings.get(cell, parameter.default if cell == default_term(parameter) else None)
+        tensor = self.type_of(cell)
+        return tensor.constant if parameter.kind is Kind.TENSOR else codec.as_int_list(tensor)
+
+    def interpret(
+        self, table: str, cells: Sequence[Cell]
+    ) -> tuple[ENode | None, tuple[TensorType, ...]] | None:
+        """The e-node that a rule made and its types, or None if it is ill-typed or no tensor."""
+        inference = self.services.inference
+        if table == OUT:
+            bundle, index = map(int, cells)
+            types = self.entries[bundle].types
+            return (Pick(bundle, index), (types[index],)) if 0 <= index < len(types) else None
+        if table.startswith("f."):
+            function = FUNCTIONS[table[2:]]
+            pairs = zip(function.sorts, cells, strict=True)
+            built = function.build(*(self.type_of(int(c)) if sort == "Tensor" else c for sort, c in pairs))
+            if isinstance(built, Constant):
+                return Stored(built), (inference.constant(built),)
+            return built and (None, (built,))
+        if not table.startswith("op.") or not (signature := self.database.book.signature(table[3:])):
+            return None
+        if not (decoded := codec.decode(signature, cells, self._members, self._attribute, _ABSENT)):
+            return None
+        op, operands = decoded
+        if any(operand != OMITTED and len(self.entries[operand].types) != 1 for operand in operands):
+            return None
+        inputs = [None if operand == OMITTED else self.type_of(operand) for operand in operands]
+        count = codec.result_count(op, [t or UNKNOWN for t in inputs]) if signature.bundles else 1
+        results = inference.node(op, inputs, (True,) * count) if count else None
+        return (Apply(op, operands, (True,) * len(results)), results) if results else None
+
+    def adopt(self, constructors: Sequence[str]) -> None:
+        """Numbers the classes that rules made in these tables, and tells the e-graph their types."""
+        for table, _, cells in self.database.process.call("new_classes", constructors, len(self.entries)):
+            node, types = self.interpret(table, cells) or (None, ())
+            if isinstance(node, Apply | Pick):
+                pure = isinstance(node, Pick) or node.op.domain != "" or is_pure(node.op)
+                self._computed(node, types, (table, cells), pure=pure)
+            else:
+                number = self._enter(Entry(node, types, (table, cells), is_constant=node is not None))
+                for tensor in types:
+                    self.facts.describe(number, tensor)
+
+
+def _can_be_stored(tensor: TensorType) -> bool:
+    sized = tensor.static_shape is not None and tensor.dtype not in (
+        TensorProto.UNDEFINED,
+        TensorProto.STRING,
+    )
+    return sized or tensor.constant is not None
+
+
+def _taken_branch(node: Node, graph: Graph) -> Graph | None:
+    if node.op.kind != "If" or (known := graph.type_of(node.inputs[0]).constant) is None or known.size != 1:
+        return None
+    branch = node.op.get("then_branch" if known.array().item() else "else_branch")
+    return branch if isinstance(branch, Graph) and not branch.shell.sparse_initializer else None

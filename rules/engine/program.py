@@ -1,0 +1,65 @@
+"""Which rules one run needs, and handing each to egglog once a graph could match it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from onnx import defs
+
+from eopt.rules.engine.database import Database
+from eopt.rules.language.expand import bindings, expand
+from eopt.rules.language.rulebook import Rule, Rulebook
+from eopt.rules.language.terms import Instance
+
+REWRITING = frozenset({"union", "subsume", "t.foldable", "t.recomputable"})
+TILING = frozenset({"t.carries", "t.shares", "t.slides", "t.spells-shape", "t.regroups", "t.rounds"})
+
+
+def samples(book: Rulebook) -> list[Instance]:
+    """One instance of each rule. Making them finds most mistakes."""
+    return [
+        expand(book, rule, first)
+        for rule in book.rules
+        if (first := next(bindings(book, rule), None)) is not None
+    ]
+
+
+def needed_for(instances: Sequence[Instance], goals: Collection[str]) -> list[Rule]:
+    """The rules that can contribute to these actions and relations."""
+    wanted, chosen = set(goals), set[Rule]()
+    while added := [i for i in instances if i.rule not in chosen and not wanted.isdisjoint(i.writes)]:
+        chosen.update(instance.rule for instance in added)
+        wanted.update(head for instance in added for head in instance.reads if head.startswith("t."))
+    return [instance.rule for instance in instances if instance.rule in chosen]
+
+
+class Program:
+    """The rules in one database. Most never load, as a model has few of the operators they name."""
+
+    def __init__(
+        self, database: Database, rules: Sequence[Rule], opset: int, *, guard_bits: bool = False
+    ) -> None:
+        self._database, self._rules, self._opset, self._guard_bits = database, rules, opset, guard_bits
+        self._present: set[str] | None = None
+        self._seen: set[tuple[Rule, tuple[str, ...]]] = set()
+        self.builds: dict[str, set[str]] = {}  # the tables that each loaded rule adds to
+
+    def extend(self) -> None:
+        database = self._database
+        sizes = database.process.call("sizes")
+        present = {table[3:] for table, size in sizes.items() if size and table.startswith("op.")}
+        if present == self._present:
+            return
+        self._present, instances = present, []
+        for rule in self._rules:
+            for operators in bindings(database.book, rule, present):
+                if (key := (rule, tuple(operators.values()))) not in self._seen:
+                    self._seen.add(key)
+                    instance = expand(database.book, rule, operators, guard_bits=self._guard_bits)
+                    if all(self._exists(head[3:]) for head in instance.writes if head.startswith("op.")):
+                        instances.append(instance)
+                        self.builds.setdefault(rule.name, set()).update(instance.builds)
+        database.add_rules(instances)
+
+    def _exists(self, kind: str) -> bool:
+        return kind in self._database.book.operators or defs.has(kind, self._opset)

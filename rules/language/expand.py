@@ -1,0 +1,288 @@
+"""From a rule as written to plain terms, with an error at the place of each mistake."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from onnx import TensorProto
+
+from eopt.ir.attributes import single
+from eopt.ir.errors import RuleError
+from eopt.rules.language.functions import FUNCTIONS
+from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
+from eopt.rules.language.rulebook import Contract, Rule, Rulebook
+from eopt.rules.language.syntax import MAX_NESTING, Atom, Expression, Form, split_options, suggestion, walk
+from eopt.rules.language.terms import (
+    ABSENT,
+    CONS,
+    NIL,
+    OUT,
+    ROOT,
+    STRUCTURES,
+    VALUE,
+    Call,
+    Instance,
+    Stage,
+    Term,
+    Variable,
+    table_name,
+    variables,
+)
+
+# The only primitives of egglog that a rule can reach, with their numbers of arguments.
+_PRIMITIVES = {
+    **dict.fromkeys(["+", "-", "*", "/", "%", "min", "max", "<", "<=", ">", ">=", "=", "!=", "&", "<<"], 2),
+    **dict.fromkeys(["abs", "neg", "to-f64", "to-i64"], 1),
+}
+_ACTIONS = {"union": 2, "set": 2, "subsume": 1}
+_DTYPES = dict(TensorProto.DataType.items())
+
+
+def bindings(book: Rulebook, rule: Rule, present: Collection[str] | None = None) -> Iterator[dict[str, str]]:
+    """Each choice for the rule's operator variables that can match among the `present` operators."""
+    families = {name: list(dict.fromkeys(book.members(members))) for name, members in rule.families}
+    if present is not None:
+        patterns = [*(rule.sides or ())[:1], *rule.conditions]
+        for head in {item.head for pattern in patterns for item in walk(pattern) if isinstance(item, Form)}:
+            if head in families:
+                families[head] = [kind for kind in families[head] if kind in present]
+            elif head not in present and book.signature(head):
+                return
+    for kinds in itertools.product(*families.values()):
+        yield dict(zip(families, kinds, strict=True))
+
+
+def expand(book: Rulebook, rule: Rule, operators: Mapping[str, str], *, guard_bits: bool = False) -> Instance:
+    """`guard_bits` keeps a rule that changes rounding away from tensors whose bits must be kept."""
+    try:
+        return _Expander(book, operators).instance(rule, guard_bits and rule.contract is Contract.ROUNDING)
+    except RuleError as problem:
+        first, _, rest = str(problem).partition("\n")
+        raise RuleError(f'{first} (in rule "{rule.name}")\n{rest}') from None
+
+
+class _Expander:
+    def __init__(self, book: Rulebook, operators: Mapping[str, str]) -> None:
+        self.book, self.operators = book, operators
+        self.facts: list[Term] = []
+        self.bound: set[Variable] | None = None  # None while matching, when a variable binds itself
+        self.count = itertools.count()
+        self.depth = 0
+
+    def instance(self, rule: Rule, guard_bits: bool) -> Instance:
+        if rule.sides:
+            if isinstance(rule.sides[0], Atom):
+                raise rule.sides[0].place.error("the left side must be an operator, not a lone name")
+            self.facts.append(Call("=", (ROOT, self.term(rule.sides[0], "Tensor"))))
+        late = {name.text for name, _ in rule.lets}
+        waiting = [c for c in rule.conditions if any(str(item) in late for item in walk(c))]
+        self.require([condition for condition in rule.conditions if condition not in waiting])
+        stages = []
+        if rule.lets:
+            built = self.lets(rule)
+            stages.append(Stage(tuple(self.facts), tuple(built.values())))
+            for name, term in built.items():
+                self.facts += [Call("=", (name, term)), Call("=", (self.fresh(), _lookup("layout", name)))]
+            self.require(waiting)
+        self.bound = variables(self.facts)
+        actions = [self.action(action) for action in rule.actions]
+        if rule.sides:
+            actions.append(Call("union", (ROOT, self.term(rule.sides[1], "Tensor"))))
+        if rule.subsumes:
+            matched = next(f for f in self.facts if isinstance(f, Call) and f.arguments[:1] == (ROOT,))
+            actions.append(Call("subsume", matched.arguments[1:]))
+        for action in actions:
+            if guard_bits and action.head == "union":
+                self.facts.append(Call("=", (0, _lookup("keeps-bits", action.arguments[0]))))
+        return Instance(rule, (*stages, Stage(tuple(self.facts), tuple(actions))))
+
+    def lets(self, rule: Rule) -> dict[Variable, Term]:
+        built: dict[Variable, Term] = {}
+        self.bound = variables(self.facts)
+        for name, expression in rule.lets:
+            known = len(self.facts)
+            term = self.term(expression, "Tensor")
+            if variables(self.facts[known:]) & built.keys():
+                raise expression.place.error("a :let term cannot look up a property of an earlier one")
+            built[Variable(name.text)] = _substituted(term, built)
+            self.bound.add(Variable(name.text))
+        self.bound = None
+        return built
+
+    def require(self, conditions: Sequence[Expression]) -> None:
+        for condition in conditions:
+            if isinstance(condition, Atom):
+                raise condition.place.error(f"expected a fact, found {condition}; a list of facts is ((...))")
+            if condition.head in self.book.macros:
+                self.require(self.macro(condition))
+                self.depth -= 1
+            else:
+                self.facts.append(self.term(condition))
+
+    def action(self, expression: Expression) -> Call:
+        if isinstance(expression, Atom):
+            raise expression.place.error(f"expected an action, found {expression}")
+        if expression.head not in _ACTIONS:
+            return self.call(expression)
+        first, *rest = self.arguments(expression, _ACTIONS[expression.head])
+        target = (
+            self.call(first) if expression.head == "set" and isinstance(first, Form) else self.term(first)
+        )
+        return Call(expression.head, (target, *map(self.term, rest)))
+
+    def fresh(self) -> Variable:
+        return Variable(f"{next(self.count)}.")
+
+    def term(self, expression: Expression, sort: str | None = None) -> Term:
+        if isinstance(expression, Atom):
+            return self.atom(expression, sort)
+        if expression.head in self.book.macros:
+            *conditions, value = self.macro(expression)
+            bound, self.bound = self.bound, None
+            self.require(conditions)
+            self.bound = None if bound is None else bound | variables(self.facts)
+            term = self.term(value, sort)
+            self.depth -= 1
+            return term
+        if expression.head == "list":
+            return _chain(CONS, NIL, [self.term(item, "Tensor") for item in expression.items[1:]])
+        if expression.head == "ints":
+            return self.ints([self.term(item, "i64") for item in expression.items[1:]])
+        call = self.call(expression)
+        table = self.book.tables.get(expression.head)
+        if self.bound is None or table is None or table.result is None:
+            return call
+        # egglog looks functions up only while matching.
+        self.facts.append(Call("=", (result := self.fresh(), call)))
+        return result
+
+    def ints(self, items: Sequence[Term]) -> Term:
+        if self.bound is not None:
+            return _chain("f.prepend", "f.no-ints", items)
+        value = _lookup("value-of", vector := self.fresh())
+        self.facts.append(Call("=", (len(items), _lookup("value-length", value))))
+        self.facts += [Call("=", (item, _lookup("value-item", value, i))) for i, item in enumerate(items)]
+        return vector
+
+    def atom(self, atom: Atom, sort: str | None) -> Term:
+        value = string_code(atom.string) if atom.string is not None else _DTYPES.get(atom.text, atom.number)
+        if value is not None:
+            if sort == "Tensor":
+                raise atom.place.error(
+                    f"expected a tensor, found {atom}; see (ints ...), (like ...) and (fill ...)"
+                )
+            if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
+                raise atom.place.error("this integer does not fit in 64 bits")
+            return float(value) if sort == "f64" else value
+        if atom.text == "none":
+            return NO_INT if sort == "i64" else Call(ABSENT)
+        variable = self.fresh() if atom.text == "_" else Variable(atom.text)
+        if self.bound is not None and variable not in self.bound:
+            close = suggestion(atom.text, [v.name for v in self.bound if "." not in v.name])
+            raise atom.place.error(f"{atom} is not bound by the left side or a condition{close}")
+        return variable
+
+    def call(self, form: Form) -> Call:
+        head = self.operators.get(form.head, form.head)
+        sorts: Sequence[str | None]
+        if table := self.book.tables.get(head):
+            head, sorts = table_name(head), table.sorts
+        elif head in _PRIMITIVES:
+            sorts = [None] * _PRIMITIVES[head]
+        elif head in (CONS, OUT, VALUE):
+            sorts = STRUCTURES[head]
+        elif head in FUNCTIONS:
+            if self.bound is None:
+                raise form.place.error(f"{head} builds a tensor: use it on the right side or in :let")
+            head, sorts = f"f.{head}", FUNCTIONS[head].sorts
+        elif signature := self.book.signature(head):
+            return self.operator(form, signature)
+        else:
+            raise (form.items[0] if form.items else form).place.error(self.unknown(head))
+        return Call(head, tuple(map(self.term, self.arguments(form, len(sorts)), sorts)))
+
+    def unknown(self, head: str) -> str:
+        book = self.book
+        known = [*standard_names(), *book.operators, *book.tables, *book.macros, *FUNCTIONS, "list", "ints"]
+        return f"unknown operator or function {head}{suggestion(head, known)}" if head else "expected a name"
+
+    def arguments(self, form: Form, count: int) -> Sequence[Expression]:
+        if len(form.items) - 1 != count:
+            raise form.place.error(f"{form.head} takes {count} arguments, not {len(form.items) - 1}")
+        return form.items[1:]
+
+    def macro(self, form: Form) -> list[Expression]:
+        macro, use = self.book.macros[form.head], next(self.count)
+        given = dict(zip(macro.parameters, self.arguments(form, len(macro.parameters)), strict=True))
+        self.depth += 1
+        if self.depth > MAX_NESTING // 4:
+            raise form.place.error(f"{form.head} is defined in terms of itself")
+
+        def filled(item: Expression) -> Expression:
+            if isinstance(item, Form):
+                return replace(item, items=(*item.items[:1], *map(filled, item.items[1:])))
+            local = item.text.lstrip(".")[:1].islower() and item.text != "none" and item.number is None
+            return given.get(item.text) or (replace(item, text=f"{item.text}.{use}") if local else item)
+
+        return [filled(item) for item in macro.body]
+
+    def operator(self, form: Form, signature: Signature) -> Call:
+        plain, options = split_options(form.items[1:])
+        rest = next((item for item in plain if isinstance(item, Atom) and item.text.startswith("...")), None)
+        plain = [item for item in plain if item is not rest]
+        if len(plain) > len(signature.positional):
+            raise form.place.error(f"too many arguments; write {signature}")
+        given = dict(zip(signature.positional, plain, strict=False))
+        names = [parameter.name for parameter in signature.parameters]
+        for key, value in options:
+            if key.text[1:] not in names:
+                raise key.place.error(f"{signature.kind} has no {key}{suggestion(key.text[1:], names)}")
+            given[key.text[1:]] = value
+
+        def argument(parameter: Parameter) -> Term:
+            if parameter.name in given:
+                term = self.term(given[parameter.name], parameter.kind.sort)
+                return single(term) if isinstance(term, float) else term
+            if rest is not None:
+                carried = "_" if rest.text == "..." else f"{rest.text[3:]}.{parameter.name}"
+                if self.bound is None or Variable(carried) in self.bound:
+                    return self.atom(replace(rest, text=carried), None)
+                if not any(variable.name.startswith(f"{rest.text[3:]}.") for variable in self.bound):
+                    raise rest.place.error(f"{rest} is not bound by the left side or a condition")
+            if parameter.required:
+                raise form.place.error(f"{signature.kind} needs its {parameter.name}; write {signature}")
+            return default_term(parameter)
+
+        return Call(signature.table, tuple(map(argument, signature.parameters)))
+
+
+def default_term(parameter: Parameter) -> Term:
+    match parameter.default:
+        case str(text):
+            return string_code(text)
+        case float(number):
+            return single(number)
+        case int(number):
+            return number
+    return {Kind.INT: NO_INT, Kind.STRING: NO_INT, Kind.FLOAT: float(NO_INT)}.get(
+        parameter.kind, Call(ABSENT)
+    )
+
+
+def _lookup(function: str, *arguments: Term) -> Call:
+    return Call(table_name(function), arguments)
+
+
+def _chain(link: str, end: str, items: Sequence[Term]) -> Term:
+    chain = Call(end)
+    for item in reversed(items):
+        chain = Call(link, (item, chain))
+    return chain
+
+
+def _substituted(term: Term, values: Mapping[Variable, Term]) -> Term:
+    if isinstance(term, Call):
+        return Call(term.head, tuple(_substituted(argument, values) for argument in term.arguments))
+    return values.get(term, term) if isinstance(term, Variable) else term

@@ -1,0 +1,297 @@
+"""Rule files as data: their rules, and the names that they declare."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cache
+from pathlib import Path
+
+from eopt.ir.errors import OptionError, RuleError
+from eopt.ir.graph import Attribute
+from eopt.rules.language.operators import Kind, Parameter, Signature, signature_of, standard_names
+from eopt.rules.language.syntax import (
+    Atom,
+    Expression,
+    Form,
+    Place,
+    as_atom,
+    as_form,
+    read_forms,
+    split_options,
+    suggestion,
+    walk,
+)
+
+BUILT_IN = Path(__file__).parent.parent
+VOCABULARY = BUILT_IN / "vocabulary.egg"
+
+_SORTS = {"Tensor": "Tensor", "i64": "i64", "f64": "f64", "String": "i64"}
+_FORMS = "rewrite", "birewrite", "rule", "relation", "function", "define", "family", "operator"
+_OPTIONS = ":name", ":contract", ":for", ":when", ":let", ":subsume"
+_MERGES = "old", "new", "(min old new)", "(max old new)"
+
+
+class Contract(Enum):
+    EXACT = "exact"
+    ROUNDING = "rounding"
+    OPT_IN = "opt-in"
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """One form of a named rule. A rewrite has `sides`; any other rule has `actions`.
+
+    `families` pairs each operator variable with the operators and families that it stands for.
+    """
+
+    name: str
+    contract: Contract
+    place: Place
+    comment: tuple[str, ...]
+    sides: tuple[Expression, Expression] | None = None
+    conditions: tuple[Expression, ...] = ()
+    actions: tuple[Expression, ...] = ()
+    lets: tuple[tuple[Atom, Expression], ...] = ()
+    families: tuple[tuple[str, tuple[Atom, ...]], ...] = ()
+    subsumes: bool = False
+
+    @property
+    def built_in(self) -> bool:
+        return self.place.path.parent == BUILT_IN
+
+    @property
+    def equation(self) -> str:
+        return self.comment[0] if self.comment else " = ".join(map(str, self.sides or ()))
+
+
+@dataclass(frozen=True)
+class Table:
+    """A relation, or a function if it has a `result`."""
+
+    name: str
+    sorts: tuple[str, ...]
+    result: str | None = None
+    merge: str = "old"
+
+
+@dataclass(frozen=True)
+class Macro:
+    parameters: tuple[str, ...]
+    body: tuple[Expression, ...]
+
+
+@dataclass
+class Rulebook:
+    rules: list[Rule] = field(default_factory=list)
+    tables: dict[str, Table] = field(default_factory=dict)
+    macros: dict[str, Macro] = field(default_factory=dict)
+    families: dict[str, list[Atom]] = field(default_factory=dict)
+    operators: dict[str, Signature] = field(default_factory=dict)
+    strings: set[str] = field(default_factory=set)
+
+    def signature(self, kind: str) -> Signature | None:
+        return signature_of(kind, self.operators)
+
+    def members(self, names: Iterable[Atom], within: tuple[str, ...] = ()) -> Iterator[str]:
+        """The operators that a list of operators and families stands for."""
+        for name in names:
+            if name.text in within:
+                raise name.place.error(f"the family {name} contains itself")
+            if name.text in self.families:
+                yield from self.members(self.families[name.text], (*within, name.text))
+            elif self.signature(name.text):
+                yield name.text
+            elif name.place.path.parent != BUILT_IN:  # those may name operators newer than onnx
+                close = suggestion(name.text, [*standard_names(), *self.operators, *self.families])
+                raise name.place.error(f"unknown operator or family {name}{close}")
+
+    def chosen(self, skip: Collection[str], enable: Collection[str], exact: bool) -> Rulebook:
+        """Only the rules that are switched on. Both lists take rule names and file stems."""
+        known = {label for rule in self.rules for label in (rule.name, rule.place.path.stem)}
+        for label in (*skip, *enable):
+            if label not in known:
+                raise OptionError(f"no rule or rule file is called {label!r}{suggestion(label, known)}")
+
+        def is_on(rule: Rule) -> bool:
+            labels = {rule.name, rule.place.path.stem}
+            if rule.contract is Contract.OPT_IN and labels.isdisjoint(enable):
+                return False
+            if exact and rule.contract is Contract.OPT_IN:
+                raise OptionError(f"{rule.name} changes results, so it cannot be enabled with --exact")
+            return labels.isdisjoint(skip) and not (exact and rule.contract is Contract.ROUNDING)
+
+        return replace(self, rules=[rule for rule in self.rules if is_on(rule)])
+
+
+def rule_files(paths: Iterable[Path]) -> list[Path]:
+    files = []
+    for path in paths:
+        found = sorted(path.glob("[!.]*.egg")) if path.is_dir() else [path]
+        if not found:
+            raise RuleError(f"the folder {path} holds no .egg file")
+        files += found
+    return files
+
+
+def read_rulebook(paths: Sequence[Path] = ()) -> Rulebook:
+    """The built-in rules, and those in the given files and folders."""
+    book = Rulebook()
+    built_in = [VOCABULARY, *rule_files([BUILT_IN])]
+    files: dict[Path, Path] = {}
+    for path in (*built_in, *rule_files(paths)):
+        files.setdefault(path.resolve(), path)
+    for path in files.values():
+        for form in (_read_once if path in built_in else read_forms)(path):
+            _add(book, form)
+    first: dict[str, Place] = {}
+    for rule in book.rules:
+        if (other := first.setdefault(rule.name, rule.place)).path != rule.place.path:
+            raise rule.place.error(f'the name "{rule.name}" is taken at {other.path}:{other.line}')
+    return book
+
+
+_read_once = cache(read_forms)
+
+
+def _add(book: Rulebook, form: Form) -> None:
+    book.strings.update(a.string for a in walk(form) if isinstance(a, Atom) and a.string is not None)
+    plain, options = split_options(form.items[1:])
+    match form.head, plain:
+        case "rewrite", [left, right]:
+            book.rules.append(replace(_rule(form, options), sides=(left, right)))
+        case "birewrite", [left, right]:
+            rule = _rule(form, options)
+            book.rules += [replace(rule, sides=(left, right)), replace(rule, sides=(right, left))]
+        case "rule", [Form(facts), Form(actions)]:
+            rule = _rule(form, options)
+            book.rules.append(replace(rule, conditions=facts + rule.conditions, actions=actions))
+        case "relation", [Atom() as name, Form(sorts)] if not options:
+            book.tables[_new_name(book, name)] = Table(name.text, tuple(map(_sort, sorts)))
+        case "function", [Atom() as name, Form(sorts), result]:
+            table = Table(name.text, tuple(map(_sort, sorts)), _sort(result), _merge(form, result, options))
+            book.tables[_new_name(book, name)] = table
+        case "define", [Form((Atom() as name, *parameters)), *body] if body and not options:
+            names = tuple(as_atom(parameter, "a parameter").text for parameter in parameters)
+            book.macros[_new_name(book, name)] = Macro(names, tuple(body))
+        case "family", [Atom(name), *members] if not options:
+            book.families.setdefault(name, []).extend(as_atom(member, "an operator") for member in members)
+        case "operator", [Atom() as name, Form(operands), *attributes]:
+            book.operators[_new_name(book, name)] = _operator(name, operands, attributes, options)
+        case head, _ if head in _FORMS:
+            raise form.place.error(f"malformed {head}; write {_USAGE[head]}")
+        case head, _:
+            close = suggestion(head, _FORMS) or f"; a rule file holds only {', '.join(_FORMS)}"
+            raise form.place.error(f"unknown form {head!r}{close}")
+
+
+_USAGE = {
+    "rewrite": "(rewrite LEFT RIGHT :when (FACT...) :name NAME)",
+    "birewrite": "(birewrite LEFT RIGHT :when (FACT...) :name NAME)",
+    "rule": "(rule (FACT...) (ACTION...) :name NAME)",
+    "relation": "(relation NAME (SORT...))",
+    "function": "(function NAME (SORT...) SORT :merge old)",
+    "define": "(define (NAME PARAMETER...) BODY...)",
+    "family": "(family NAME OPERATOR...)",
+    "operator": "(operator DOMAIN.NAME (OPERAND...) (ATTRIBUTE KIND DEFAULT)... :like OPERAND)",
+}
+
+
+def _rule(form: Form, options: Sequence[tuple[Atom, Expression]]) -> Rule:
+    # A rewrite that promises nothing is kept away from where bits matter.
+    contract = Contract.EXACT if _only_states_facts(form) else Contract.ROUNDING
+    rule = Rule(f"{form.place.path.stem}:{form.place.line}", contract, form.place, form.comment)
+    for key, value in options:
+        match key.text, value:
+            case ":name", Atom() if value.string != "":
+                rule = replace(rule, name=value.string or value.text)
+            case ":contract", Atom(text) if text in [contract.value for contract in Contract]:
+                rule = replace(rule, contract=Contract(text))
+            case ":contract", _:
+                raise value.place.error("the contract is exact, rounding or opt-in")
+            case ":for", Form((Atom(variable), *members)) if members:
+                family = variable, tuple(as_atom(member, "an operator") for member in members)
+                rule = replace(rule, families=(*rule.families, family))
+            case ":when", Form(facts):
+                rule = replace(rule, conditions=rule.conditions + facts)
+            case ":let", Form(bindings):
+                rule = replace(rule, lets=rule.lets + tuple(map(_binding, bindings)))
+            case ":subsume", _ if form.head == "rewrite":
+                rule = replace(rule, subsumes=True)
+            case text, _ if text in _OPTIONS:
+                raise value.place.error(f"this is no value for {text}")
+            case text, _:
+                close = suggestion(text, _OPTIONS) or f"; the options are {', '.join(_OPTIONS)}"
+                raise key.place.error(f"unknown option {text}{close}")
+    return rule
+
+
+def _only_states_facts(form: Form) -> bool:
+    actions = [a for item in form.items[2:3] if isinstance(item, Form) for a in item.items]
+    return form.head == "rule" and not any(isinstance(a, Form) and a.head == "union" for a in actions)
+
+
+def _binding(expression: Expression) -> tuple[Atom, Expression]:
+    match as_form(expression, "a name and a term").items:
+        case (Atom() as name, Form() as term):
+            return name, term
+    raise expression.place.error("write :let ((NAME TERM)...)")
+
+
+def _new_name(book: Rulebook, name: Atom) -> str:
+    if not re.fullmatch(r"[A-Za-z][\w.?!-]*", name.text, re.ASCII):
+        raise name.place.error("a name is made of letters, digits and . _ - ? !")
+    if name.text in book.tables or name.text in book.macros or book.signature(name.text):
+        raise name.place.error(f"{name} is already declared")
+    return name.text
+
+
+def _sort(expression: Expression) -> str:
+    if str(expression) not in _SORTS:
+        raise expression.place.error(f"unknown sort {expression}; the sorts are {', '.join(_SORTS)}")
+    return _SORTS[str(expression)]
+
+
+def _merge(form: Form, result: Expression, options: Sequence[tuple[Atom, Expression]]) -> str:
+    match options:
+        case [(Atom(":merge"), merge)] if str(merge) in _MERGES and str(result) != "Tensor":
+            return str(merge)
+    raise form.place.error(f"a function gives a number or a string, and has :merge {' | '.join(_MERGES)}")
+
+
+def _operator(
+    name: Atom,
+    operands: Sequence[Expression],
+    attributes: Sequence[Expression],
+    options: Sequence[tuple[Atom, Expression]],
+) -> Signature:
+    domain, _, short = name.text.rpartition(".")
+    if not domain:
+        raise name.place.error(f"name the domain too, as in com.example.{short}")
+    names = [as_atom(operand, "an operand's name").text for operand in operands]
+    like = None
+    for key, value in options:
+        if key.text != ":like" or str(value) not in names:
+            raise key.place.error("the only option is :like OPERAND, the operand whose type the result has")
+        like = names.index(str(value))
+    parameters = [Parameter(operand, Kind.OPERAND, True) for operand in names] + [
+        *map(_attribute, attributes)
+    ]
+    return Signature(short, domain, tuple(parameters), tuple(p.name for p in parameters), like=like)
+
+
+def _attribute(expression: Expression) -> Parameter:
+    match as_form(expression, "an attribute").items:
+        case (Atom(name), Atom("int" | "float" | "string" | "ints" | "tensor" as kind)):
+            return Parameter(name, Kind(kind), True)
+        case (Atom(name), Atom("int" | "float" | "string" as kind), Atom() as given):
+            default: Attribute | None = given.string if kind == "string" else given.number
+            if kind == "float" and isinstance(default, int):
+                default = float(default)
+            if isinstance(default, {"int": int, "float": float, "string": str}[kind]):
+                return Parameter(name, Kind(kind), default=default)
+    raise expression.place.error(
+        "write (NAME int|float|string|ints|tensor), or add a default to the first three"
+    )

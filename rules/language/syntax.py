@@ -1,0 +1,152 @@
+"""S-expressions that remember where they were written."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+from eopt.ir.errors import RuleError
+
+MAX_NESTING = 100
+
+_TOKEN = re.compile(r'(?P<comment>;.*)|(?P<mark>[()])|(?P<atom>"(?:[^"\\\n]|\\.)*"|[^\s();"]+)|(?P<stray>")')
+
+
+@dataclass(frozen=True)
+class Place:
+    path: Path
+    line: int
+    column: int
+    text: str
+
+    def error(self, problem: str) -> RuleError:
+        pointer = re.sub(r"\S", " ", self.text[: self.column - 1]) + "^"
+        return RuleError(f"{self.path}:{self.line}:{self.column}: {problem}\n  {self.text}\n  {pointer}")
+
+
+@dataclass(frozen=True)
+class Atom:
+    text: str
+    place: Place
+
+    @property
+    def string(self) -> str | None:
+        return re.sub(r"\\(.)", r"\1", self.text[1:-1]) if self.text.startswith('"') else None
+
+    @property
+    def number(self) -> int | float | None:
+        if re.fullmatch(r"[-+]?[0-9]+", self.text):
+            return int(self.text)
+        real = re.fullmatch(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|inf)", self.text)
+        return float(self.text) if real else None
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Form:
+    """A list. `comment` is the block of comment lines right above a top-level one."""
+
+    items: tuple[Expression, ...]
+    place: Place
+    comment: tuple[str, ...] = ()
+
+    @property
+    def head(self) -> str:
+        return self.items[0].text if self.items and isinstance(self.items[0], Atom) else ""
+
+    def __str__(self) -> str:
+        return f"({' '.join(map(str, self.items))})"
+
+
+Expression: TypeAlias = Atom | Form
+
+
+def read_forms(path: Path) -> list[Form]:
+    try:
+        return parse(path.read_text(encoding="utf-8-sig"), path)
+    except OSError as problem:
+        raise RuleError(f"cannot read {path}: {problem.strerror}") from None
+    except UnicodeDecodeError:
+        raise RuleError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+
+
+def parse(text: str, path: Path) -> list[Form]:
+    forms: list[Form] = []
+    open_lists: list[tuple[Place, list[Expression]]] = []
+    comment: list[str] = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if not open_lists and not line.strip():
+            comment = []
+        for token in _TOKEN.finditer(line):
+            place = Place(path, number, token.start() + 1, line)
+            if token["comment"]:
+                if not open_lists and line.lstrip().startswith(";"):
+                    comment.append(token["comment"].lstrip(";").strip())
+            elif token["stray"]:
+                raise place.error("this string is never closed")
+            elif token["mark"] == "(":
+                open_lists.append((place, []))
+                if len(open_lists) > MAX_NESTING:
+                    raise place.error(f"lists nest more than {MAX_NESTING} deep")
+            elif not open_lists:
+                raise place.error(f"expected `(` or a `;` comment, found {token[0]!r}")
+            elif token["atom"]:
+                if re.search("[“”‘’]", token[0]) and not token[0].startswith('"'):
+                    raise place.error('strings take straight quotes: "like this"')
+                open_lists[-1][1].append(Atom(token[0], place))
+            else:
+                start, items = open_lists.pop()
+                if open_lists:
+                    open_lists[-1][1].append(Form(tuple(items), start))
+                else:
+                    forms.append(Form(tuple(items), start, tuple(comment)))
+                    comment = []
+    if open_lists:
+        raise open_lists[0][0].error("this `(` is never closed")
+    return forms
+
+
+def split_options(items: Iterable[Expression]) -> tuple[list[Expression], list[tuple[Atom, Expression]]]:
+    """Separates plain items from `:key value` pairs. `:subsume` stands alone."""
+    plain: list[Expression] = []
+    options: list[tuple[Atom, Expression]] = []
+    rest = iter(items)
+    for item in rest:
+        if isinstance(item, Form) or not item.text.startswith(":"):
+            plain.append(item)
+        elif (value := item if item.text == ":subsume" else next(rest, None)) is not None:
+            options.append((item, value))
+        else:
+            raise item.place.error(f"{item} needs a value")
+    return plain, options
+
+
+def as_form(expression: Expression, wanted: str) -> Form:
+    if isinstance(expression, Atom):
+        raise expression.place.error(f"expected {wanted} in parentheses, found {expression}")
+    return expression
+
+
+def as_atom(expression: Expression, wanted: str) -> Atom:
+    if isinstance(expression, Form):
+        raise expression.place.error(f"expected {wanted}, found a list")
+    return expression
+
+
+def walk(expression: Expression) -> Iterator[Expression]:
+    yield expression
+    if isinstance(expression, Form):
+        for item in expression.items:
+            yield from walk(item)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    spellings = {name.lower(): name for name in sorted(known)}
+    close = difflib.get_close_matches(word.lower(), spellings, n=1)
+    return f"; did you mean {spellings[close[0]]}?" if close else ""

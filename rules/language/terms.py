@@ -1,0 +1,88 @@
+"""Rules with every convenience spelled out: the terms that egglog and the rule checker read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from eopt.rules.language.rulebook import Rule
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """A table or a primitive, by its name in egglog, on arguments."""
+
+    head: str
+    arguments: tuple[Term, ...] = ()
+
+
+Term: TypeAlias = Variable | Call | int | float
+
+# Constructors that give structure rather than compute.
+ABSENT, NIL, CONS, OUT, OPAQUE, VALUE = "Absent", "Nil", "Cons", "Out", "Opaque", "Value"
+STRUCTURES: dict[str, tuple[str, ...]] = {
+    ABSENT: (),
+    NIL: (),
+    CONS: ("Tensor", "Tensor"),
+    OUT: ("Tensor", "i64"),
+    OPAQUE: ("i64", "Tensor"),
+    VALUE: ("i64",),
+}
+ROOT = Variable("root.")
+
+
+def table_name(declared: str) -> str:
+    """A rule file's relation or function, kept apart from egglog's own names."""
+    return f"t.{declared}"
+
+
+def subterms(terms: Iterable[Term]) -> Iterator[Term]:
+    for term in terms:
+        yield term
+        if isinstance(term, Call):
+            yield from subterms(term.arguments)
+
+
+def heads(terms: Iterable[Term]) -> set[str]:
+    return {term.head for term in subterms(terms) if isinstance(term, Call)}
+
+
+def variables(terms: Iterable[Term]) -> set[Variable]:
+    return {term for term in subterms(terms) if isinstance(term, Variable)}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One egglog rule."""
+
+    facts: tuple[Term, ...]
+    actions: tuple[Term, ...]
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A rule for one choice of its operator variables. Stages before the last build its `:let` terms."""
+
+    rule: Rule
+    stages: tuple[Stage, ...]
+
+    @cached_property
+    def reads(self) -> set[str]:
+        return heads(self.stages[-1].facts)
+
+    @cached_property
+    def writes(self) -> set[str]:
+        return heads(self.stages[-1].actions)
+
+    @cached_property
+    def builds(self) -> set[str]:
+        """The constructors that any stage may add rows to."""
+        written = heads(action for stage in self.stages for action in stage.actions)
+        return {head for head in written if head in STRUCTURES or head.startswith(("op.", "f."))}
