@@ -29,7 +29,7 @@ class RuntimeEvaluator:
 
     def __init__(self, opsets: Mapping[str, int]) -> None:
         self._opsets = dict(opsets)
-        self._session = lru_cache(MAX_SESSIONS)(_open_session)
+        self._session = lru_cache(MAX_SESSIONS)(open_session)
         self._supported: dict[tuple[Op, tuple[int, ...], tuple[int, ...]], bool] = {}
 
     def supports(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
@@ -87,7 +87,7 @@ class RuntimeEvaluator:
 
     def _loads(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         try:
-            _open_session(self._model(op, inputs, [bool(dtype) for dtype in outputs], {}))
+            open_session(self._model(op, inputs, [bool(dtype) for dtype in outputs], {}))
         except Exception:  # as in `run`
             return False
         return True
@@ -112,7 +112,7 @@ class RuntimeEvaluator:
         return model.SerializeToString()
 
 
-def _open_session(model: bytes) -> Any:
+def open_session(model: bytes) -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()

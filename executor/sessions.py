@@ -53,7 +53,7 @@ class Session:
                 model, options, providers=["CPUExecutionProvider"], enable_fallback=0
             )
         except Exception as error:  # the runtime's exceptions have no common base
-            raise RuntimeFailure(f"ONNX Runtime cannot load the model: {_cause(error)}") from error
+            raise RuntimeFailure(f"ONNX Runtime cannot load the model: {cause_of(error)}") from error
         self.inputs = _ports(self._session.get_inputs())
         self.outputs = _ports(self._session.get_outputs())
         self.overridable = _ports(self._session.get_overridable_initializers())
@@ -68,7 +68,7 @@ class Session:
         try:
             return dict(zip(outputs, self._session.run(list(outputs), known, options), strict=True))
         except Exception as error:
-            raise RuntimeFailure(f"ONNX Runtime cannot run the model: {_cause(error)}") from error
+            raise RuntimeFailure(f"ONNX Runtime cannot run the model: {cause_of(error)}") from error
 
 
 def exposing(names: Sequence[str]) -> onnx.GraphProto:
@@ -116,5 +116,5 @@ def _ports(arguments: Sequence[Any]) -> dict[str, Port]:
     return {argument.name: Port(argument.type, tuple(argument.shape or ())) for argument in arguments}
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return _STATUS_PREFIX.sub("", " ".join(str(error).split()))
