@@ -37,6 +37,7 @@ _EFFORT_PER_ELEMENT = {
     for name in names.split()
 }
 _DEFAULT_EFFORT = 8
+_EFFORT_PER_WEIGHT = 12
 
 
 @lru_cache(1 << 14)
@@ -50,7 +51,8 @@ def load_of(op: Op, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, .
     read = written if op.kind in _READS_ONLY_ITS_RESULT else sum(tensor.nbytes for tensor in inputs)
     result = max((tensor.elements for tensor in outputs), default=0)
     if (products := _multiply_adds(op, inputs, result)) is not None:
-        return Load(2 * products, 2 * products, read + written)
+        # Each weight is fetched, or packed, however few rows use it.
+        return Load(2 * products, 2 * products + _EFFORT_PER_WEIGHT * inputs[1].elements, read + written)
     elements = result if op.kind in _COPIES or not inputs else max(result, inputs[0].elements)
     elements *= math.prod(op.get("kernel_shape") or ()) if op.name.endswith("Pool") else 1
     effort = elements * _EFFORT_PER_ELEMENT.get(op.name, 0 if op.kind in _COPIES else _DEFAULT_EFFORT)

@@ -13,6 +13,7 @@ from eopt.extract.bound import peak_lower_bound
 from eopt.extract.choose import Prices, Selection
 from eopt.extract.context import Context
 from eopt.extract.decisions import Candidate
+from eopt.extract.goals import Goal
 from eopt.extract.planner import Planner
 from eopt.ir.files import scratch_folder
 from eopt.ir.folding import Folder
@@ -45,7 +46,7 @@ class Extraction:
         with self.job.progress.stage("plan"):
             best = self.planner.best() if budget is None else self.planner.within(budget)
         stats.after, stats.steps, stats.decisions = best.usage, list(best.steps), list(best.decisions)
-        stats.peak_lower_bound_bytes = peak_lower_bound(best, self.planner.context)
+        stats.peak_lower_bound_bytes = peak_lower_bound(best.graph, self.job.settings.runtime)
         if self.planner.context.timed_out:
             self.job.progress.warn("the limit on time was reached; planning stopped at the best plan so far")
         reached = stats.egraph.stops or self.planner.context.timed_out
@@ -78,10 +79,12 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
 
         tile_rules = TileRules(book, needed_for(instances, TILING), job.services, job.caps)
         context = Context(
-            job.meter, job.services.evaluator, job.model.opsets.get("", 0), names, folder, tile_rules,
+            job.meter, prices, job.services.evaluator, job.model.opsets.get("", 0), names, folder, tile_rules,
             simplifier.selections, settings.effort, settings.exact, began + job.caps.seconds, settings.strict,
         )  # fmt: skip
-        planner = Planner(context, job.model.graph, simplified.graph, before)
+        planner = Planner(
+            context, job.model.graph, simplified.graph, Goal(settings.cost, before.stored_bytes)
+        )
         yield Extraction(job, simplified, simplifier.selections, planner)
 
 

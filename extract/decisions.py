@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from eopt.cost_models import Usage
@@ -48,3 +50,10 @@ def step_between(kind: str, summary: str, before: Usage, after: Usage) -> Step:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def summary_of(decisions: Sequence[Decision]) -> str:
+    """For instance "delayed 3 tensors, recomputed 52 tensors"."""
+    counts = Counter(decision.kind for decision in decisions)
+    nouns = {"tiled": "region", "reordered": "graph"}
+    return ", ".join(f"{kind} {counted(count, nouns.get(kind, 'tensor'))}" for kind, count in counts.items())

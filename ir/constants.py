@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -54,12 +54,12 @@ class Constant:
     """A tensor's type and the way to its value. Two are equal only if they are one object.
 
     The source is raw little-endian bytes, in memory or in a file; a message, for strings; or a
-    function that computes the value anew on each call.
+    function that computes the value or its bytes anew on each call.
     """
 
     dtype: int
     shape: tuple[int, ...]
-    source: bytes | FileRange | TensorProto | Callable[[], Array]
+    source: bytes | FileRange | TensorProto | Callable[[], Array | bytes]
 
     @staticmethod
     def of(array: Array) -> Constant:
@@ -91,7 +91,8 @@ class Constant:
 
     def array(self) -> Array:
         if callable(self.source):
-            return self.source()
+            value = self.source()
+            return replace(self, source=value).array() if isinstance(value, bytes) else value
         if isinstance(self.source, TensorProto) or BITS[self.dtype] < 8:
             return numpy_helper.to_array(self.proto())
         dtype = helper.tensor_dtype_to_np_dtype(self.dtype)
@@ -112,7 +113,12 @@ class Constant:
                         raise ModelError(f"{self.source.path} was cut short while it was being read")
                     yield piece
         else:
-            yield self.source if isinstance(self.source, bytes) else _raw(self.array())
+            value = self.source() if callable(self.source) else self.source
+            yield (
+                value
+                if isinstance(value, bytes)
+                else _raw(self.array() if isinstance(value, TensorProto) else value)
+            )
 
     def proto(self, name: str = "") -> TensorProto:
         tensor = TensorProto(name=name or None, data_type=self.dtype, dims=self.shape)

@@ -254,9 +254,10 @@ class Model:
     shell: onnx.ModelProto
 
     def names(self) -> Names:
-        roots = [self.graph, *(function.body for function in self.functions)]
-        graphs = [graph for root in roots for graph in root.walk()]
-        return Names(name for g in graphs for name in (*g.inputs, *g.constants, *g.producers, *g.captures))
+        names = Names()
+        for graph in (self.graph, *(function.body for function in self.functions)):
+            names.reserve(graph)
+        return names
 
 
 class Names:
@@ -265,6 +266,10 @@ class Names:
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
         self._counts: dict[str, int] = {}
+
+    def reserve(self, graph: Graph) -> None:
+        for part in graph.walk():
+            self._taken.update(part.inputs, part.constants, part.producers, part.captures)
 
     def copy(self) -> Names:
         return Names(self._taken)

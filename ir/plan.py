@@ -63,10 +63,24 @@ class Plan:
     def peak(self) -> int:
         return int(self.live.max(initial=0))
 
+    def own_bytes(self, node: Node, with_outputs: bool = True) -> int:
+        """The buffers that a node reads and writes."""
+        buffers = {b.name: b for b in map(self.home.get, (*node.reads, *node.writes)) if b}
+        return sum(buffer.size for buffer in buffers.values() if with_outputs or not buffer.is_output)
+
+    @cached_property
+    def _spans(self) -> NDArray[np.intp]:
+        return np.array([[b.start for b in self.buffers], [b.end for b in self.buffers]], np.intp)
+
+    def during(self, first: int, last: int) -> list[Buffer]:
+        """The buffers that are live at any of these steps."""
+        starts, ends = self._spans
+        return [self.buffers[index] for index in np.flatnonzero((starts <= last) & (ends > first))]
+
     def at_peak(self) -> list[Buffer]:
         """The buffers live at the peak, largest first."""
         step = int(self.live.argmax()) if len(self.live) else 0
-        return sorted((b for b in self.buffers if b.start <= step < b.end), key=lambda b: -b.size)
+        return sorted(self.during(step, step), key=lambda b: -b.size)
 
     @cached_property
     def position(self) -> dict[Node, int]:

@@ -1,0 +1,42 @@
+"""What the planner is after: the best score, or the least work within a budget."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from eopt.cost_models import CostModel, Usage
+
+_OVER_BUDGET = 1e3  # above the logarithm of any work
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`stored_before` is the input's weights. A subgraph is ranked with what stays `outside` it."""
+
+    cost: CostModel
+    stored_before: int
+    budget: int | None = None
+    outside: Usage | None = None
+
+    def growth(self, usage: Usage) -> int:
+        outside = self.outside.stored_bytes if self.outside else 0
+        return max(max(usage.stored_bytes, usage.loaded_bytes) + outside - self.stored_before, 0)
+
+    def need(self, usage: Usage) -> int:
+        """What a budget bounds. Without the growth, folding every weight would meet any budget."""
+        return usage.peak_bytes + self.growth(usage)
+
+    def rank(self, usage: Usage) -> float:
+        """Lower is better."""
+        if self.budget is not None:
+            need = self.need(usage)
+            fitting = math.log1p(usage.work) + 1e-9 * math.log1p(need)
+            return fitting if need <= self.budget else _OVER_BUDGET + math.log1p(need)
+        if outside := self.outside:
+            loaded, stored = (
+                usage.loaded_bytes + outside.loaded_bytes,
+                usage.stored_bytes + outside.stored_bytes,
+            )
+            usage = replace(usage, loaded_bytes=loaded, stored_bytes=stored)
+        return self.cost.score(usage)

@@ -1,0 +1,82 @@
+"""What the passes that lower a peak have in common: each aims at a level and proposes how to reach it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eopt.extract.context import Context
+from eopt.extract.decisions import Decision
+from eopt.ir.fusions import ahead_of_quantizers, fused_tensors
+from eopt.ir.graph import Graph
+from eopt.ir.plan import Plan, plan_of
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Estimates, and the way to the graph. Only the most promising proposals are built."""
+
+    reached: float
+    work_added: float
+    nodes_added: int
+    build: Callable[[], tuple[Graph, list[Decision]]]
+
+
+class Mover(Protocol):
+    levels: Sequence[float]
+    """Levels that the pass knows to be worth trying."""
+
+    def at(self, level: float) -> Proposal | None:
+        """The cheapest moves found that keep every step at or under `level`, if there are any."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    """A graph in its planned order, as the passes see it.
+
+    Levels count the graph's outputs only `with_outputs`. `all_bits` says that they feed a quantizer.
+    """
+
+    graph: Graph
+    context: Context
+    with_outputs: bool
+    all_bits: bool
+
+    @cached_property
+    def absent(self) -> set[str]:
+        return self.context.runtime.absent(self.graph)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return plan_of(self.graph, self.context.runtime, self.absent)
+
+    @property
+    def profile(self) -> NDArray[np.float64]:
+        return self.plan.live if self.with_outputs else self.plan.scratch
+
+    @cached_property
+    def keep_bits(self) -> set[str]:
+        packed = self.context.runtime.packed(self.graph)
+        return ahead_of_quantizers(self.graph, packed, self.all_bits or self.context.exact)
+
+    @cached_property
+    def fused(self) -> set[str]:
+        return fused_tensors(self.graph) if self.context.runtime.optimizes else set()
+
+    @cached_property
+    def welded(self) -> set[str]:
+        """Tensors inside fusions that must survive, because losing them would change bits that matter."""
+        graph, sealed = self.graph, self.context.runtime.sealed(self.graph)
+        inner = {
+            name
+            for node in sealed
+            if node.op.name != "QuantizeLinear"
+            for name in node.writes
+            if sealed.issuperset(graph.consumers.get(name, [node])) and name not in graph.outputs
+        }
+        return inner | (self.fused & self.keep_bits)

@@ -1,0 +1,74 @@
+"""Orders in which a graph could run. None is best everywhere, so the planner tries them all."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator
+
+from eopt.extract.moves import Scene
+from eopt.ir.graph import Node
+from eopt.ir.runtime import depth_first, post_order
+
+
+def orders(scene: Scene) -> Iterator[list[Node]]:
+    graph = scene.graph
+    yield depth_first(graph, graph.nodes)
+    yield depth_first(graph, graph.nodes[::-1])
+    yield _hungriest_first(scene)
+    yield _most_freed_first(scene)
+
+
+def _made(node: Node, scene: Scene) -> int:
+    homes = (scene.plan.home.get(name) for name in node.writes)
+    return sum(home.size for home, name in zip(homes, node.writes, strict=True) if home and home.name == name)
+
+
+def _hungriest_first(scene: Scene) -> list[Node]:
+    """Depth first, starting with the operand that needs the most beyond what it leaves (Sethi-Ullman)."""
+    graph = scene.graph
+    needs: dict[Node, int] = {}
+    leaves: dict[Node, int] = {}
+    for node in graph.nodes:
+        sources = dict.fromkeys(graph.producers[name] for name in node.reads if name in graph.producers)
+        held = peak = 0
+        for source in sorted(sources, key=lambda source: leaves[source] - needs[source]):
+            peak, held = max(peak, held + needs[source]), held + leaves[source]
+        needs[node] = max(peak, held + _made(node, scene))
+        leaves[node] = sum(scene.plan.home[name].size for name in node.writes if name in scene.plan.home)
+    position = scene.plan.position
+    return post_order(graph, lambda nodes: sorted(nodes, key=lambda n: (needs[n] - leaves[n], -position[n])))
+
+
+def _most_freed_first(scene: Scene) -> list[Node]:
+    """Keeps the order, except that a node which frees at least what it takes runs as soon as it can."""
+    graph, plan = scene.graph, scene.plan
+    homes = {node: {h.name: h for h in map(plan.home.get, node.reads) if h} for node in graph.nodes}
+    readers: dict[str, dict[Node, None]] = {}
+    for node, read in homes.items():
+        for name in read:
+            readers.setdefault(name, {})[node] = None
+    waiting = {node: len({name for name in node.reads if name in graph.producers}) for node in graph.nodes}
+    ready: list[tuple[bool, int]] = []
+
+    def offer(node: Node) -> None:
+        freed = sum(h.size for name, h in homes[node].items() if len(readers[name]) == 1 and not h.is_output)
+        is_eager = bool(homes[node]) and (freed >= _made(node, scene) or node.op.kind == "Shape")
+        heapq.heappush(ready, (not is_eager, plan.position[node]))
+
+    for node in graph.nodes:
+        if not waiting[node]:
+            offer(node)
+    order: dict[Node, None] = {}
+    while ready:
+        if (node := graph.nodes[heapq.heappop(ready)[1]]) in order:
+            continue
+        order[node] = None
+        for name in homes[node]:
+            del readers[name][node]
+            if len(readers[name]) == 1 and not waiting[last := next(iter(readers[name]))]:
+                offer(last)
+        for reader in (reader for name in node.writes for reader in graph.consumers.get(name, ())):
+            waiting[reader] -= 1
+            if not waiting[reader]:
+                offer(reader)
+    return list(order)

@@ -1,0 +1,90 @@
+"""Makes a plan survive ONNX Runtime, which would reorder, merge or fold its copies away.
+
+A pin reshapes an operand to its own shape. The shape has an empty slice of an activation appended,
+so the runtime must wait for that activation, yet no value of it, not even NaN, can reach the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from onnx import TensorProto
+
+from eopt.extract.context import Context
+from eopt.ir.builder import Builder
+from eopt.ir.constants import Constant
+from eopt.ir.forms import attribute_operands
+from eopt.ir.fusions import fused_tensors
+from eopt.ir.graph import Graph, Node, Op, TensorType
+from eopt.ir.plan import VIEWS
+
+_INT64 = TensorProto.INT64
+_LOOK_BACK = 8  # activations to search for one that no fusion would hide
+
+
+def pinnable_slot(node: Node, graph: Graph, context: Context) -> int | None:
+    """The operand to pin: the first, except that a dequantization's weights have few kernels."""
+    fixed = attribute_operands(node.op, {"": context.opset})
+    slots = [1, 0] if node.op.name == "DequantizeLinear" else range(len(node.inputs))
+    for slot in slots:
+        tensor = graph.type_of(node.inputs[slot])
+        if slot not in fixed and tensor.shape is not None and context.can_run("Reshape", tensor.dtype):
+            return slot
+    return None
+
+
+def with_pins(graph: Graph, context: Context, packed_weights: Collection[Constant]) -> Graph:
+    """Replaces marks with pins. No product but those of `packed_weights` may become MatMulNBits."""
+    newly_packed = {
+        node
+        for node, _ in context.runtime.packed(graph)
+        if graph.constants[node.inputs[0]] not in packed_weights
+    }
+    if not newly_packed and not any(node.pinned for part in graph.walk() for node in part.nodes):
+        return graph
+    builder, fused = Builder(graph, context.names_beside(graph), context.opset), fused_tensors(graph)
+    activations = [
+        name for name in (*graph.inputs, *graph.captures) if _can_anchor(graph.type_of(name), context)
+    ]
+    depends = {*graph.inputs, *graph.captures}
+    for marked in graph.nodes:
+        node = marked.with_graphs(lambda body: with_pins(body, context, packed_weights))
+        slot = pinnable_slot(node, graph, context) if node.pinned or marked in newly_packed else None
+        if slot is not None and activations and context.runtime.reorders:
+            recent = activations[: -_LOOK_BACK - 1 : -1]
+            anchor = next((name for name in recent if name not in fused), recent[0])
+            inputs = (*node.inputs[:slot], _pin(builder, node.inputs[slot], anchor), *node.inputs[slot + 1 :])
+            node = replace(node, inputs=inputs)
+        builder.nodes.append(replace(node, pinned=False) if node.pinned else node)
+        if not depends.isdisjoint(marked.reads):
+            depends.update(node.writes)
+            if node.op.kind not in (*VIEWS, "Shape", "Size") and not _only_sizes(node, graph):
+                activations += [name for name in node.writes if _can_anchor(graph.type_of(name), context)]
+    return builder.graph()
+
+
+def _only_sizes(node: Node, graph: Graph) -> bool:
+    """The runtime may know such a tensor at load."""
+    return any(tensor.items is not None for tensor in graph.types_of(node.writes))
+
+
+def _can_anchor(tensor: TensorType, context: Context) -> bool:
+    casts = bool(tensor.dtype) and context.evaluator.supports(
+        Op.of("Cast", to=_INT64), [tensor.dtype], [_INT64]
+    )
+    return casts and context.can_run("Reshape", tensor.dtype) and context.can_run("Slice", tensor.dtype)
+
+
+def _pin(builder: Builder, operand: str, anchor: str) -> str:
+    source, tensor, zero = builder.types[anchor], builder.types[operand], builder.ints(0)
+    flat = builder.add("Reshape", [anchor, builder.ints(-1)], TensorType(source.dtype, (source.elements,)))
+    nothing = builder.add(
+        "Cast", [builder.slice(flat, 0, zero, zero, 0)], TensorType(_INT64, (0,)), to=_INT64
+    )
+    rank = len(tensor.shape or ())
+    # Zeros copy the operand's own sizes, whatever they are.
+    shape = builder.add("Concat", [builder.ints(*[0] * rank), nothing], TensorType(_INT64, (rank,)), axis=0)
+    pinned = builder.add("Reshape", [operand, shape], TensorType(tensor.dtype, tensor.shape))
+    builder.declare(pinned)
+    return pinned

@@ -1,0 +1,236 @@
+"""Drops tensors between two uses and computes them again, the least work for a byte first.
+
+Dropping one before its first use only delays it, and is free.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eopt.extract.decisions import Decision
+from eopt.extract.moves import Proposal, Scene
+from eopt.ir.graph import Graph, Node
+from eopt.ir.plan import Buffer
+
+MAX_RECIPE_NODES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Eviction:
+    """`buffer` is not held after step `after`; `recipe` makes it again just before step `before`.
+
+    The recipe reads `needs`, which live until then if they did not already, and takes `extra` bytes.
+    """
+
+    buffer: Buffer
+    after: int
+    before: int
+    recipe: tuple[Node, ...]
+    needs: tuple[Buffer, ...]
+    extra: int
+    work: float
+
+    @property
+    def gain(self) -> int:
+        return self.buffer.size - sum(need.size for need in self.needs if need.end <= self.before)
+
+    def apply(self, live: NDArray[np.float64], sign: int = 1) -> None:
+        live[self.after + 1 : self.before] -= sign * self.buffer.size
+        live[self.before] += sign * self.extra
+        for need in self.needs:
+            live[need.end : self.before] += sign * need.size
+
+    def spoils(self, other: Eviction) -> bool:
+        return self.after < other.before < self.before and any(need is self.buffer for need in other.needs)
+
+
+class Recomputer:
+    def __init__(self, scene: Scene) -> None:
+        self._scene, self._plan, self._graph = scene, scene.plan, scene.graph
+        self._aliases: dict[str, list[str]] = {}
+        for name, buffer in self._plan.home.items():
+            self._aliases.setdefault(buffer.name, []).append(name)
+        # Nothing gets below the largest single step.
+        floor = max((self._plan.own_bytes(node, scene.with_outputs) for node in self._graph.nodes), default=0)
+        above = np.concatenate([[0], np.cumsum(scene.profile > floor)])
+        self._evictions = [
+            eviction
+            for buffer in self._plan.buffers
+            if not buffer.is_output and buffer.size and above[buffer.end - 1] > above[buffer.start + 1]
+            for after, before in itertools.pairwise(self._touches(buffer))
+            if above[before] > above[after + 1] and (eviction := self._cheapest(buffer, after, before))
+        ]
+        self._evictions.sort(key=lambda e: (e.work / e.gain, -e.gain * (e.before - e.after)))
+        self._lowest = self._greedy(floor)[0] if self._evictions else math.inf
+        self.levels: Sequence[float] = [self._lowest, scene.profile.max(initial=0) - 1]
+
+    def _steps(self, name: str) -> Iterator[int]:
+        return (self._plan.position[reader] for reader in self._graph.consumers.get(name, ()))
+
+    def _touches(self, buffer: Buffer) -> list[int]:
+        """The steps that make the buffer or read its data. Making a view does neither."""
+        views = {self._plan.position[self._graph.producers[name]] for name in self._aliases[buffer.name]}
+        reads = {step for name in self._aliases[buffer.name] for step in self._steps(name)}
+        return [buffer.start, *sorted(reads - views)]
+
+    def _cheapest(self, buffer: Buffer, after: int, before: int) -> Eviction | None:
+        """Grows a recipe back through the largest operand that is gone, and keeps its best stage."""
+        plan, graph = self._plan, self._graph
+        aliases = [n for n in self._aliases[buffer.name] if plan.position[graph.producers[n]] < before]
+        recipe: dict[Node, None] = {}
+        best, pending = None, aliases
+        while len(recipe) < MAX_RECIPE_NODES:
+            for name in pending:
+                if not self._may_copy(graph.producers[name]):
+                    return best
+                recipe[graph.producers[name]] = None
+            operands = {n: plan.home[n] for node in recipe for n in node.reads if n in plan.home}
+            operands = {name: home for name, home in operands.items() if graph.producers[name] not in recipe}
+            eviction = self._eviction(buffer, after, before, list(recipe), list(operands.values()))
+            if eviction.gain > 0 and (not best or eviction.work / eviction.gain <= best.work / best.gain):
+                best = eviction
+            gone = [name for name, home in operands.items() if home.end <= before]
+            if not gone:
+                break
+            pending = [max(gone, key=lambda name: operands[name].size)]
+        return best
+
+    def _may_copy(self, node: Node) -> bool:
+        return self._scene.context.may_recompute(node) and self._scene.welded.isdisjoint(
+            (*node.reads, *node.writes)
+        )
+
+    def _eviction(
+        self, buffer: Buffer, after: int, before: int, recipe: list[Node], needs: list[Buffer]
+    ) -> Eviction:
+        plan, graph, meter = self._plan, self._graph, self._scene.context.meter
+        recipe.sort(key=plan.position.__getitem__)
+        # A node is only moved if nothing that stays behind reads it.
+        moved: set[Node] = set()
+        for node in reversed(recipe if after == buffer.start else []):
+            readers = [
+                r
+                for name in node.writes
+                if plan.home.get(name) is not buffer
+                for r in graph.consumers.get(name, ())
+            ]
+            if moved.issuperset(readers) and not any(name in graph.outputs for name in node.writes):
+                moved.add(node)
+        work = sum(meter.node_work(node, graph) for node in recipe if node not in moved)
+        needs = list({need.name: need for need in needs}.values())
+        held = {need.name for need in needs if need.end > before}
+        own = [
+            {b.name: b.size for b in map(plan.home.get, (*n.reads, *n.writes)) if b and b.name not in held}
+            for n in recipe
+        ]
+        results = sum(
+            b.size for b in map(plan.home.get, graph.nodes[before].writes) if b and b.start == before
+        )
+        extra = max(max(sum(sizes.values()) for sizes in own) - buffer.size - results, 0)
+        return Eviction(
+            buffer, after, before, tuple(recipe), tuple(needs), extra, work + meter.cost.ns_per_node / 100
+        )
+
+    def _greedy(self, level: float) -> tuple[float, list[Eviction]]:
+        live = self._scene.profile.copy()
+        taken: list[Eviction] = []
+        by_buffer: dict[str, list[Eviction]] = {}
+        for eviction in self._evictions:
+            names = [buffer.name for buffer in (eviction.buffer, *eviction.needs)]
+            if live[eviction.after + 1 : eviction.before].max() <= level or any(
+                other.spoils(eviction) or eviction.spoils(other)
+                for n in names
+                for other in by_buffer.get(n, ())
+            ):
+                continue
+            eviction.apply(live)
+            taken.append(eviction)
+            for name in names:
+                by_buffer.setdefault(name, []).append(eviction)
+        # Later, larger moves can make earlier ones needless; the dearest get the first chance to go.
+        reached, kept = max(level, live.max()), []
+        for eviction in sorted(taken, key=lambda eviction: -eviction.work):
+            eviction.apply(live, -1)
+            if live[eviction.after + 1 : eviction.before].max() > reached:
+                eviction.apply(live)
+                kept.append(eviction)
+        return float(live.max()), kept
+
+    def at(self, level: float) -> Proposal | None:
+        if level < self._lowest:
+            return None
+        reached, taken = self._greedy(level)
+        if not taken:
+            return None
+        nodes = sum(len(eviction.recipe) for eviction in taken)
+        return Proposal(reached, sum(eviction.work for eviction in taken), nodes, partial(self._build, taken))
+
+    def _build(self, taken: Sequence[Eviction]) -> tuple[Graph, list[Decision]]:
+        graph, context = self._graph, self._scene.context
+        names, types = context.names_beside(graph), dict(graph.types)
+        due: dict[int, list[Eviction]] = {}
+        for eviction in sorted(taken, key=lambda eviction: eviction.buffer.start):
+            due.setdefault(eviction.before, []).append(eviction)
+        current: dict[str, str] = {}
+        copies: dict[str, list[str]] = {}
+        nodes = []
+        for step, node in enumerate(graph.nodes):
+            for eviction in due.get(step, ()):
+                fresh: dict[str, str] = {}
+                for part in eviction.recipe:
+                    is_first = fresh.keys().isdisjoint(part.reads)
+                    inputs = tuple(fresh.get(name) or current.get(name, name) for name in part.inputs)
+                    for name in part.writes:
+                        fresh[name] = names.fresh(f"{name}_again")
+                        types[fresh[name]] = graph.type_of(name)
+                        copies.setdefault(name, []).append(fresh[name])
+                        context.recomputable.add(fresh[name])
+                    outputs = tuple(fresh.get(name, "") for name in part.outputs)
+                    nodes.append(
+                        replace(part, inputs=inputs, outputs=outputs, pinned=is_first or part.pinned)
+                    )
+                current |= {
+                    name: fresh[name] for name in self._aliases[eviction.buffer.name] if name in fresh
+                }
+            nodes.append(node if current.keys().isdisjoint(node.reads) else node.reading(current))
+        built = _with_first_names(replace(graph, nodes=nodes, types=types).pruned(), copies)
+        return built, [self._decision(eviction) for eviction in sorted(taken, key=lambda e: e.before)]
+
+    def _decision(self, eviction: Eviction) -> Decision:
+        reader = self._graph.nodes[eviction.before]
+        is_delay = eviction.after == eviction.buffer.start
+        recipe = " → ".join(node.op.name for node in eviction.recipe)
+        detail = (
+            f"{recipe} runs {'only' if is_delay else 'again'} just before {reader.op.name} {reader.writes[0]}"
+        )
+        return Decision(
+            "delayed" if is_delay else "recomputed",
+            (eviction.buffer.name,),
+            detail,
+            eviction.gain,
+            eviction.work,
+        )
+
+
+def _with_first_names(graph: Graph, copies: dict[str, list[str]]) -> Graph:
+    """Where an original is gone, its first copy takes its name."""
+    back = {
+        first: name
+        for name, some in copies.items()
+        if name not in graph.producers
+        and (first := next((copy for copy in some if copy in graph.producers), None))
+    }
+    nodes = [
+        node
+        if back.keys().isdisjoint((*node.reads, *node.writes))
+        else replace(node.reading(back), outputs=tuple(back.get(name, name) for name in node.outputs))
+        for node in graph.nodes
+    ]
+    return replace(graph, nodes=nodes)

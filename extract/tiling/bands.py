@@ -1,0 +1,102 @@
+"""Grows a band from one node and axis: all the nodes that one loop over that axis could hold."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Mapping
+from typing import TypeAlias
+
+from eopt.extract.tiling.cuts import Cut, Cutter, Slicing
+from eopt.ir.graph import Node
+
+Band: TypeAlias = dict[Node, Slicing]
+
+
+def data_slots(node: Node, slicing: Slicing) -> Iterator[tuple[str, Cut | None]]:
+    """A node's operands with their cuts, apart from a shape that each tile spells anew."""
+    for slot, (name, cut) in enumerate(zip(node.inputs, slicing.operands, strict=True)):
+        if name and slot != slicing.shape_operand:
+            yield name, cut
+
+
+class Grower:
+    """No path leaves a band and enters it again, so a band can run as one loop."""
+
+    def __init__(
+        self, cutter: Cutter, position: Mapping[Node, int], keep_bits: set[str], absent: set[str]
+    ) -> None:
+        self._cutter, self._graph, self._position = cutter, cutter.graph, position
+        self._keep_bits, self._absent = keep_bits, absent
+
+    def grow(self, seed: Node, axis: int) -> Band:
+        slicing = self._allowed(seed, self._cutter.from_result(seed, Cut(axis)))
+        if slicing is None:
+            return {}
+        band = {seed: slicing}
+        self._forward(band, seed)
+        self._backward(band)
+        return dict(sorted(band.items(), key=lambda entry: self._position[entry[0]]))
+
+    def _allowed(self, node: Node, slicing: Slicing | None) -> Slicing | None:
+        if slicing is None or not self._absent.isdisjoint(node.writes):
+            return None
+        return None if slicing.rounds and not self._keep_bits.isdisjoint(node.writes) else slicing
+
+    def _forward(self, band: Band, seed: Node) -> None:
+        """Visits descendants in order. One that stays outside keeps its own descendants outside."""
+        graph, position = self._graph, self._position
+        heap: list[int] = []
+        queued: set[Node] = set()
+        hopeful: set[Node] = set()
+        blocked: set[Node] = set()
+        node = seed
+        while True:
+            for reader in (reader for name in node.writes for reader in graph.consumers.get(name, ())):
+                if reader not in queued:
+                    queued.add(reader)
+                    heapq.heappush(heap, position[reader])
+                (hopeful if node in band else blocked).add(reader)
+            if not hopeful:
+                return
+            node = graph.nodes[heapq.heappop(heap)]
+            if node in hopeful and node not in blocked and (slicing := self._following(node, band)):
+                band[node] = slicing
+            hopeful.discard(node)
+
+    def _following(self, node: Node, band: Band) -> Slicing | None:
+        sources = (self._graph.producers.get(name) for name in node.inputs)
+        arriving = {slot: band[source].cut for slot, source in enumerate(sources) if source in band}
+        if not arriving or node.op.graphs:
+            return None
+        slicing = self._cutter.from_operand(node, *next(iter(arriving.items())))
+        fits = slicing and all(slicing.operands[slot] == cut for slot, cut in arriving.items())
+        return self._allowed(node, slicing) if fits else None
+
+    def _backward(self, band: Band) -> None:
+        """Takes in a producer only if the band is all that reads it, and always by the same cut."""
+        graph, position = self._graph, self._position
+        heap = [-position[node] for node in band]
+        heapq.heapify(heap)
+        queued = set(band)
+        while heap:
+            node = graph.nodes[-heapq.heappop(heap)]
+            if node not in band and (slicing := self._preceding(node, band)):
+                band[node] = slicing
+            for name, cut in data_slots(node, band[node]) if node in band else ():
+                if cut and (source := graph.producers.get(name)) and source not in queued:
+                    queued.add(source)
+                    heapq.heappush(heap, -position[source])
+
+    def _preceding(self, node: Node, band: Band) -> Slicing | None:
+        cuts: set[Cut | None] = set()
+        for name in node.writes:
+            for reader in self._graph.consumers.get(name, ()):
+                if reader not in band:
+                    return None
+                cuts.update(
+                    cut
+                    for read, cut in zip(reader.inputs, band[reader].operands, strict=True)
+                    if read == name
+                )
+        cut = cuts.pop()
+        return self._allowed(node, self._cutter.from_result(node, cut)) if cut and not cuts else None

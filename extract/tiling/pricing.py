@@ -1,0 +1,208 @@
+"""Estimates the memory and the work of running a region in tiles of each size."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from eopt.cost_models.meter import TRIP_NODES
+from eopt.cost_models.operators import Load, load_of
+from eopt.extract.moves import Scene
+from eopt.extract.tiling.cuts import Cut
+from eopt.extract.tiling.region import Region
+from eopt.ir import dims
+from eopt.ir.builder import resized
+from eopt.ir.constants import BITS
+from eopt.ir.graph import Graph, Node, Op, TensorType
+from eopt.ir.plan import plan_of
+
+LOOP_SINCE = 11
+MAX_UNROLLED = 64
+_TRIP_COUNTS = 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096
+_GLUE_NODES = 8  # to find a tile's bounds, or to join one result
+_PREPACKED = "MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger"
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A region in tiles of `size` units. A loop's body is tiled in turn, down to `inner_level`."""
+
+    region: Region
+    size: int
+    unrolled: bool
+    peak: float
+    work_added: float
+    nodes_added: int
+    inner_level: float | None = None
+
+    @property
+    def trips(self) -> int:
+        return -(-dims.estimate(self.region.units) // self.size)
+
+
+class Quote:
+    """`first` and `last` are the steps that a region spans. Other nodes in between run before the
+    tiles, or after them if they are `later`."""
+
+    def __init__(self, region: Region, scene: Scene) -> None:
+        self.region, self._scene, self._graph = region, scene, scene.graph
+        steps = [scene.plan.position[node] for node in region.members]
+        self.first, self.last = steps[0], steps[-1]
+        self.later: list[Node] = []
+        self._moved = {*region.members, *region.companions}
+        self.floor = 0
+        for node in self._graph.nodes[self.first : self.last]:
+            if node not in self._moved:
+                self.floor = max(self.floor, scene.plan.own_bytes(node, scene.with_outputs))
+                if any(self._graph.producers.get(name) in self._moved for name in node.reads):
+                    self.later.append(node)
+                    self._moved.add(node)
+        self._results = sum(self._graph.type_of(name).nbytes for name, _ in region.outputs)
+
+    @cached_property
+    def held(self) -> int:
+        """What is live from before the first tile until after the last."""
+        scene, plan = self._scene, self._scene.plan
+        read = {plan.home[name].name for node in self._moved for name in node.reads if name in plan.home}
+        return sum(
+            buffer.size
+            for buffer in plan.during(self.first, self.last)
+            if self._graph.nodes[buffer.start] not in self._moved
+            and (buffer.end > self.last + 1 or buffer.name in read)
+            and (scene.with_outputs or not buffer.is_output)
+        )
+
+    def room(self, level: float) -> float:
+        """What one tile may take. There is none if joining the results would pass the level."""
+        return level - self.held - self._results if self.least_peak <= level else 0
+
+    @property
+    def least_peak(self) -> int:
+        return max(self.floor, self.held + 2 * self._results)
+
+    @cached_property
+    def _inner_peak(self) -> int:
+        """If the one tile were the whole."""
+        region, nodes = self.region, list[Node]()
+        sliced = {name for name, _ in region.inputs if not self._is_split(name)}
+        for node in region.members:
+            for name in sorted(sliced.intersection(node.inputs)):
+                nodes.append(Node(Op("Slice"), (), (name,)))
+                sliced.remove(name)
+            nodes.append(node)
+        body = Graph((), tuple(name for name, _ in region.outputs), nodes, types=self._graph.types)
+        return plan_of(body, self._scene.context.runtime).peak
+
+    def _is_split(self, name: str) -> bool:
+        """A weight that no kernel can slice is stored in pieces."""
+        return not self._scene.context.can_run("Slice", self._graph.type_of(name).dtype)
+
+    @cached_property
+    def _loads(self) -> Counter[tuple[Load, Load]]:
+        """Each node's load for an empty tile and for the whole; any other is in between."""
+        graph = self._graph
+
+        def emptied(name: str, cut: Cut | None) -> TensorType:
+            return resized(graph.type_of(name), cut.axis, 0) if cut else graph.type_of(name)
+
+        loads = Counter[tuple[Load, Load]]()
+        for node in (*self.region.companions, *self.region.members):
+            if self._scene.absent.isdisjoint(node.writes):
+                empty = whole = load_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs))
+                if slicing := self.region.members.get(node):
+                    inputs = tuple(map(emptied, node.inputs, slicing.operands))
+                    empty = load_of(
+                        node.op, inputs, tuple(emptied(name, slicing.cut) for name in node.writes)
+                    )
+                loads[empty, whole] += 1
+        return loads
+
+    def _work(self, share: float) -> float:
+        work = self._scene.context.meter.cost.work
+        return sum(
+            count * work(Load(*(low + (high - low) * share for low, high in zip(empty, whole, strict=True))))
+            for (empty, whole), count in self._loads.items()
+        )
+
+    @cached_property
+    def tilings(self) -> list[Tiling]:
+        region = self.region
+        units, whole = dims.estimate(region.units), self._work(1)
+        sizes = sorted({-(-units // trips) for trips in _TRIP_COUNTS} | {1}, reverse=True)
+        return [
+            tiling
+            for size in sizes
+            if size + 2 * region.halo < units and size >= self._least_size
+            for tiling in self._tilings(size, units, whole)
+        ]
+
+    @cached_property
+    def _least_size(self) -> int:
+        """A product with one row takes another kernel, which rounds differently."""
+        for node, slicing in self.region.members.items():
+            name = node.writes[0]
+            if node.op.name in ("MatMul", "Gemm") and name in self._scene.keep_bits:
+                rows = self.region.tile_type((name, slicing.cut), 1).sizes[-2:-1]
+                if rows == (1,) and self._graph.type_of(name).sizes[-2] > 1:
+                    return 4
+        return 1
+
+    def _tilings(self, size: int, units: int, whole: float) -> Iterator[Tiling]:
+        region, graph, cost = self.region, self._graph, self._scene.context.meter.cost
+        trips, share = -(-units // size), (size + 2 * region.halo) / units
+        inputs = [name for name, _ in region.inputs]
+
+        def copying(size: float) -> float:
+            return cost.work(Load(0, 0, 2 * size))
+
+        lost = [name for name, _ in (*region.inputs, *region.outputs) if name in self._scene.fused]
+        work = trips * self._work(share) - whole + sum(copying(graph.type_of(name).nbytes) for name in lost)
+        slices = {name: trips * copying(graph.type_of(name).nbytes * share) for name in inputs}
+        crops = trips * copying(self._results / trips) if region.halo else 0
+        peak = self.held + self._results + self._inner_peak * share
+        tiling = Tiling(region, size, False, max(peak, self.least_peak), 0, 0)
+        if self._can_loop:
+            is_ragged = dims.divide(region.units, size) is None
+            moves = [1 + 2 * is_ragged + (cut.axis > 0) for _, cut in region.outputs]
+            joins = sum(
+                n * copying(graph.type_of(name).nbytes)
+                for n, (name, _) in zip(moves, region.outputs, strict=True)
+            )
+            glue = trips * (TRIP_NODES + _GLUE_NODES) * cost.ns_per_node
+            nodes = _GLUE_NODES * (2 + is_ragged * len(region.outputs)) + len(inputs)
+            padded = max(tiling.peak, self.held + 2 * self._results * trips * size / units)
+            work_added = work + sum(slices.values()) + crops + joins + glue
+            yield replace(tiling, peak=padded, work_added=work_added, nodes_added=nodes)
+        if trips <= MAX_UNROLLED and self._can_unroll:
+            cut_at_run_time = [name for name in inputs if name not in graph.constants]
+            work_added = work + sum(slices[name] for name in cut_at_run_time) + crops + copying(self._results)
+            nodes = trips * (len(region.members) + len(inputs)) - len(region.members)
+            yield replace(tiling, unrolled=True, work_added=work_added, nodes_added=nodes)
+
+    @cached_property
+    def _can_loop(self) -> bool:
+        return self._scene.context.opset >= LOOP_SINCE and not any(
+            self._is_split(n) for n, _ in self.region.inputs
+        )
+
+    @cached_property
+    def _can_unroll(self) -> bool:
+        region, graph = self.region, self._graph
+        if region.companions or not all(isinstance(d, int) for d in (region.units, *region.steps.values())):
+            return False
+        for name, _ in region.inputs:
+            weight = graph.constants.get(name)
+            if self._is_split(name) and not (weight and BITS[weight.dtype] < 8):
+                return False
+        if not all(isinstance((graph.type_of(n).shape or ())[cut.axis], int) for n, cut in region.inputs):
+            return False
+        # The runtime packs a weight once for each node that reads it.
+        return not self._scene.context.runtime.optimizes or not any(
+            node.op.name in _PREPACKED
+            and slicing.operands[1] is None
+            and node.inputs[1] not in self._scene.plan.home
+            and node.inputs[1] not in graph.inputs
+            for node, slicing in region.members.items()
+        )

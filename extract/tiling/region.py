@@ -1,0 +1,143 @@
+"""A region: nodes that run once for each tile, with everything needed to slice and join their data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import reduce
+
+from eopt.extract.moves import Scene
+from eopt.extract.tiling.bands import Band, data_slots
+from eopt.extract.tiling.cuts import Cut
+from eopt.ir import dims
+from eopt.ir.builder import Sources, resized
+from eopt.ir.dims import Dim
+from eopt.ir.graph import Graph, Node, TensorType
+
+Piece = tuple[str, Cut]
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The tiled axis has `units`; each tensor has its own number of elements, a step, to a unit.
+
+    A tile drops whole units from the front and the back of every tensor. The `halo` units at an end
+    that was cut come out wrong. `companions` are computed whole in each tile, to stay fused.
+    `sources` are the tensors whose shapes give the sizes.
+    """
+
+    graph: Graph
+    members: Band
+    companions: tuple[Node, ...]
+    inputs: tuple[Piece, ...]
+    outputs: tuple[Piece, ...]
+    units: Dim
+    steps: Mapping[Piece, Dim]
+    halo: int
+    sources: Mapping[str, TensorType]
+
+    def tile_type(self, piece: Piece, width: Dim) -> TensorType:
+        name, cut = piece
+        tensor = self.graph.type_of(name)
+        dropped = (self.units - width) * self.steps[piece] * cut.outer
+        return resized(tensor, cut.axis, (tensor.shape or ())[cut.axis] - dropped)
+
+
+def region_of(
+    part: Sequence[Node], band: Band, scene: Scene, ambient: Mapping[str, TensorType]
+) -> Region | None:
+    """None if these nodes cannot be tiled by themselves."""
+    graph, context = scene.graph, scene.context
+    members = {node: band[node] for node in part}
+    made = [(name, slicing.cut) for node, slicing in members.items() for name in node.writes]
+    read = [slot for node, slicing in members.items() for slot in data_slots(node, slicing)]
+    inputs = tuple(
+        dict.fromkeys((n, cut) for n, cut in read if cut and graph.producers.get(n) not in members)
+    )
+    outputs = tuple(
+        (name, cut)
+        for name, cut in made
+        if name in graph.outputs or any(reader not in members for reader in graph.consumers.get(name, ()))
+    )
+    companions = _companions([name for name, cut in read if cut is None], members, scene)
+    if companions is None or not outputs:
+        return None
+    if any(cut.outer != 1 or name in scene.welded for name, cut in (*inputs, *outputs)):
+        return None
+    dtypes = {graph.type_of(name).dtype for name, _ in outputs}
+    if not all(context.can_run(kind, dtype) for kind in ("Slice", "Concat", "Transpose") for dtype in dtypes):
+        return None
+    windowed = any(slicing.window for slicing in members.values())
+    measured = (
+        _by_strides(members, [*inputs, *made], outputs, graph)
+        if windowed
+        else _by_shares([*inputs, *made], graph)
+    )
+    if measured is None or dims.estimate(measured[0]) < 2:
+        return None
+    units, steps = measured
+    outside = [
+        name for name, _ in read if graph.producers.get(name) not in (*companions,) and name not in dict(made)
+    ]
+    sources = {name: graph.type_of(name) for name in outside if name not in scene.welded} | dict(ambient)
+    spelled = [name for node, slicing in members.items() if slicing.shape_operand for name in node.writes]
+    shapes = graph.types_of([*spelled, *(name for name, _ in (*inputs, *outputs))])
+    needed = {
+        units,
+        *steps.values(),
+        *(cut.outer for _, cut in made),
+        *(d for t in shapes for d in t.shape or ()),
+    }
+    if not all(map(Sources(sources).can_spell, needed)):
+        return None
+    halo = _halo(members, outputs, steps) if windowed else 0
+    return Region(graph, members, companions, inputs, outputs, units, steps, halo, sources)
+
+
+def _companions(whole: list[str], members: Band, scene: Scene) -> tuple[Node, ...] | None:
+    """The producers that must come along, or None if one cannot."""
+    graph, found = scene.graph, set[Node]()
+    while whole:
+        if (name := whole.pop()) in scene.welded and graph.producers[name] not in found:
+            found.add(graph.producers[name])
+            whole += graph.producers[name].reads
+    readers = [reader for node in found for name in node.writes for reader in graph.consumers.get(name, ())]
+    if any(reader not in members and reader not in found for reader in readers):
+        return None
+    return tuple(sorted(found, key=scene.plan.position.__getitem__))
+
+
+def _by_shares(pieces: Sequence[Piece], graph: Graph) -> tuple[Dim, dict[Piece, Dim]] | None:
+    spans = {(name, cut): cut.span(graph.type_of(name)) for name, cut in pieces}
+    if not all(spans.values()):
+        return None
+    units = reduce(dims.common_factor, dict.fromkeys(spans.values()))
+    return units, {piece: dims.divide(span, units) or 0 for piece, span in spans.items()}
+
+
+def _by_strides(
+    members: Band, pieces: Sequence[Piece], outputs: Sequence[Piece], graph: Graph
+) -> tuple[Dim, dict[Piece, Dim]] | None:
+    """A unit is the least shift that moves every window by whole strides."""
+    for node, slicing in members.items():
+        spans = {cut.span(graph.type_of(name)) for name, cut in data_slots(node, slicing) if cut}
+        if not slicing.window and not spans <= {slicing.cut.span(graph.type_of(node.writes[0]))}:
+            return None
+    ratios = {cut.ratio for _, cut in pieces}
+    unit = Fraction(math.gcd(*(r.numerator for r in ratios)), math.lcm(*(r.denominator for r in ratios)))
+    steps: dict[Piece, Dim] = {piece: int(piece[1].ratio / unit) for piece in pieces}
+    counts = {dims.divide(cut.span(graph.type_of(name)), steps[name, cut]) for name, cut in outputs}
+    units = counts.pop()
+    return None if units is None or counts else (units, steps)
+
+
+def _halo(members: Band, outputs: Sequence[Piece], steps: Mapping[Piece, Dim]) -> int:
+    wrong: dict[str, int] = {}
+    for node, slicing in members.items():
+        margin = max((wrong.get(name, 0) for name, cut in data_slots(node, slicing) if cut), default=0)
+        if slicing.window:
+            margin = math.ceil(margin / slicing.window.stride) + slicing.window.overlap
+        wrong.update(dict.fromkeys(node.writes, margin))
+    return max(math.ceil(wrong[piece[0]] / dims.estimate(steps[piece])) for piece in outputs)

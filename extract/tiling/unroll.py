@@ -1,0 +1,49 @@
+"""Writes a region of static extent as a copy of its nodes for each tile."""
+
+from __future__ import annotations
+
+import itertools
+
+from eopt.extract.tiling.region import Piece, Region
+from eopt.extract.tiling.splitting import piece_of
+from eopt.extract.tiling.tile import write_tile
+from eopt.ir.builder import Builder
+from eopt.ir.dims import estimate
+
+
+class Unroller:
+    """A weight that several regions slice alike is stored in pieces once."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._pieces: dict[tuple[str, int, int, int], str] = {}
+
+    def write(self, region: Region, trips: int) -> None:
+        builder, units = self._builder, estimate(region.units)
+        tiles: dict[Piece, list[str]] = {piece: [] for piece in region.outputs}
+        for first, last in itertools.pairwise(units * tile // trips for tile in range(trips + 1)):
+            low, high = max(first - region.halo, 0), min(last + region.halo, units)
+            slices = {piece: self._slice(region, piece, low, high - low) for piece in region.inputs}
+            named, _ = write_tile(builder, region, slices, high - low)
+            for piece, names in tiles.items():
+                step = estimate(region.steps[piece])
+                start, end = (first - low) * step, (last - low) * step
+                is_whole = (low, high) == (first, last)
+                names.append(named[piece] if is_whole else self._cut(named[piece], piece[1].axis, start, end))
+        for (name, cut), names in tiles.items():
+            builder.add("Concat", names, region.graph.type_of(name), name, axis=cut.axis)
+
+    def _slice(self, region: Region, piece: Piece, low: int, width: int) -> str:
+        (name, cut), builder = piece, self._builder
+        start = low * estimate(region.steps[piece])
+        end = start + region.tile_type(piece, width).sizes[cut.axis]
+        if name not in region.graph.constants:
+            return self._cut(name, cut.axis, start, end)
+        if (key := (name, cut.axis, start, end)) not in self._pieces:
+            value = piece_of(region.graph.constants[name], cut.axis, start, end)
+            self._pieces[key] = builder.constant(value, f"{name}_{start}")
+        return self._pieces[key]
+
+    def _cut(self, name: str, axis: int, start: int, end: int) -> str:
+        builder = self._builder
+        return builder.slice(name, axis, builder.ints(start), builder.ints(end), end - start)

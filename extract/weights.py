@@ -1,0 +1,139 @@
+"""Tensors made from weights alone: kept in memory for good, or made again on every run.
+
+Selection has stored those that shrink the file. Each that is left is larger than its source.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from eopt.extract.context import Context
+from eopt.extract.decisions import Decision
+from eopt.extract.disjoint import components
+from eopt.extract.pins import pinnable_slot
+from eopt.ir.graph import Graph, Node
+
+# Each size is tried as the largest tensor to make at run time; this bounds how many are.
+_SIZES_TRIED = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Derivation:
+    """Connected nodes that read only weights. `at_load` says that the runtime would fold them."""
+
+    nodes: tuple[Node, ...]
+    results: tuple[str, ...]
+    growth: int
+    largest: int
+    work: float
+    at_load: bool
+
+
+class Weights:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._graph, self._context = graph, context
+        self._folded = context.runtime.folded(graph)
+        found = (self._derivation(nodes) for nodes in _connected(graph, context))
+        # Keeping the first saves the most work for a byte.
+        self.derivations = sorted((d for d in found if d and d.growth > 0), key=lambda d: -d.work / d.growth)
+
+    def _derivation(self, nodes: Sequence[Node]) -> Derivation | None:
+        graph, context, members = self._graph, self._context, set(nodes)
+        made = [name for node in nodes for name in node.writes]
+        readers = {name: [r for r in graph.consumers.get(name, ()) if r not in members] for name in made}
+        results = tuple(name for name in made if readers[name] or name in graph.outputs)
+        at_load = self._folded.issuperset(results)
+        if at_load:
+            roots = [node for node in nodes if all(name in graph.constants for name in node.reads)]
+            pinnable = all(pinnable_slot(node, graph, context) is not None for node in roots)
+            has_choice = pinnable and all(map(context.may_recompute, nodes))
+        else:
+            sizes = [tensor.nbytes for tensor in graph.types_of(made)]
+            has_choice = context.foldable.issuperset(results) and max(sizes) <= context.folder.max_bytes
+        if not has_choice:
+            return None
+        sources = {name for node in nodes for name in node.reads if name in graph.constants}
+        freed = sum(
+            graph.constants[name].nbytes for name in sources if members.issuperset(graph.consumers[name])
+        )
+        sizes = [tensor.nbytes for tensor in graph.types_of(results)]
+        uses = max((len(readers[name]) for name in results), default=1) if not at_load else 1
+        work = uses * sum(context.meter.node_work(node, graph) for node in nodes)
+        return Derivation(tuple(nodes), results, sum(sizes) - freed, max(sizes, default=0), work, at_load)
+
+    def as_written(self) -> frozenset[Derivation]:
+        return frozenset(derivation for derivation in self.derivations if derivation.at_load)
+
+    def promising(self, rank: Callable[[int, int, int, float], float]) -> Iterator[frozenset[Derivation]]:
+        """The best sets to keep, if tiling can hide what the others take while they are live, and if not.
+
+        `rank` takes changes from the graph as written: loaded, stored and live bytes, and work.
+        """
+        sizes = sorted({d.largest for d in self.derivations}, reverse=True)[:_SIZES_TRIED]
+        for caps in ([(sizes[0], 0)], [(size, size) for size in (*sizes, 0)]) if sizes else ():
+            options = (option for cap, live in caps for option in self._prefixes(cap, live, rank))
+            _, cap, count = min(options)
+            free = [derivation for derivation in self.derivations if derivation.largest <= cap]
+            yield frozenset(self.derivations).difference(free[count:])
+
+    def _prefixes(
+        self, cap: int, live: int, rank: Callable[[int, int, int, float], float]
+    ) -> Iterator[tuple[float, int, int]]:
+        """Keeps all that are larger than `cap`, and one more of the others each time."""
+        free = [d for d in self.derivations if d.largest <= cap]
+        forced = [d for d in self.derivations if d.largest > cap and not d.at_load]
+        stored = sum(d.growth for d in forced)
+        loaded = stored - sum(d.growth for d in free if d.at_load)
+        work = sum(d.work for d in free if d.at_load) - sum(d.work for d in forced)
+        for count, derivation in enumerate(free):
+            yield rank(loaded, stored, live, work), cap, count
+            loaded, work = loaded + derivation.growth, work - derivation.work
+            stored += 0 if derivation.at_load else derivation.growth
+        yield rank(loaded, stored, 0, work), cap, len(free)
+
+    def filling(self, room: float) -> frozenset[Derivation]:
+        """The set to keep that saves the most work within `room` bytes."""
+        kept = []
+        for derivation in self.derivations:
+            if derivation.growth <= room:
+                kept.append(derivation)
+                room -= derivation.growth
+        return frozenset(kept)
+
+    def keeping(self, kept: Collection[Derivation]) -> tuple[Graph, list[Decision]]:
+        graph = self._graph
+        to_store = [d for d in self.derivations if d in kept and not d.at_load]
+        to_pin = [d for d in self.derivations if d not in kept and d.at_load]
+        if not to_store and not to_pin:
+            return graph, []
+        values = self._context.folder.compute(graph, dict.fromkeys(n for d in to_store for n in d.results))
+        stored = [d for d in to_store if all(name in values for name in d.results)]
+        gone = {node for d in stored for node in d.nodes}
+        pinned = {
+            node for d in to_pin for node in d.nodes if all(name in graph.constants for name in node.reads)
+        }
+        nodes = [
+            replace(node, pinned=True) if node in pinned else node for node in graph.nodes if node not in gone
+        ]
+        constants = {**graph.constants, **{name: values[name] for d in stored for name in d.results}}
+        decisions = [Decision("stored", d.results, "is kept as a weight", -d.growth, -d.work) for d in stored]
+        decisions += [
+            Decision("unfolded", d.results, "is made on each run, not at load", d.growth, d.work)
+            for d in to_pin
+        ]
+        return replace(graph, nodes=nodes, constants=constants).pruned(), decisions
+
+
+def _connected(graph: Graph, context: Context) -> list[list[Node]]:
+    sealed = context.runtime.sealed(graph)
+    known, nodes = set(graph.constants), []
+    for node in graph.nodes:
+        allowed = context.may_recompute(node) or not context.foldable.isdisjoint(node.writes)
+        if allowed and node.reads and known.issuperset(node.reads) and node not in sealed:
+            known.update(node.writes)
+            nodes.append(node)
+    producers = graph.producers
+    return components(
+        nodes, ((producers[name], node) for node in nodes for name in node.reads if name in producers)
+    )

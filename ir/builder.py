@@ -1,0 +1,183 @@
+"""Appends the plumbing that plans need to a graph: small constants, sizes, slices and reshapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache, reduce
+
+from onnx import TensorProto, ValueInfoProto, helper
+
+from eopt.ir import dims
+from eopt.ir.constants import Constant, ints
+from eopt.ir.dims import Atom, Call, Dim, Symbol
+from eopt.ir.forms import canonical
+from eopt.ir.graph import Attribute, Graph, Names, Node, Op, Shape, TensorType
+
+SIZE = TensorType(TensorProto.INT64, (1,))
+_FLAG = TensorType(TensorProto.BOOL, (1,))
+_INTEGER_MIN_SINCE, ALLOWZERO_SINCE = 12, 14
+_canonical = lru_cache(1 << 10)(canonical)
+
+
+def resized(tensor: TensorType, axis: int, extent: Dim) -> TensorType:
+    shape = tensor.shape or ()
+    return TensorType(tensor.dtype, (*shape[:axis], extent, *shape[axis + 1 :]))
+
+
+class Sources:
+    """Tensors whose shapes can be asked for sizes."""
+
+    def __init__(self, types: Mapping[str, TensorType]) -> None:
+        self.axes: dict[Dim, tuple[str, int]] = {}
+        for name, tensor in types.items():
+            for axis, dim in enumerate(tensor.shape or ()):
+                if not isinstance(dim, int):
+                    self.axes.setdefault(dim, (name, axis))
+
+    def multiple_of(self, atom: Atom) -> tuple[Dim, int] | None:
+        ratios = ((dim, dims.divide(dim, dims.from_atom(atom))) for dim in self.axes)
+        return next(((dim, ratio) for dim, ratio in ratios if isinstance(ratio, int)), None)
+
+    def can_spell(self, dim: Dim) -> bool:
+        return dim in self.axes or all(self._can_spell_atom(a) for atoms in dims.terms(dim) for a in atoms)
+
+    def _can_spell_atom(self, atom: Atom) -> bool:
+        if self.multiple_of(atom):
+            return True
+        if isinstance(atom, Symbol) or not (self.can_spell(atom.left) and self.can_spell(atom.right)):
+            return False
+        # Div truncates, and traps on zero.
+        return atom.function != "floordiv" or (dims.at_most(0, atom.left) and dims.at_most(1, atom.right))
+
+
+class Builder:
+    """Starts from a graph's tensors and none of its nodes."""
+
+    def __init__(self, base: Graph, names: Names, opset: int) -> None:
+        self.base, self.names, self.opset = base, names, opset
+        self.nodes: list[Node] = []
+        self.constants, self.types, self.declared = (
+            dict(base.constants),
+            dict(base.types),
+            dict(base.declared),
+        )
+        self.sources = Sources({})
+        self._made: dict[object, str] = {}
+
+    def graph(self) -> Graph:
+        parts = {"constants": self.constants, "types": self.types, "declared": self.declared}
+        return replace(self.base, nodes=self.nodes, **parts)  # type: ignore[arg-type]
+
+    def constant(self, value: Constant, stem: str) -> str:
+        name = self.names.fresh(stem)
+        self.constants[name], self.types[name] = value, TensorType(value.dtype, value.shape)
+        return name
+
+    def ints(self, *values: int) -> str:
+        if values not in self._made:
+            self._made[values] = self.constant(ints(values), "ints")
+        return self._made[values]
+
+    def add(
+        self, kind: str, inputs: Sequence[str], result: TensorType, name: str = "", **attributes: Attribute
+    ) -> str:
+        """Appends a node, unless it is a nameless one that was appended before."""
+        op = _canonical(Op.of(kind, **attributes))
+        key = op, tuple(inputs), name
+        if key not in self._made:
+            output = self._made[key] = name or self.names.fresh(kind.lower())
+            self.types[output] = result
+            self.nodes.append(Node(op, tuple(inputs), (output,)))
+        return self._made[key]
+
+    def declare(self, name: str) -> None:
+        """Writes a tensor's shape into the file, where the runtime could not infer it but needs it to fuse."""
+        self.declared[name] = declaration(name, self.types[name])
+
+    def size(self, dim: Dim) -> str:
+        """A one-element tensor that holds `dim`, which the sources must be able to spell."""
+        if isinstance(dim, int):
+            return self.ints(dim)
+        if dim not in self._made:
+            self._made[dim] = self._spelled(dim)
+        return self._made[dim]
+
+    def _spelled(self, dim: Dim) -> str:
+        if dim in self.sources.axes:
+            name, axis = self.sources.axes[dim]
+            shape = self.add("Shape", [name], TensorType(SIZE.dtype, (len(self.types[name].shape or ()),)))
+            return self.add("Gather", [shape, self.ints(axis)], SIZE)
+        if atom := dims.as_atom(dim):
+            return self._atom(atom)
+        products = [
+            [
+                *(self.size(dims.from_atom(a)) for a in atoms),
+                *([self.ints(factor)] if factor != 1 or not atoms else []),
+            ]
+            for atoms, factor in dims.terms(dim).items()
+        ]
+        return self._folded("Add", [self._folded("Mul", factors) for factors in products])
+
+    def _folded(self, kind: str, operands: Iterable[str]) -> str:
+        return reduce(lambda left, right: self.add(kind, [left, right], SIZE), operands)
+
+    def _atom(self, atom: Atom) -> str:
+        if found := self.sources.multiple_of(atom):
+            return self.add("Div", [self.size(found[0]), self.ints(found[1])], SIZE)
+        assert isinstance(atom, Call)
+        left, right = self.size(atom.left), self.size(atom.right)
+        if atom.function == "broadcast":
+            return self.add("Where", [self.add("Equal", [left, self.ints(1)], _FLAG), right, left], SIZE)
+        return self.minimum(left, right) if atom.function == "min" else self.add("Div", [left, right], SIZE)
+
+    def minimum(self, left: str, right: str) -> str:
+        if self.opset >= _INTEGER_MIN_SINCE:
+            return self.add("Min", [left, right], SIZE)
+        return self.add("Where", [self.add("Less", [left, right], _FLAG), left, right], SIZE)
+
+    def scaled(self, size: str, factor: Dim) -> str:
+        return size if factor == 1 else self.add("Mul", [size, self.size(factor)], SIZE)
+
+    def vector(self, items: Shape) -> str:
+        numbers = [item for item in items if isinstance(item, int)]
+        if len(numbers) == len(items):
+            return self.ints(*numbers)
+        return self.add(
+            "Concat", [self.size(item) for item in items], TensorType(SIZE.dtype, (len(items),)), axis=0
+        )
+
+    def slice(self, source: str, axis: int, start: str, end: str, extent: Dim, name: str = "") -> str:
+        return self.add(
+            "Slice", [source, start, end, self.ints(axis)], resized(self.types[source], axis, extent), name
+        )
+
+    def reshape(self, source: str, shape: Shape, name: str = "") -> str:
+        """Before `allowzero`, a size that is 0 at run time copies the source's size at its position."""
+        tensor = self.types[source]
+        result = TensorType(tensor.dtype, shape)
+        target = [
+            0 if (tensor.shape or ())[i : i + 1] == (d,) and not isinstance(d, int) else d
+            for i, d in enumerate(shape)
+        ]
+        unknown = [dim for dim in target if not isinstance(dim, int)]
+        if 0 not in shape and (not unknown or (len(unknown) == 1 and 0 not in target)):
+            return self.add(
+                "Reshape",
+                [source, self.vector(tuple(-1 if d in unknown else d for d in target))],
+                result,
+                name,
+            )
+        exact = int(self.opset >= ALLOWZERO_SINCE)
+        return self.add("Reshape", [source, self.vector(shape)], result, name, allowzero=exact)
+
+
+def declaration(name: str, tensor: TensorType) -> ValueInfoProto:
+    """Equal sizes get equal names, which is all that a runtime reads into them."""
+
+    def written(dim: Dim) -> int | str:
+        atom = dims.as_atom(dim)
+        return dim if isinstance(dim, int) else atom.name if atom else str(dim)
+
+    shape = None if tensor.shape is None else [written(dim) for dim in tensor.shape]
+    return helper.make_tensor_value_info(name, tensor.dtype, shape)
