@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from onnx import TensorProto
@@ -130,7 +130,8 @@ def _loop(body: Body) -> _Inferred:
         declared = declared_shape(graph.declared.get(name))
         return TensorType(dtype) if declared is None else TensorType(dtype, (1,) if declared else (), (item,))
 
-    counter = single(graph.inputs[0], TensorProto.INT64, body.symbols.size(graph.inputs[0], 0))
+    trip = body.symbols.size(graph.inputs[0], 0)
+    counter = single(graph.inputs[0], TensorProto.INT64, trip)
     going = single(graph.inputs[1], TensorProto.BOOL, body.symbols.datum(graph.inputs[1], 1))
     annotated, carried = _iterate(body, [counter, going], initial, [], 1)
     starts = not site.has(1) or condition.items == (1,)
@@ -142,15 +143,22 @@ def _loop(body: Body) -> _Inferred:
         else site.guess(UNKNOWN_LENGTH if most is None else most)
     )
     runs = starts and (not site.has(0) or (most is not None and dims.at_most(1, most)))
+    # All rows have the shape of the first, or the loop fails.
+    first: dict[str, Dim] = {symbol.name: 0 for symbol in dims.symbols(trip)}
     stacked = [
-        _stacked(site, annotated, name, trips, 0, runs) for name in annotated.outputs[1 + len(carried) :]
+        _stacked(site, annotated, name, trips, 0, runs, first)
+        for name in annotated.outputs[1 + len(carried) :]
     ]
     return {"body": annotated}, [*carried, *stacked]
 
 
-def _stacked(site: Site, graph: Graph, name: str, count: Dim, axis: int, runs: bool) -> TensorType:
+def _stacked(
+    site: Site, graph: Graph, name: str, count: Dim, axis: int, runs: bool, first: Mapping[str, Dim]
+) -> TensorType:
     """After no iteration at all, the runtime takes the other sizes from what the body declares."""
     row = graph.type_of(name)
+    if row.shape and first:
+        row = TensorType(row.dtype, tuple(dims.substitute(dim, first) for dim in row.shape))
     declared = row.shape if runs else declared_shape(graph.declared.get(name))
     if row.shape is None or declared is None or len(declared) != len(row.shape):
         return TensorType(row.dtype, guessed_bytes=row.nbytes * dims.estimate(count))
@@ -181,7 +189,7 @@ def _scan(body: Body) -> _Inferred:
     outputs = zip(annotated.outputs[states:], output_axes or (0,) * len(graph.outputs), strict=False)
     return {"body": annotated}, [
         *carried,
-        *(_stacked(body.site, annotated, name, count, axis, True) for name, axis in outputs),
+        *(_stacked(body.site, annotated, name, count, axis, True, {}) for name, axis in outputs),
     ]
 
 

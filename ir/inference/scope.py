@@ -70,6 +70,8 @@ class Scope:
         wanted = tuple(map(bool, node.outputs))
         if (found := self.compound(self, op, inputs, wanted)) is not None:
             op, outcome = found
+        elif self._picks_lesser(node):
+            outcome = self.context.operators.infer(Op("Min"), inputs[1:], wanted)
         else:
             outcome = self.context.operators.infer(op, inputs, wanted)
         if outcome is None:
@@ -86,6 +88,18 @@ class Scope:
             if name:
                 types[name] = tensor
         return node if op is node.op else Node(op, node.inputs, node.outputs, node.name, node.notes)
+
+    def _picks_lesser(self, node: Node) -> bool:
+        """`Where(a < b, a, b)` on sizes, which is how opsets without an integer Min spell it."""
+        if node.op.kind != "Where" or len(node.inputs) != 3:
+            return False
+        test, sides = self.graph.producers.get(node.inputs[0]), node.inputs[1:]
+        return (
+            test is not None
+            and (test.op.kind, test.inputs) == ("Less", sides)
+            and all(self.types.get(name, UNKNOWN).items for name in sides)
+            and not self.types[node.inputs[0]].constant
+        )
 
     def _settled(self, node: Node, outcome: Outcome, wanted: tuple[bool, ...]) -> tuple[TensorType, ...]:
         """Names what is unproven. A pure node that repeats another gets the same symbols."""
