@@ -153,9 +153,7 @@ def _at_peak(
     tensors = [_live(buffer, written, plan, inside) for buffer in buffers]
     if extra:
         note = (
-            "the result of every trip, until they are joined"
-            if node.op.graphs
-            else "the kernel's scratch space"
+            "the result of every trip, until they are joined" if node.op.graphs else "the kernel's workspace"
         )
         tensors.append(LiveTensor(here.outputs[0], node.name, here.op, "", None, None, extra, inside, note))
     return here, tensors

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from eopt.ir.graph import Graph, Node
 from eopt.ir.runtime import Runtime
+from eopt.ir.workspace import WORKSPACES, workspace
 
 VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 
@@ -32,7 +33,7 @@ class Buffer:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """`home` has the buffer of each tensor that has one; `inside`, the bytes that subgraphs need."""
+    """`home` has the buffer of each tensor that has one; `inside`, the bytes that a step needs within."""
 
     graph: Graph
     buffers: list[Buffer]
@@ -110,6 +111,8 @@ def plan_of(graph: Graph, runtime: Runtime, absent: Collection[str] = ()) -> Pla
                 buffers.append(home[name])
         if node.op.graphs:
             inside[step] = _inside(node, graph, runtime)
+        elif node.op.kind in WORKSPACES and (size := workspace(node, graph)):
+            inside[step] = size
     return Plan(graph, buffers, home, inside)
 
 

@@ -1,0 +1,44 @@
+"""What the predicted peak rests on: kernels' workspaces, and shapes seen through loops."""
+
+import onnx.parser
+import pytest
+
+from eopt.inspection import inspect
+
+
+def inspected(text):
+    return inspect(onnx.parser.parse_model('<ir_version: 10, opset_import: ["" : 21]>\n' + text))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "node", "workspace"),
+    [
+        ("bool[5, 5] c, float[8, 5, 5] a, float b", "Where(c, a, b)", 800 + 100),
+        ("float[8, 5, 5] a", "Softmax <axis = 1> (a)", 2 * 800),
+        ("float[8, 5, 5] a", "Softmax <axis = 2> (a)", 0),
+        ("float[200] a", "Sum(a, a, a)", 800),
+        ("float[200] a", "Max(a, a)", 0),
+        ("float[2, 6, 50] a, float[6, 3, 8] w", "ConvTranspose <strides = [4]> (a, w)", 4 * 3 * 8 * 50),
+        ("uint8[2, 6, 12, 12] a, uint8[4, 6, 3, 3] w", "ConvInteger(a, w)", 6 * 9 * 100),
+    ],
+)
+def test_a_kernels_workspace_counts_toward_the_peak(inputs, node, workspace):
+    found = inspected(f"g ({inputs}) => (y) {{ y = {node} }}")
+    assert sum(tensor.bytes for tensor in found.tensors if "workspace" in tensor.note) == workspace
+    assert sum(tensor.bytes for tensor in found.tensors) == found.peak_bytes
+
+
+@pytest.mark.parametrize(
+    "start", ["start = Mul(i, step)", "at = Mul(i, step)  c = Less(at, last)  start = Where(c, at, last)"]
+)
+def test_a_loop_stacks_slices_of_a_proven_shape(start):
+    found = inspected(f"""
+    g (float[12, 7] x) => (y) <int64 trips = {{3}}, int64[1] step = {{4}}, int64[1] last = {{8}}> {{
+        y = Loop(trips, "") <body = b (int64 i, bool go) => (bool on, tile) {{
+            on = Identity(go)
+            {start}
+            end = Add(start, step)
+            tile = Slice(x, start, end)
+        }}>
+    }}""")
+    assert found.tensors[0].shape == ("3", "4", "7")
