@@ -6,25 +6,25 @@ import shlex
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from eopt.executor.arena import Arena
 from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.executor.feeds import fit_feeds, make_feeds
 from eopt.executor.interpreter import execute
-from eopt.executor.layout import ArenaPlan, plan_arena, symbols_in
+from eopt.executor.layout import ArenaPlan, lay_out
 from eopt.executor.measure import observe_shapes
 from eopt.ir.constants import Pool
-from eopt.ir.errors import OptionError
 from eopt.ir.graph import Graph, Model
 from eopt.ir.inference import Inference, Sizes
-from eopt.ir.inference.symbols import InputSizes
+from eopt.ir.inference.symbols import InputSizes, declared_shape
+from eopt.ir.interface import with_input_shapes
 from eopt.ir.load import load
 from eopt.ir.runtime import PLAIN, UNOPTIMIZED_ONNXRUNTIME
 from eopt.job import Source, given_feeds
 from eopt.options import PathLike, Settings
+
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -66,43 +66,50 @@ def run(
 def prepare(
     source: Source, settings: Settings, on_warning: Callable[[str], None]
 ) -> tuple[Model, ArenaPlan, dict[str, Any]]:
-    """The typed model, its plan, and the inputs to run it on."""
+    """The model typed for its inputs, the plan, and the inputs."""
     loaded, given = load(source), given_feeds(settings)
     feeds = make_feeds(source, settings.dims) if given is None else fit_feeds(loaded.graph, given)
-    shapes = {name: value.shape for name, value in feeds.items() if isinstance(value, np.ndarray)}
-    _check_dim_names(loaded.graph, Sizes(settings.dims, settings.trust_dim_names, shapes))
-    model, sizes = _typed(loaded, settings, shapes)
-    if given is None and (unset := [name for name in sizes if name not in settings.dims]):
-        flags = " ".join(f"--dim {shlex.quote(f'{name}={sizes[name]}')}" for name in unset)
+    fed = _tensor_shapes(loaded.graph, feeds)
+    axes = InputSizes(loaded.graph, Sizes(settings.dims, settings.trust_dim_names, fed))
+    if given is None and (unset := [name for name in axes.estimates if name not in settings.dims]):
+        flags = " ".join(f"--dim {shlex.quote(f'{name}={axes.estimates[name]}')}" for name in unset)
         on_warning(f"no size was given for {', '.join(unset)}, so the run uses {flags}")
-    if _depends_on_data(model.graph, sizes):
-        model, sizes = _typed(loaded, settings, observe_shapes(source, feeds))
+
+    wanted = fed | _resized(loaded.graph, fed, axes, settings.dims)
+    model = _typed(loaded, fed, {})
+    observed = observe_shapes(source, feeds) if _depends_on_data(model.graph) else {}
+    planned = _typed(loaded, wanted, observed) if observed or wanted != fed else model
     order = UNOPTIMIZED_ONNXRUNTIME if settings.runtime.reorders else PLAIN
-    return model, plan_arena(model.graph, order, sizes), feeds
+    return model, ArenaPlan(lay_out(planned.graph, order), axes.estimates, wanted), feeds
 
 
-def _typed(
-    model: Model, settings: Settings, shapes: Mapping[str, tuple[int, ...]]
-) -> tuple[Model, dict[str, int]]:
-    sizes = Sizes(settings.dims, settings.trust_dim_names, shapes)
-    inference = Inference(model, RuntimeEvaluator(model.opsets), Pool(), sizes)
-    return inference.annotate(), dict(inference.input_dims)
+def _tensor_shapes(graph: Graph, feeds: Mapping[str, Any]) -> Shapes:
+    values = {**graph.defaults, **feeds}
+    return {
+        name: values[name].shape for name in graph.inputs if graph.declared[name].type.HasField("tensor_type")
+    }
 
 
-def _depends_on_data(graph: Graph, sizes: Mapping[str, int]) -> bool:
+def _resized(graph: Graph, fed: Shapes, axes: InputSizes, dims: Mapping[str, int]) -> Shapes:
+    """The shapes of the inputs, with the axes that `dims` names at its sizes."""
+    return {
+        name: tuple(
+            axes.estimates[axis] if isinstance(axis, str) and (axis in dims or written in dims) else size
+            for axis, written, size in zip(
+                symbols, declared_shape(graph.declared[name]) or (), fed[name], strict=True
+            )
+        )
+        for name, symbols in axes.shapes.items()
+    }
+
+
+def _typed(model: Model, shapes: Shapes, observed: Shapes) -> Model:
+    """With fixed inputs far more is proven, such as that a loop runs at all."""
+    fixed = with_input_shapes(model, shapes)
+    return Inference(fixed, RuntimeEvaluator(model.opsets), Pool(), Sizes(observed=observed)).annotate()
+
+
+def _depends_on_data(graph: Graph) -> bool:
     return any(
-        tensor.dtype and (tensor.shape is None or not symbols_in(tensor.shape) <= sizes.keys())
-        for tensor in set(graph.types_of(graph.producers))
+        tensor.dtype and tensor.static_shape is None for tensor in set(graph.types_of(graph.producers))
     )
-
-
-def _check_dim_names(graph: Graph, sizes: Sizes) -> None:
-    """Every shape in the plan rests on axes of one name being equal."""
-    seen: dict[str, int] = {}
-    for name, axes in InputSizes(graph, sizes).shapes.items():
-        for axis, size in zip(axes, sizes.observed.get(name, ()), strict=False):
-            if isinstance(axis, str) and seen.setdefault(axis, size) != size:
-                raise OptionError(
-                    f"the inputs give dimension {axis!r} the sizes {seen[axis]} and {size}; "
-                    "pass --no-trust-dim-names if the model allows that"
-                )

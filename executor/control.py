@@ -11,14 +11,13 @@ import numpy as np
 from onnx import helper
 
 from eopt.executor.arena import Arena
-from eopt.executor.layout import Layout, carried_count, counter_of
+from eopt.executor.layout import Layout, carried_count
 from eopt.executor.values import Boxed, Tensor, Value, detached, from_array, is_boxed, to_python
 from eopt.ir.constants import BITS, Array
 from eopt.ir.errors import ModelError
 from eopt.ir.graph import Graph, Node
 from eopt.ir.inference.symbols import declared_shape
 
-Sizes: TypeAlias = Mapping[str, int]
 Operands: TypeAlias = Sequence[Value | None]
 
 
@@ -28,18 +27,17 @@ class Control:
 
     node: Node
     arena: Arena
-    run_body: Callable[[Layout, Mapping[str, Value], Sizes], list[Value]]
-    sizes: Sizes
+    run_body: Callable[[Layout, Mapping[str, Value]], list[Value]]
 
     def run(self, bodies: Mapping[str, Layout], operands: Operands) -> list[Value]:
         if self.node.op.kind == "If":
             branch = bodies["then_branch" if self._item(operands[0]) else "else_branch"]
-            return self._results(self.run_body(branch, {}, self.sizes))
+            return self._results(self.run_body(branch, {}))
         repeat = self._loop if self.node.op.kind == "Loop" else self._scan
         return repeat(bodies["body"], operands)
 
     def _loop(self, body: Layout, operands: Operands) -> list[Value]:
-        graph, count, counter = body.graph, carried_count(self.node), counter_of(body.graph)
+        graph, count = body.graph, carried_count(self.node)
         limit, condition = (*operands, None, None)[:2]
         carried = self._bind(graph, graph.inputs[2:], operands[2:])
         stacks = [_Stack(self.arena, name) for name in self.node.outputs[count:]]
@@ -48,8 +46,7 @@ class Control:
             if not going:
                 break
             control = [_single(graph, 0, np.array(trip, np.int64)), _single(graph, 1, np.array(True))]
-            sizes = {**self.sizes, counter: trip} if counter else self.sizes
-            goes_on, *results = self._trip(body, control + carried, sizes)
+            goes_on, *results = self._trip(body, control + carried)
             going = self._item(goes_on)
             for stack, row in zip(stacks, results[count:], strict=False):
                 stack.append(row)
@@ -73,7 +70,7 @@ class Control:
         stacks = [_Stack(self.arena, name, length, *way) for name, way in ways]
         for trip in range(length):
             rows = self._bind(graph, graph.inputs[count:], [from_array(s[trip, ...]) for s in sources])
-            results = self._trip(body, carried + rows, self.sizes)
+            results = self._trip(body, carried + rows)
             for stack, row in zip(stacks, results[count:], strict=False):
                 stack.append(row)
             carried = self._bind(graph, graph.inputs[:count], results[:count])
@@ -85,10 +82,10 @@ class Control:
         directions = self.node.op.get(f"scan_{side}_directions") or [0] * count
         return list(zip(axes, map(bool, directions), strict=False))
 
-    def _trip(self, body: Layout, inputs: Sequence[Value], sizes: Sizes) -> list[Value]:
+    def _trip(self, body: Layout, inputs: Sequence[Value]) -> list[Value]:
         """A result that is one of the inputs is set aside, since carried values may trade places."""
         named = dict(zip(body.graph.inputs, inputs, strict=True))
-        results = zip(body.graph.outputs, self.run_body(body, named, sizes), strict=True)
+        results = zip(body.graph.outputs, self.run_body(body, named), strict=True)
         return [detached(value) if name in named else value for name, value in results]
 
     def _bind(self, graph: Graph, names: Sequence[str], values: Operands) -> list[Value]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from eopt.executor.arena import Arena
-from eopt.executor.control import Control, Sizes
+from eopt.executor.control import Control
 from eopt.executor.kernels import Kernels
 from eopt.executor.layout import Layout, Slot, symbols_in
 from eopt.executor.values import (
@@ -26,9 +27,11 @@ from eopt.ir.constants import Constant
 from eopt.ir.graph import Graph, Model, Node, Shape, TensorType
 from eopt.ir.plan import VIEWS
 
+Sizes: TypeAlias = dict[str, int]
+
 
 def execute(model: Model, layout: Layout, arena: Arena, feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """The model's outputs, copied out of the arena."""
+    """The outputs, copied out. `model` is typed for `feeds`; the layout may be for other sizes."""
     graph = layout.graph
     inputs = {name: from_python(value, graph.declared[name].type) for name, value in feeds.items()}
     results = _Interpreter(model, layout, arena).run(layout, inputs, {})
@@ -61,6 +64,7 @@ class _Interpreter:
     def __init__(self, model: Model, layout: Layout, arena: Arena) -> None:
         self._arena, self._kernels = arena, Kernels(model)
         self._endings = {part: _Endings.of(part) for part in layout.walk()}
+        self._types = {name: t for graph in model.graph.walk() for name, t in graph.types.items()}
         self._values: dict[str, Value] = {}
         self._weights: dict[str, Constant] = {}
         for graph in (part.graph for part in self._endings):
@@ -75,7 +79,7 @@ class _Interpreter:
         """The graph's results, which stay valid until the next step of the graph around it."""
         graph, endings, sizes = layout.graph, self._endings[layout], dict(outer)
         for name, value in inputs.items():
-            self._define(name, value, graph, sizes)
+            self._define(name, value, sizes)
         for step, node in enumerate(graph.nodes):
             for slot in endings.slots.get(step, ()):
                 self._arena.free(slot)
@@ -84,7 +88,7 @@ class _Interpreter:
             else:
                 results = self._compute(node, graph, sizes) if node.writes else {}
             for name in node.writes:
-                self._define(name, results.pop(name), graph, sizes)
+                self._define(name, results.pop(name), sizes)
             for name in endings.tensors.get(step, ()):
                 del self._values[name]
         found = [self._value(name) for name in graph.outputs]
@@ -101,13 +105,16 @@ class _Interpreter:
             held[name] = from_constant(self._weights[name])
         return held[name]
 
-    def _define(self, name: str, value: Value, graph: Graph, sizes: dict[str, int]) -> None:
+    def _define(self, name: str, value: Value, sizes: Sizes) -> None:
         """Also notes the sizes that the value reveals, from which later shapes follow."""
         self._values[name] = value
         if isinstance(value, Tensor):
-            for dim, size in zip(graph.type_of(name).shape or (), value.shape, strict=False):
-                if isinstance(atom := dims.as_atom(dim), dims.Symbol):
-                    sizes[atom.name] = size
+            tensor = self._types[name]
+            items = value.array().ravel().tolist() if tensor.items and not tensor.constant else ()
+            for symbolic, actual in ((tensor.shape, value.shape), (tensor.items, items)):
+                for dim, size in zip(symbolic or (), actual, strict=False):
+                    if isinstance(atom := dims.as_atom(dim), dims.Symbol):
+                        sizes[atom.name] = int(size)
 
     def _shape(self, tensor: TensorType, sizes: Sizes) -> tuple[int, ...] | None:
         if (shape := tensor.shape) is None:
@@ -119,7 +126,10 @@ class _Interpreter:
         return tuple([d if isinstance(d, int) else max(dims.evaluate(d, sizes), 0) for d in shape])
 
     def _compute(self, node: Node, graph: Graph, sizes: Sizes) -> dict[str, Value]:
-        operands, types = [self._value(name) for name in node.reads], graph.types_of(node.writes)
+        operands, types = (
+            [self._value(name) for name in node.reads],
+            [self._types[name] for name in node.writes],
+        )
         shapes = [self._shape(tensor, sizes) for tensor in types]
         if node.op.kind in VIEWS and node.outputs[0] not in graph.outputs:
             return {node.outputs[0]: self._view(node, operands, shapes[0])}
@@ -153,6 +163,6 @@ class _Interpreter:
         if outer_weights is None and node.op.kind != "If":
             self._loop_weights = {}
         operands = [self._value(name) if name else None for name in node.inputs]
-        results = Control(node, self._arena, self.run, sizes).run(bodies, operands)
+        results = Control(node, self._arena, partial(self.run, outer=sizes)).run(bodies, operands)
         self._loop_weights = outer_weights
         return dict(zip(node.outputs, results, strict=False))

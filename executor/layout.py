@@ -82,15 +82,17 @@ class Layout:
 
 @dataclass(frozen=True)
 class ArenaPlan:
-    """The layout of a whole model, and the sizes of the input dimensions that it was made for."""
+    """The layout of a whole model, and the input sizes that it was made for."""
 
     main: Layout
     dims: Mapping[str, int]
+    input_shapes: Mapping[str, tuple[int, ...]]
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "format_version": FORMAT_VERSION,
             "dims": dict(self.dims),
+            "input_shapes": {name: [*shape] for name, shape in self.input_shapes.items()},
             "arena_bytes": self.main.height,
             "peak_bytes": self.main.bound,
             "alignment": ALIGNMENT,
@@ -101,17 +103,17 @@ class ArenaPlan:
         return json.dumps(self.to_dict(), indent=2) + "\n"
 
 
-def plan_arena(graph: Graph, runtime: Runtime, sizes: Mapping[str, int]) -> ArenaPlan:
-    """`graph` is typed at `sizes`, and `runtime` orders it."""
+def lay_out(graph: Graph, runtime: Runtime) -> Layout:
+    """The main graph's sizes are taken at their estimates, and `runtime` gives the order."""
     known = frozenset(name for tensor in set(graph.types.values()) for name in symbols_in(tensor.shape or ()))
-    return ArenaPlan(_lay_out(graph, runtime, _Sizer(known), is_main=True), sizes)
+    return _lay_out(graph, runtime, _Sizer(known), is_main=True)
 
 
 def symbols_in(shape: Shape) -> set[str]:
     return {symbol.name for dim in shape for symbol in dims.symbols(dim)}
 
 
-def counter_of(body: Graph) -> str | None:
+def _counter_of(body: Graph) -> str | None:
     """The symbol that stands for the trip's number in a Loop's body."""
     items = body.type_of(body.inputs[0]).items
     atom = dims.as_atom(items[0]) if items else None
@@ -133,7 +135,7 @@ class _Sizer:
     _counts: dict[Shape, int | None] = field(default_factory=dict)
 
     def inside(self, node: Node, graph: Graph) -> _Sizer:
-        if node.op.kind != "Loop" or (counter := counter_of(node.op.get("body"))) is None:
+        if node.op.kind != "Loop" or (counter := _counter_of(node.op.get("body"))) is None:
             return self
         limit = graph.type_of(node.inputs[0]).items
         most = self._most(limit) if limit else None

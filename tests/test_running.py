@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
-from case_checks import CASES, feeds, notes, session
+from case_checks import CASES, feeds, session
 from onnx import TensorProto, helper, numpy_helper
 
+import eopt
 from eopt.executor.arena import Arena
 from eopt.executor.interpreter import execute
 from eopt.ir.errors import CheckError, ModelError, OptionError
@@ -87,9 +88,8 @@ g (float[n, 16] x) => (float[?, 16] y) <int64 four = {4}, int64 zero = {0}, int6
 def test_cases_give_the_runtimes_outputs(case, runtime):
     text = case.read_text(encoding="utf-8")
     model = onnx.parser.parse_model(text)
-    trust = (notes(text, "options") or [{}])[0].get("trust_dim_names", True)
     for inputs in feeds(model, text):
-        check(model, inputs, runtime=runtime, trust_dim_names=trust)
+        check(model, inputs, runtime=runtime)
 
 
 def test_the_plan_shares_slots_between_views_and_reports_its_bytes():
@@ -140,10 +140,10 @@ def test_inputs_come_from_a_file_or_are_made_up(tmp_path):
 
 def test_bad_inputs_and_sizes_are_refused():
     model = parse("g (float[n] a, float[n] b) => (float[?] y) { y = Add(a, b) }")
-    with pytest.raises(OptionError, match="dimension 'n' the sizes 2 and 3"):
+    with pytest.raises(OptionError, match="no input dimension 'm'"):
+        run(model, dims={"m": 2}, inputs={"a": floats(2), "b": floats(2)})
+    with pytest.raises(ModelError, match="cannot run"):
         run(model, inputs={"a": floats(2), "b": floats(3)})
-    with pytest.raises(ModelError, match="cannot run the Add that makes 'y'"):
-        run(model, inputs={"a": floats(2), "b": floats(3)}, trust_dim_names=False)
     with pytest.raises(CheckError, match="cannot allocate an arena"):
         run(model, dims={"n": 2**62}, inputs={"a": floats(2), "b": floats(2)})
 
@@ -266,3 +266,18 @@ def test_packed_and_sparse_weights():
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [3, 5]))
     plan = check(model, {"x": floats(3, 5)})
     assert next(slot.size for slot in plan.main.slots if slot.tensors == ["q"]) == 8
+
+
+@pytest.mark.parametrize("opset", [11, 21])
+def test_an_optimized_model_runs_its_tiles_in_a_smaller_arena(opset):
+    model = onnx.parser.parse_model(f"""
+    <ir_version: 10, opset_import: ["" : {opset}]>
+    g (float[n, 8] x) => (float[n, 8] y) {{ a = MatMul(x, up)  b = Relu(a)  y = MatMul(b, down) }}""")
+    weights = {"up": floats(8, 512) / 8, "down": floats(512, 8) / 64}
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    tiled = eopt.optimize(model, dims={"n": 4096})
+    inputs = {"x": floats(4001, 8)}
+    plan = check(tiled, inputs)
+    assert plan.main.bodies
+    assert not beside(plan)
+    assert plan.main.height <= min(1.05 * plan.main.bound, run(model, inputs=inputs).planned_bytes / 4)

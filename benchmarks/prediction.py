@@ -1,0 +1,73 @@
+"""The predicted peak against the measured one: `python -m benchmarks.prediction [WORKLOAD...]`.
+
+Both are in MiB, for ONNX Runtime with its arena and optimizations off. After optimization there are
+two predictions: from the planner's own graph, and from the saved file loaded again. `arena` is the
+size of the arena that `eopt run` would use, over its live-bytes bound.
+"""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+import warnings
+from pathlib import Path
+
+from benchmarks.workloads import REFERENCE, WORKLOADS, Workload
+from eopt.executor.measure import measure
+from eopt.ir.graph import Graph
+from eopt.ir.plan import as_run
+from eopt.ir.runtime import UNOPTIMIZED_ONNXRUNTIME
+from eopt.ir.save import save
+from eopt.job import open_job
+from eopt.options import Settings
+from eopt.pipeline import extraction
+from eopt.rules.language.rulebook import read_rulebook
+from eopt.running import prepare
+from eopt.stats import Progress
+
+MIB = 1 << 20
+
+
+def predicted(graph: Graph) -> int:
+    return as_run(graph, UNOPTIMIZED_ONNXRUNTIME).peak
+
+
+def figures(path: Path, settings: Settings, *others: Graph) -> list[str]:
+    """The measured peak, each prediction with its error, and the arena over its bound."""
+    _, plan, feeds = prepare(path, settings, warnings.warn)
+    model = open_job(path, settings, read_rulebook(), Progress(warnings.warn)).model
+    measured = measure(path, feeds, settings="plain").working_bytes
+    peaks = [predicted(graph) for graph in (*others, model.graph)]
+    return [
+        f"{measured / MIB:.1f}",
+        *(f"{peak / MIB:.1f} ({peak / max(measured, 1) - 1:+.0%})" for peak in peaks),
+        f"{plan.main.height / max(plan.main.bound, 1):.3f}",
+    ]
+
+
+def row(workload: Workload) -> list[str]:
+    settings = Settings.of({"inputs": workload.feeds(workload.dims)})
+    before = figures(workload.path(), settings)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "optimized.onnx")
+        with extraction(workload.path(), settings, Progress(warnings.warn)) as extracted:
+            best = extracted.best()
+            save(extracted.model(best), path)
+        return [workload.name, *before, *figures(path, settings, best.graph)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", default=list(REFERENCE))
+    names = parser.parse_args().workloads
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        parser.error(f"no workload is named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
+    columns = ["workload", "before", "predicted", "arena", "after", "planned", "reloaded", "arena"]
+    print("|", " | ".join(columns), "|")
+    print("|---" * len(columns) + "|")
+    for name in names:
+        print("|", " | ".join(row(WORKLOADS[name])), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
