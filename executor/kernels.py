@@ -18,7 +18,7 @@ from eopt.executor.sessions import RuntimeFailure, cause_of
 from eopt.executor.values import Boxed, Tensor, Value, from_python, is_boxed, to_python
 from eopt.ir import forms
 from eopt.ir.constants import Constant
-from eopt.ir.graph import Function, Graph, Model, Node
+from eopt.ir.graph import Function, Graph, Model, Node, Op
 from eopt.ir.load import OVERRIDABLE_SINCE
 from eopt.ir.save import to_proto
 
@@ -67,6 +67,7 @@ class Kernels:
     def _kernel(self, node: Node, operands: Sequence[Value]) -> _Kernel:
         positions = forms.attribute_operands(node.op, self._model.opsets)
         attributes = [name for position, name in enumerate(node.inputs) if position in positions and name]
+        shaped = self._needs_shapes(node.op)
         first_use: dict[str, int] = {}
         key = (
             # A random operator's state is in its session.
@@ -74,6 +75,7 @@ class Kernels:
             tuple([first_use.setdefault(name, len(first_use)) if name else None for name in node.inputs]),
             tuple(map(bool, node.outputs)),
             tuple([v.dtype if isinstance(v, Tensor) else v.type.SerializeToString() for v in operands]),
+            shaped and tuple([v.shape for v in operands if isinstance(v, Tensor)]),
             tuple([self._constants[name].digest for name in attributes]),
         )
         if key not in self._kernels:
@@ -83,9 +85,13 @@ class Kernels:
         self._kernels.move_to_end(key)
         return self._kernels[key]
 
+    def _needs_shapes(self, op: Op) -> bool:
+        """An operator that is defined by a function may be expanded according to its operands' shapes."""
+        return bool(getattr(forms.schema_of(op, self._model.opsets), "has_context_dependent_function", False))
+
     def _open(self, node: Node, operands: Sequence[Value], built_in: dict[str, Constant]) -> _Kernel:
         declared = {
-            name: helper.make_value_info(name, _type_of(value))
+            name: helper.make_value_info(name, _type_of(value, self._needs_shapes(node.op)))
             for name, value in zip(node.reads, operands, strict=True)
             if name not in built_in
         }
@@ -139,8 +145,10 @@ def _copied(value: Any) -> Tensor:
     return Tensor(value.element_type(), tuple(value.shape()), data)
 
 
-def _type_of(value: Value) -> TypeProto:
-    return value.type if isinstance(value, Boxed) else helper.make_tensor_type_proto(value.dtype, None)
+def _type_of(value: Value, with_shape: bool) -> TypeProto:
+    if isinstance(value, Boxed):
+        return value.type
+    return helper.make_tensor_type_proto(value.dtype, value.shape if with_shape else None)
 
 
 def _parse_type(text: str) -> TypeProto:

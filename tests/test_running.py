@@ -253,6 +253,21 @@ def test_strings_sequences_and_optionals_are_held_beside_the_arena():
     assert {"parts", "maybe", "twice"} <= set(beside(plan))
 
 
+def test_a_scalar_of_unproven_rank_gets_its_slot_from_the_sample_run():
+    model = parse("g (seq(float[2]) parts) => (int64 y) { count = SequenceLength(parts)  y = Neg(count) }")
+    assert run(model, inputs={"parts": [floats(2)] * 3}).outputs["y"] == -3
+
+
+def test_calls_of_a_random_function_draw_different_numbers():
+    model = onnx.parser.parse_model("""
+    <ir_version: 10, opset_import: ["" : 21, "local" : 1]>
+    g (float[50] x) => (float[50] a, float[50] b) { a = local.Noise(x)  b = local.Noise(x) }
+    <domain: "local", opset_import: ["" : 21]>
+    Noise (x) => (y) { y = RandomNormalLike(x) }""")
+    outputs = run(model, inputs={"x": floats(50)}).outputs
+    assert (outputs["a"] != outputs["b"]).all()
+
+
 def test_packed_and_sparse_weights():
     model = parse("""
     g (float[3, 5] x) => (float[3, 5] y) <float scale = {0.5}> {

@@ -120,7 +120,7 @@ class Scope:
         if not tensor.dtype:
             tensor = replace(tensor, dtype=declared_dtype(self.graph.declared.get(name)))
         if tensor.shape is None:
-            hints = context.observed.get(name) or self._declared_sizes(name)
+            hints = context.observed.get(name, self._declared_sizes(name))
             if hints is None or (None in hints and tensor.guessed_bytes):
                 return tensor
             count = dims.product(DEFAULT_LENGTH if size is None else size for size in hints)
