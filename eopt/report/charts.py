@@ -46,8 +46,9 @@ class _Axis:
         power = 10 ** math.floor(math.log10(rough))
         step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
         top = most * 1.04
+        gap = "" if unit == "×" else " "
         counts = range(int(top / scale / step) + 1)
-        return _Axis(title, top, {n * step * scale: f"{n * step:g} {unit}" if n else "0" for n in counts})
+        return _Axis(title, top, {n * step * scale: f"{n * step:g}{gap}{unit}" if n else "0" for n in counts})
 
     def x(self, value: float) -> float:
         return round(LEFT + COLUMNS * value / self.top, 1)

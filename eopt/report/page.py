@@ -41,6 +41,8 @@ def render(
         tag("p.note", "Computed tensors only, without weights and inputs. A loop is drawn at its own peak."),
         memory_chart({kind: state.timeline for kind, state in states.items()}),
     ]
+    if frontier:
+        parts += [tag("h2", "Memory against work"), _frontier(frontier)]
     if stats and stats.steps:
         parts += [tag("h2", "What changed"), _steps(stats.steps)]
     for kind, state in states.items():
@@ -50,8 +52,6 @@ def render(
         ]
     if stats and stats.decisions:
         parts += [tag("h2", "Decisions"), _decisions(stats.decisions)]
-    if frontier:
-        parts += [tag("h2", "Memory against work"), _frontier(frontier)]
     if stats and stats.warnings:
         parts += [tag("h2", "Warnings"), table(["Message"], [[line] for line in stats.warnings], numbers=0)]
     head = tag("head", _HEAD, tag("title", title), tag("style", Markup(STYLE)))
@@ -62,7 +62,8 @@ def _figures(before: Inspection, after: Inspection | None) -> Markup:
     def card(label: str, read: Callable[[Inspection], float], show: Callable[[float], str]) -> Markup:
         old, new = read(before), read(after or before)
         change = f", {_signed(100 * (new / old - 1), '{:,.1f}%'.format)}" if old else ""
-        was = tag("small", "unchanged" if old == new else f"was {show(old)}{change}") if after else ""
+        same = "unchanged" if old == new else "about the same"
+        was = tag("small", same if show(old) == show(new) else f"was {show(old)}{change}") if after else ""
         return tag("div", tag("dt", label), tag("dd", show(new), was))
 
     return tag(
@@ -85,24 +86,16 @@ def _peak(state: Inspection, kind: str) -> Markup:
     def row(tensor: LiveTensor) -> list[object]:
         shape = "" if tensor.shape is None else f"[{', '.join(tensor.shape)}]"
         share = tag(f"span.share.{kind}", style=f"width:{100 * tensor.bytes / state.peak_bytes:.0f}%")
+        origin = tag("small", f"from {tensor.op} ", tag("code", tensor.producer))
+        size = tag("small", tag("code", f"{tensor.size} B")) if tensor.size else ""
         return [
-            joined([tag("code", tensor.name), tag("small", tensor.note) if tensor.note else ""]),
-            joined([tensor.op, tag("small", tag("code", tensor.producer))]),
-            joined(
-                [
-                    tag("code", tensor.dtype + shape),
-                    tag("small", tag("code", f"{tensor.size} B")) if tensor.size else "",
-                ]
-            ),
+            joined([tag("code", tensor.name), origin, tag("small", tensor.note) if tensor.note else ""]),
+            joined([tag("code", tensor.dtype + shape), size]),
             joined([format_bytes(tensor.bytes), share]),
         ]
 
-    return joined(
-        [
-            lead,
-            table(["Tensor", "Made by", "Type and size", "Bytes"], list(map(row, state.tensors)), numbers=1),
-        ]
-    )
+    rows = [row(tensor) for tensor in state.tensors]
+    return joined([lead, table(["Tensor", "Type and size", "Bytes"], rows, numbers=1)])
 
 
 def _steps(steps: Sequence[Step]) -> Markup:
