@@ -36,7 +36,7 @@ class CostModel(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     flops_per_ns: float = Field(100, gt=0, description="Speed of a large matrix product")
-    bytes_per_ns: float = Field(20, gt=0, description="Memory bandwidth")
+    bytes_per_ns: float = Field(35, gt=0, description="Memory bandwidth")
     ns_per_node: float = Field(700, ge=0, description="Time to dispatch one node")
     file_bytes_per_node: float = Field(100, ge=0, description="What a node and its names take in the file")
 
@@ -58,7 +58,7 @@ class MemoryCost(CostModel):
 
     memory_weight: float = Field(1, ge=0, description="Weight of memory")
     work_weight: float = Field(
-        0.5, ge=0, description="Weight of work: at 0.5, 1% of memory is worth 2% of it"
+        0.7, ge=0, description="Weight of work: 7% of memory is worth 10% of it"
     )
     file_weight: float = Field(0.25, ge=0, description="Extra charge for a byte that is also downloaded")
 

@@ -29,14 +29,14 @@ _READS_ONLY_ITS_RESULT = frozenset({"Slice", "Gather", "GatherND", "GatherElemen
 _EFFORT_PER_ELEMENT = {
     name: effort
     for effort, names in {
-        20: "Transpose Sqrt Reciprocal Div Sigmoid Tanh Exp Softmax LogSoftmax Clip LeakyRelu",
-        40: "Erf Gelu Where IsNaN IsInf Log Sin Cos LayerNormalization RMSNormalization Pow QuantizeLinear",
-        120: "DequantizeLinear DynamicQuantizeLinear BitShift BitwiseAnd BitwiseOr GatherND GatherElements",
-        400: "Softplus Mish Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh ScatterND Resize CumSum",
+        25: "Sqrt Reciprocal Div Sigmoid Tanh Exp Softmax LogSoftmax IsNaN IsInf",
+        60: "Transpose Erf Gelu Pow LayerNormalization RMSNormalization QuantizeLinear BitShift BitwiseAnd BitwiseOr",
+        160: "Where Log Sin Cos DequantizeLinear DynamicQuantizeLinear GatherND GatherElements",
+        800: "Softplus Mish Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh ScatterND Resize CumSum",
     }.items()
     for name in names.split()
 }
-_DEFAULT_EFFORT = 8
+_DEFAULT_EFFORT = 10
 _EFFORT_PER_WEIGHT = 12
 
 

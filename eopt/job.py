@@ -18,6 +18,7 @@ from eopt.ir.graph import Graph, Model
 from eopt.ir.inference import Inference, Sizes
 from eopt.ir.limits import Caps
 from eopt.ir.load import load
+from eopt.ir.ownership import has_tiles, reclaimed
 from eopt.options import PathLike, Settings
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.rulebook import Rulebook
@@ -44,6 +45,8 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         model = load(source)
         if settings.opset is not None:
             model = interface.with_opset(model, settings.opset)
+        if any(map(has_tiles, model.graph.walk())):
+            model = replace(model, graph=reclaimed(model.graph, model.names()))
         model = interface.with_input_shapes(model, settings.input_shapes)
     with progress.stage("infer shapes"):
         evaluator, pool = RuntimeEvaluator(model.opsets), Pool()

@@ -18,6 +18,7 @@ from eopt.extract.planner import Planner
 from eopt.ir.files import scratch_folder
 from eopt.ir.folding import Folder
 from eopt.ir.graph import Model
+from eopt.ir.ownership import lent
 from eopt.job import Job, Source, open_job
 from eopt.options import Settings
 from eopt.rules.engine.process import warm_up
@@ -45,7 +46,8 @@ class Extraction:
         stats, budget = self.job.progress.stats, self.job.settings.budget
         with self.job.progress.stage("plan"):
             best = self.planner.best() if budget is None else self.planner.within(budget)
-        stats.after, stats.steps, stats.decisions = best.usage, list(best.steps), list(best.decisions)
+        stats.after = replace(best.usage, nodes=sum(len(part.nodes) for part in self.model(best).graph.walk()))
+        stats.steps, stats.decisions = list(best.steps), list(best.decisions)
         stats.peak_lower_bound_bytes = peak_lower_bound(best.graph, self.job.settings.runtime)
         if self.planner.context.timed_out:
             self.job.progress.warn("the limit on time was reached; planning stopped at the best plan so far")
@@ -54,7 +56,7 @@ class Extraction:
         return best
 
     def model(self, plan: Candidate) -> Model:
-        return replace(self.simplified, graph=plan.graph)
+        return replace(self.simplified, graph=lent(plan.graph, self.planner.context.names_beside(plan.graph)))
 
 
 @contextmanager

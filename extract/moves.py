@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from eopt.extract.context import Context
 from eopt.extract.decisions import Decision
 from eopt.ir.fusions import ahead_of_quantizers, fused_tensors
-from eopt.ir.graph import Graph
+from eopt.ir.graph import Graph, Node
 from eopt.ir.plan import Plan, plan_of
 
 
@@ -58,6 +58,10 @@ class Scene:
     @property
     def profile(self) -> NDArray[np.float64]:
         return self.plan.live if self.with_outputs else self.plan.scratch
+
+    @cached_property
+    def own_bytes(self) -> dict[Node, int]:
+        return {node: self.plan.own_bytes(node, self.with_outputs) for node in self.graph.nodes}
 
     @cached_property
     def keep_bits(self) -> set[str]:

@@ -20,7 +20,7 @@ from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.plan import VIEWS
 
 _INT64 = TensorProto.INT64
-_LOOK_BACK = 8  # activations to search for one that no fusion would hide
+_LOOK_BACK = 8  # nodes to search for a better anchor than the nearest
 
 
 def pinnable_slot(node: Node, graph: Graph, context: Context) -> int | None:
@@ -47,13 +47,15 @@ def with_pins(graph: Graph, context: Context, packed_weights: Collection[Constan
     activations = [
         name for name in (*graph.inputs, *graph.captures) if _can_anchor(graph.type_of(name), context)
     ]
-    depends = {*graph.inputs, *graph.captures}
+    depends, anchor = {*graph.inputs, *graph.captures}, ""
     for marked in graph.nodes:
         node = marked.with_graphs(lambda body: with_pins(body, context, packed_weights))
         slot = pinnable_slot(node, graph, context) if node.pinned or marked in newly_packed else None
         if slot is not None and activations and context.runtime.reorders:
-            recent = activations[: -_LOOK_BACK - 1 : -1]
-            anchor = next((name for name in recent if name not in fused), recent[0])
+            # The tiles of one weight all wait for the activation that they meet.
+            if anchor not in _met_by(marked, graph, depends):
+                recent = activations[: -_LOOK_BACK - 1 : -1]
+                anchor = next((name for name in recent if name not in fused), recent[0])
             inputs = (*node.inputs[:slot], _pin(builder, node.inputs[slot], anchor), *node.inputs[slot + 1 :])
             node = replace(node, inputs=inputs)
         builder.nodes.append(replace(node, pinned=False) if node.pinned else node)
@@ -62,6 +64,17 @@ def with_pins(graph: Graph, context: Context, packed_weights: Collection[Constan
             if node.op.kind not in (*VIEWS, "Shape", "Size") and not _only_sizes(node, graph):
                 activations += [name for name in node.writes if _can_anchor(graph.type_of(name), context)]
     return builder.graph()
+
+
+def _met_by(node: Node, graph: Graph, depends: Collection[str]) -> list[str]:
+    """The activations beside which a chain of nodes on weights is first used."""
+    for _ in range(_LOOK_BACK):
+        if not (readers := graph.consumers.get(node.writes[0])):
+            break
+        node = readers[0]
+        if met := [name for name in node.reads if name in depends]:
+            return met
+    return []
 
 
 def _only_sizes(node: Node, graph: Graph) -> bool:

@@ -16,12 +16,12 @@ from eopt.extract.order import orders
 from eopt.extract.pins import with_pins
 from eopt.extract.recompute import Recomputer
 from eopt.extract.sweep import Sweep
-from eopt.extract.tiling.ownership import with_constants_settled
 from eopt.extract.tiling.tiler import Tiler
 from eopt.extract.weights import Derivation, Weights
 from eopt.ir.constants import Constant
 from eopt.ir.errors import BudgetError
 from eopt.ir.graph import Graph
+from eopt.ir.ownership import has_tiles, settled
 from eopt.ir.plan import as_run
 from eopt.ir.runtime import depth_first
 from eopt.ir.units import flag_bytes, format_bytes
@@ -190,7 +190,7 @@ class Planner:
             if key not in self._sweeps:
                 scene = self._scene(start, goal)
                 self._sweeps[key] = Sweep(start, scene, mover(scene), self._realizer(start))
-            return self._sweeps[key].best(goal)
+            return self._sweeps[key].best(goal, math.inf if mover is Recomputer else to_beat)
 
         recomputed = improved(base, Recomputer)
         tiled = min(
@@ -227,7 +227,8 @@ class Planner:
         return Candidate(graph, usage, planned, (*parent.steps, step), (*parent.decisions, *decisions))
 
     def _finished(self, planned: Graph) -> Graph:
-        return with_pins(with_constants_settled(planned, self.context), self.context, self._packed_weights)
+        graph = settled(planned, self.context.names_beside(planned)) if has_tiles(planned) else planned
+        return with_pins(graph, self.context, self._packed_weights)
 
     @cached_property
     def _packed_weights(self) -> set[Constant]:

@@ -6,7 +6,6 @@ Dropping one before its first use only delays it, and is free.
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -58,18 +57,24 @@ class Recomputer:
         for name, buffer in self._plan.home.items():
             self._aliases.setdefault(buffer.name, []).append(name)
         # Nothing gets below the largest single step.
-        floor = max((self._plan.own_bytes(node, scene.with_outputs) for node in self._graph.nodes), default=0)
+        floor = max(scene.own_bytes.values(), default=0)
         above = np.concatenate([[0], np.cumsum(scene.profile > floor)])
-        self._evictions = [
-            eviction
+        choices = [
+            stages
             for buffer in self._plan.buffers
             if not buffer.is_output and buffer.size and above[buffer.end - 1] > above[buffer.start + 1]
             for after, before in itertools.pairwise(self._touches(buffer))
-            if above[before] > above[after + 1] and (eviction := self._cheapest(buffer, after, before))
+            if above[before] > above[after + 1] and (stages := list(self._stages(buffer, after, before)))
         ]
-        self._evictions.sort(key=lambda e: (e.work / e.gain, -e.gain * (e.before - e.after)))
-        self._lowest = self._greedy(floor)[0] if self._evictions else math.inf
-        self.levels: Sequence[float] = [self._lowest, scene.profile.max(initial=0) - 1]
+        # A short recipe is cheap but keeps its operands alive; a low level needs the long one.
+        thrifty = [min(reversed(stages), key=lambda e: e.work / e.gain) for stages in choices]
+        thorough = [max(stages, key=lambda e: e.gain) for stages in choices]
+        self._menus = [
+            sorted(menu, key=lambda e: (e.work / e.gain, -e.gain * (e.before - e.after)))
+            for menu in ([thrifty] if thrifty == thorough else [thrifty, thorough])
+        ]
+        self._lowest = [self._greedy(menu, floor)[0] for menu in self._menus]
+        self.levels: Sequence[float] = [*self._lowest, scene.profile.max(initial=0) - 1]
 
     def _steps(self, name: str) -> Iterator[int]:
         return (self._plan.position[reader] for reader in self._graph.consumers.get(name, ()))
@@ -80,27 +85,22 @@ class Recomputer:
         reads = {step for name in self._aliases[buffer.name] for step in self._steps(name)}
         return [buffer.start, *sorted(reads - views)]
 
-    def _cheapest(self, buffer: Buffer, after: int, before: int) -> Eviction | None:
-        """Grows a recipe back through the largest operand that is gone, and keeps its best stage."""
+    def _stages(self, buffer: Buffer, after: int, before: int) -> Iterator[Eviction]:
+        """Grows a recipe back through the largest operand that is gone."""
         plan, graph = self._plan, self._graph
-        aliases = [n for n in self._aliases[buffer.name] if plan.position[graph.producers[n]] < before]
+        pending = [n for n in self._aliases[buffer.name] if plan.position[graph.producers[n]] < before]
         recipe: dict[Node, None] = {}
-        best, pending = None, aliases
-        while len(recipe) < MAX_RECIPE_NODES:
-            for name in pending:
-                if not self._may_copy(graph.producers[name]):
-                    return best
-                recipe[graph.producers[name]] = None
-            operands = {n: plan.home[n] for node in recipe for n in node.reads if n in plan.home}
-            operands = {name: home for name, home in operands.items() if graph.producers[name] not in recipe}
-            eviction = self._eviction(buffer, after, before, list(recipe), list(operands.values()))
-            if eviction.gain > 0 and (not best or eviction.work / eviction.gain <= best.work / best.gain):
-                best = eviction
-            gone = [name for name, home in operands.items() if home.end <= before]
-            if not gone:
-                break
-            pending = [max(gone, key=lambda name: operands[name].size)]
-        return best
+        while pending and len(recipe) < MAX_RECIPE_NODES:
+            if not all(self._may_copy(graph.producers[name]) for name in pending):
+                return
+            recipe.update(dict.fromkeys(graph.producers[name] for name in pending))
+            reads = (name for node in recipe for name in node.reads if name in plan.home)
+            operands = {name: plan.home[name] for name in reads if graph.producers[name] not in recipe}
+            needs = list({need.name: need for need in operands.values()}.values())
+            gone = sorted((name for name, home in operands.items() if home.end <= before), key=lambda n: -operands[n].size)
+            if sum(need.size for need in needs if need.end <= before) < buffer.size:
+                yield self._eviction(buffer, after, before, list(recipe), needs)
+            pending = gone[:1]
 
     def _may_copy(self, node: Node) -> bool:
         return self._scene.context.may_recompute(node) and self._scene.welded.isdisjoint(
@@ -124,7 +124,6 @@ class Recomputer:
             if moved.issuperset(readers) and not any(name in graph.outputs for name in node.writes):
                 moved.add(node)
         work = sum(meter.node_work(node, graph) for node in recipe if node not in moved)
-        needs = list({need.name: need for need in needs}.values())
         held = {need.name for need in needs if need.end > before}
         own = [
             {b.name: b.size for b in map(plan.home.get, (*n.reads, *n.writes)) if b and b.name not in held}
@@ -138,11 +137,11 @@ class Recomputer:
             buffer, after, before, tuple(recipe), tuple(needs), extra, work + meter.cost.ns_per_node / 100
         )
 
-    def _greedy(self, level: float) -> tuple[float, list[Eviction]]:
+    def _greedy(self, menu: Sequence[Eviction], level: float) -> tuple[float, list[Eviction]]:
         live = self._scene.profile.copy()
         taken: list[Eviction] = []
         by_buffer: dict[str, list[Eviction]] = {}
-        for eviction in self._evictions:
+        for eviction in menu:
             names = [buffer.name for buffer in (eviction.buffer, *eviction.needs)]
             if live[eviction.after + 1 : eviction.before].max() <= level or any(
                 other.spoils(eviction) or eviction.spoils(other)
@@ -164,9 +163,8 @@ class Recomputer:
         return float(live.max()), kept
 
     def at(self, level: float) -> Proposal | None:
-        if level < self._lowest:
-            return None
-        reached, taken = self._greedy(level)
+        found = [self._greedy(menu, level) for menu, lowest in zip(self._menus, self._lowest, strict=True) if lowest <= level]
+        reached, taken = min(found, key=lambda entry: (entry[0] > level, sum(e.work for e in entry[1])), default=(0, []))
         if not taken:
             return None
         nodes = sum(len(eviction.recipe) for eviction in taken)

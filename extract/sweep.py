@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 from eopt.cost_models import Usage
 from eopt.extract.decisions import Candidate, Decision
@@ -19,6 +18,8 @@ from eopt.ir.graph import Graph
 
 _RATIO = 0.7
 _MAX_LEVELS = 48
+# Once one plan is built, another is built only if it promises a score this much lower.
+_CLOSE_ENOUGH = 0.01
 # Estimates are rough, so a plan that must fit is also aimed this far under its budget.
 _MARGINS = 1, 0.95, 0.85
 
@@ -35,44 +36,46 @@ class Sweep:
         self._top = float(scene.profile.max(initial=0))
         self._built: dict[tuple[float, float], Candidate] = {}
 
-    def best(self, goal: Goal) -> Candidate:
+    def best(self, goal: Goal, to_beat: float) -> Candidate:
         """Builds the proposals that promise the most, and more of them while none fits a budget."""
         context, best = self._scene.context, self._start
-        proposals = list(self._proposals)
-        if goal.budget:
-            levels = ((goal.budget - goal.growth(best.usage)) * margin for margin in _MARGINS)
-            proposals += filter(None, (self._mover.at(level) for level in levels if 0 < level < self._top))
-        distinct = {(p.reached, p.work_added): p for p in proposals}
+        distinct = {(p.reached, p.work_added): p for p in self._proposals(goal, to_beat)}
         promises = {key: goal.rank(self._estimate(proposal)) for key, proposal in distinct.items()}
         for tried, key in enumerate(sorted(distinct, key=promises.__getitem__)):
-            has_fit = goal.budget is None or goal.budget == 0 or goal.need(best.usage) <= goal.budget
-            enough = (tried > context.effort and has_fit) or tried > 4 * (context.effort + 1)
-            if enough or promises[key] >= goal.rank(best.usage) or not context.has_time():
+            # A plan that turns out as estimated cannot be beaten by one that promises less.
+            settled = promises[key] >= min(goal.rank(best.usage), to_beat) - self._tolerance(best, goal)
+            if settled or tried > context.effort * (4 if goal.budget else 1) or not context.has_time():
                 break
             if key not in self._built:
                 self._built[key] = self._realize(*distinct[key].build())
             best = min(best, self._built[key], key=lambda candidate: goal.rank(candidate.usage))
         return best
 
-    @cached_property
-    def _proposals(self) -> list[Proposal]:
-        context, proposals = self._scene.context, []
-        reached, missed = self._top, 0.0
-        while len(proposals) < _MAX_LEVELS and reached >= 1 and context.has_time():
-            if not (proposal := self._mover.at(reached * _RATIO)):
-                missed = reached * _RATIO
+    def _tolerance(self, best: Candidate, goal: Goal) -> float:
+        return 0 if best is self._start or goal.budget else _CLOSE_ENOUGH / max(self._scene.context.effort, 1) ** 2
+
+    def _proposals(self, goal: Goal, to_beat: float) -> list[Proposal]:
+        """Lowers the level until it cannot be reached, or its work alone is more than could pay."""
+        context, start = self._scene.context, self._start.usage
+        levels = list(self._mover.levels)
+        if goal.budget:
+            levels += [(goal.budget - goal.growth(start)) * margin for margin in _MARGINS]
+        proposals = [p for level in levels if 0 < level < self._top and (p := self._mover.at(level))]
+        reached, missed, halvings = self._top, 0.0, 2 * context.effort
+        for _ in range(_MAX_LEVELS):
+            if reached < 1 or (missed and not halvings) or not context.has_time():
                 break
+            level = math.sqrt(reached * missed) if missed else reached * _RATIO
+            halvings -= bool(missed)
+            if (proposal := self._mover.at(level)) is None:
+                missed = level
+                continue
             proposals.append(proposal)
-            reached = min(reached * _RATIO, proposal.reached)
-        for _ in range(1 + 2 * context.effort if missed else 0):
-            if context.has_time() and (proposal := self._mover.at(level := math.sqrt(reached * missed))):
-                proposals.append(proposal)
-                reached = min(level, proposal.reached)
-            else:
-                missed = math.sqrt(reached * missed)
-        return proposals + [
-            p for level in self._mover.levels if level < self._top and (p := self._mover.at(level))
-        ]
+            reached = min(level, proposal.reached)
+            to_beat = min(to_beat, *(goal.rank(self._estimate(other)) for other in proposals))
+            if goal.rank(self._estimate(replace(proposal, reached=missed))) >= to_beat:
+                break
+        return proposals
 
     def _estimate(self, proposal: Proposal) -> Usage:
         usage, scene = self._start.usage, self._scene

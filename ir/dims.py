@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, reduce
 from typing import TypeAlias
 
-# Limits that protect the optimizer: case splits in one proof, and proofs remembered.
+# Limits that protect the optimizer: case splits in one proof, and answers remembered.
 PROOF_DEPTH = 5
-REMEMBERED_BOUNDS = 1 << 14
+REMEMBERED = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -84,22 +84,10 @@ class Expr:
         return self._hash
 
     def __add__(self, other: Dim) -> Dim:
-        if other == 0:
-            return self
-        total = dict(self.terms)
-        for atoms, factor in terms(other).items():
-            total[atoms] = total.get(atoms, 0) + factor
-        return _from_terms(total)
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        if other == 1:
-            return self
-        total: dict[Monomial, int] = {}
-        for atoms, factor in self.terms:
-            for other_atoms, other_factor in terms(other).items():
-                product = _monomial(atoms + other_atoms)
-                total[product] = total.get(product, 0) + factor * other_factor
-        return _from_terms(total)
+        return self if other == 1 else _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -197,6 +185,7 @@ def at_most(small: Dim, large: Dim) -> bool:
     return small == large or lower_bound(large - small) >= 0
 
 
+@lru_cache(REMEMBERED)
 def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     """The `q` with `q * divisor == dividend` as polynomials, if there is one."""
     if divisor == 0:
@@ -215,6 +204,7 @@ def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     return quotient
 
 
+@lru_cache(REMEMBERED)
 def common_factor(left: Dim, right: Dim) -> Dim:
     """A dim that divides both: the greatest, unless they share only a factor that is a sum."""
     if isinstance(left, int) and isinstance(right, int):
@@ -228,6 +218,7 @@ def common_factor(left: Dim, right: Dim) -> Dim:
     return _from_terms({_monomial(shared.elements()): math.gcd(*(factor for _, factor in entries))})
 
 
+@lru_cache(REMEMBERED)
 def floordiv(dividend: Dim, divisor: Dim) -> Dim:
     """Division rounded down, wherever `divisor` is not zero."""
     if (exact := divide(dividend, divisor)) is not None:
@@ -253,6 +244,7 @@ def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
     return floordiv(dividend + divisor - 1, divisor)
 
 
+@lru_cache(REMEMBERED)
 def minimum(left: Dim, right: Dim) -> Dim:
     if at_most(left, right):
         return left
@@ -319,7 +311,7 @@ def _call(function: str, left: Dim, right: Dim) -> Dim:
     return from_atom(Call(function, left, right, f"{function}({left}, {right})", value))
 
 
-@lru_cache(REMEMBERED_BOUNDS)
+@lru_cache(REMEMBERED)
 def _lower_bound(dim: Dim, depth: int) -> float:
     if isinstance(dim, int):
         return dim
@@ -376,6 +368,24 @@ def _atom_lower_bound(atom: Atom, depth: int) -> float:
     if atom.function == "floordiv":
         return 0 if left >= 0 and right >= 0 else -math.inf
     return min(left, right) if atom.function == "min" else max(min(left, right), 0)
+
+
+@lru_cache(REMEMBERED)
+def _sum(left: Expr, right: Dim) -> Dim:
+    total = dict(left.terms)
+    for atoms, factor in terms(right).items():
+        total[atoms] = total.get(atoms, 0) + factor
+    return _from_terms(total)
+
+
+@lru_cache(REMEMBERED)
+def _product(left: Expr, right: Dim) -> Dim:
+    total: dict[Monomial, int] = {}
+    for atoms, factor in left.terms:
+        for other_atoms, other_factor in terms(right).items():
+            joined = _monomial(atoms + other_atoms)
+            total[joined] = total.get(joined, 0) + factor * other_factor
+    return _from_terms(total)
 
 
 def _monomial(atoms: Iterable[Atom]) -> Monomial:

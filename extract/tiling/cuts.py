@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import lru_cache
+from typing import NamedTuple
 
 from eopt.ir import dims
 from eopt.ir.dims import Dim
@@ -13,8 +14,7 @@ from eopt.ir.graph import Graph, Node, Shape, TensorType
 from eopt.ir.tiles import TileFacts, Window
 
 
-@dataclass(frozen=True)
-class Cut:
+class Cut(NamedTuple):
     """A tensor is sliced along `axis`.
 
     Where a Reshape merged that axis behind others, the slice repeats `outer` times along it. `ratio`
@@ -23,7 +23,7 @@ class Cut:
 
     axis: int
     outer: Dim = 1
-    ratio: Fraction = Fraction(1)
+    ratio: Fraction | int = 1
 
     def span(self, tensor: TensorType) -> Dim:
         return dims.divide((tensor.shape or ())[self.axis], self.outer) or 0

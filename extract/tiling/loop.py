@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import onnx
 from onnx import TensorProto
 
 from eopt.extract.tiling.region import Piece, Region
@@ -17,9 +16,8 @@ from eopt.ir import dims
 from eopt.ir.builder import ALLOWZERO_SINCE, SIZE, Builder, Sources, resized
 from eopt.ir.dims import Dim
 from eopt.ir.graph import Graph, Names, Node, Op, TensorType
+from eopt.ir.ownership import TILE_SHELL
 
-# Marks the bodies that eopt wrote. Each holds every weight it reads until ownership is settled.
-TILE_SHELL = onnx.GraphProto(name="tile")
 _COUNTER = TensorType(TensorProto.INT64, ())
 
 
@@ -29,7 +27,7 @@ def _at_most(region: Region, units: int) -> Dim:
 
 
 def loop_body(region: Region, size: int, names: Names, opset: int) -> tuple[Graph, dict[Node, Node]]:
-    """Also gives the original of each of the region's nodes in the body."""
+    """The body holds every weight that it reads. Also gives the original of each node that it copies."""
     graph = region.graph
     read = [name for node in (*region.companions, *region.members) for name in node.reads]
     trip, going = names.fresh("trip"), names.fresh("going")

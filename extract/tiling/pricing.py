@@ -27,60 +27,24 @@ _PREPACKED = "MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger"
 
 @dataclass(frozen=True)
 class Tiling:
-    """A region in tiles of `size` units. A loop's body is tiled in turn, down to `inner_level`."""
+    """Tiles of `size` units. `peak` leaves out what is live around the region.
 
-    region: Region
+    A loop's body may be tiled in turn, down to `inner_level`.
+    """
+
     size: int
+    trips: int
     unrolled: bool
     peak: float
     work_added: float
     nodes_added: int
     inner_level: float | None = None
 
-    @property
-    def trips(self) -> int:
-        return -(-dims.estimate(self.region.units) // self.size)
-
 
 class Quote:
-    """`first` and `last` are the steps that a region spans. Other nodes in between run before the
-    tiles, or after them if they are `later`."""
-
     def __init__(self, region: Region, scene: Scene) -> None:
         self.region, self._scene, self._graph = region, scene, scene.graph
-        steps = [scene.plan.position[node] for node in region.members]
-        self.first, self.last = steps[0], steps[-1]
-        self.later: list[Node] = []
-        self._moved = {*region.members, *region.companions}
-        self.floor = 0
-        for node in self._graph.nodes[self.first : self.last]:
-            if node not in self._moved:
-                self.floor = max(self.floor, scene.plan.own_bytes(node, scene.with_outputs))
-                if any(self._graph.producers.get(name) in self._moved for name in node.reads):
-                    self.later.append(node)
-                    self._moved.add(node)
-        self._results = sum(self._graph.type_of(name).nbytes for name, _ in region.outputs)
-
-    @cached_property
-    def held(self) -> int:
-        """What is live from before the first tile until after the last."""
-        scene, plan = self._scene, self._scene.plan
-        read = {plan.home[name].name for node in self._moved for name in node.reads if name in plan.home}
-        return sum(
-            buffer.size
-            for buffer in plan.during(self.first, self.last)
-            if self._graph.nodes[buffer.start] not in self._moved
-            and (buffer.end > self.last + 1 or buffer.name in read)
-            and (scene.with_outputs or not buffer.is_output)
-        )
-
-    def room(self, level: float) -> float:
-        """What one tile may take. There is none if joining the results would pass the level."""
-        return level - self.held - self._results if self.least_peak <= level else 0
-
-    @property
-    def least_peak(self) -> int:
-        return max(self.floor, self.held + 2 * self._results)
+        self.results = sum(self._graph.type_of(name).nbytes for name, _ in region.outputs)
 
     @cached_property
     def _inner_peak(self) -> int:
@@ -160,9 +124,9 @@ class Quote:
         lost = [name for name, _ in (*region.inputs, *region.outputs) if name in self._scene.fused]
         work = trips * self._work(share) - whole + sum(copying(graph.type_of(name).nbytes) for name in lost)
         slices = {name: trips * copying(graph.type_of(name).nbytes * share) for name in inputs}
-        crops = trips * copying(self._results / trips) if region.halo else 0
-        peak = self.held + self._results + self._inner_peak * share
-        tiling = Tiling(region, size, False, max(peak, self.least_peak), 0, 0)
+        crops = trips * copying(self.results / trips) if region.halo else 0
+        peak = self.results + max(self._inner_peak * share, self.results)
+        tiling = Tiling(size, trips, False, peak, 0, 0)
         if self._can_loop:
             is_ragged = dims.divide(region.units, size) is None
             moves = [1 + 2 * is_ragged + (cut.axis > 0) for _, cut in region.outputs]
@@ -172,12 +136,14 @@ class Quote:
             )
             glue = trips * (TRIP_NODES + _GLUE_NODES) * cost.ns_per_node
             nodes = _GLUE_NODES * (2 + is_ragged * len(region.outputs)) + len(inputs)
-            padded = max(tiling.peak, self.held + 2 * self._results * trips * size / units)
+            padded = max(tiling.peak, 2 * self.results * trips * size / units)
             work_added = work + sum(slices.values()) + crops + joins + glue
             yield replace(tiling, peak=padded, work_added=work_added, nodes_added=nodes)
-        if trips <= MAX_UNROLLED and self._can_unroll:
+        # Tiles of one size can share one buffer.
+        is_even = not units % size or all(units % other for other in range(trips, 2 * trips))
+        if trips <= MAX_UNROLLED and is_even and self._can_unroll:
             cut_at_run_time = [name for name in inputs if name not in graph.constants]
-            work_added = work + sum(slices[name] for name in cut_at_run_time) + crops + copying(self._results)
+            work_added = work + sum(slices[name] for name in cut_at_run_time) + crops + copying(self.results)
             nodes = trips * (len(region.members) + len(inputs)) - len(region.members)
             yield replace(tiling, unrolled=True, work_added=work_added, nodes_added=nodes)
 

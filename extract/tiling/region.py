@@ -78,9 +78,7 @@ def region_of(
     if measured is None or dims.estimate(measured[0]) < 2:
         return None
     units, steps = measured
-    outside = [
-        name for name, _ in read if graph.producers.get(name) not in (*companions,) and name not in dict(made)
-    ]
+    outside = [name for name, _ in read if graph.producers.get(name) not in members]
     sources = {name: graph.type_of(name) for name in outside if name not in scene.welded} | dict(ambient)
     spelled = [name for node, slicing in members.items() if slicing.shape_operand for name in node.writes]
     shapes = graph.types_of([*spelled, *(name for name, _ in (*inputs, *outputs))])

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,12 +16,23 @@ from eopt.extract.tiling.loop import loop_body, write_loop
 from eopt.extract.tiling.parts import parts_of
 from eopt.extract.tiling.pricing import Quote, Tiling
 from eopt.extract.tiling.region import Region, region_of
+from eopt.extract.tiling.sites import Site
 from eopt.extract.tiling.unroll import Unroller
 from eopt.ir.builder import Builder, Sources
 from eopt.ir.graph import Graph, Names, Node, TensorType
 from eopt.ir.tiles import TileFacts
 
 MAX_NESTING = 2
+# A band is grown only from a node whose own tensors make up this much of the level.
+_SEED_SHARE = 1 / 8
+
+
+class _Cover(NamedTuple):
+    """Tiled sites that end at step `last`, and their price."""
+
+    last: int = -1
+    price: float = 0
+    tiled: tuple[tuple[Site, Tiling], ...] = ()
 
 
 class Tiler:
@@ -40,139 +51,139 @@ class Tiler:
         graph = scene.graph
         given = [name for name in (*graph.inputs, *graph.captures) if name not in graph.defaults]
         self._ambient = ambient or {name: graph.type_of(name) for name in given}
-        self._facts = facts if facts is not None else self._context.tile_facts(graph, self._large_enough())
-        self._grower = Grower(Cutter(graph, self._facts), scene.plan.position, scene.keep_bits, scene.absent)
+        if facts is None:
+            results = ((node, graph.type_of(node.outputs[0])) for node in graph.nodes)
+            facts = self._context.tile_facts(graph, [node for node, t in results if t.shape and t.items is None])
+        self._facts = facts
+        whole = (node for node in graph.nodes if node not in facts or not (facts[node].passages or facts[node].regroups))
+        self._floor = max((scene.own_bytes[node] for node in whole), default=0)
+        self._grower = Grower(Cutter(graph, facts), scene.plan.position, scene.keep_bits, scene.absent)
         self._grown: set[tuple[Node, int]] = set()
-        self._quotes: list[Quote] = []
-        self._inner: dict[tuple[Region, int], Tiler] = {}
+        self._sites: list[Site] = []
+        self._quotes: dict[Hashable, Quote | None] = {}
+        self._quote_at: dict[Site, Quote | None] = {}
+        self._inside: dict[Quote, Tiler] = {}
+        self._proposals: dict[float, Proposal | None] = {}
 
-    def _large_enough(self) -> list[Node]:
-        """Sizes and scalars have no axis worth slicing."""
-        graph = self._graph
-        types = ((node, graph.type_of(node.outputs[0])) for node in graph.nodes)
-        return [node for node, tensor in types if tensor.shape and tensor.items is None]
+    def at(self, level: float) -> Proposal | None:
+        if level not in self._proposals:
+            self._proposals[level] = None if (tiled := self._cover(level)) is None else self._proposal(tiled)
+        return self._proposals[level]
 
-    @cached_property
-    def _own_bytes(self) -> list[int]:
-        return [self._scene.plan.own_bytes(node, self._scene.with_outputs) for node in self._graph.nodes]
+    def _proposal(self, tiled: Sequence[tuple[Site, Tiling]]) -> Proposal:
+        left = self._scene.profile.copy()
+        for site, tiling in tiled:
+            left[site.first : site.last + 1] = max(site.held + tiling.peak, site.least_peak)
+        work, nodes = sum(t.work_added for _, t in tiled), sum(t.nodes_added for _, t in tiled)
+        return Proposal(
+            float(left.max(initial=0)), work, nodes, lambda: self._build(tiled, self._context.names_beside(self._graph))
+        )
+
+    def _cover(self, level: float) -> Sequence[tuple[Site, Tiling]] | None:
+        """The cheapest sites that span every step above the level and do not overlap."""
+        if level < self._floor:
+            return None
+        is_hot = self._scene.profile > level
+        self._explore(np.flatnonzero(is_hot).tolist(), level)
+        hot_before = [0, *np.cumsum(is_hot).tolist()]
+        covers = {0: [_Cover()]}  # by the number of hot steps that they take care of
+        for site in sorted(self._sites, key=lambda site: site.last):
+            done, covered = hot_before[site.first], hot_before[site.last + 1]
+            ways = [way for way in covers.get(done, ()) if way.last < site.first] if covered > done else []
+            if ways and site.least_peak <= level and (tiling := self._cheapest(site, level - site.held)):
+                way = min(ways, key=lambda way: way.price)
+                cover = _Cover(site.last, way.price + self._price(tiling), (*way.tiled, (site, tiling)))
+                covers.setdefault(covered, []).append(cover)
+        complete = covers.get(hot_before[-1])
+        return min(complete, key=lambda way: way.price).tiled if complete else None
 
     def _explore(self, hot: Sequence[int], level: float) -> None:
-        """Quotes the regions around the hot steps that themselves hold a fair part of the level."""
-        for step in hot:
-            node = self._graph.nodes[step]
-            if node not in self._facts or self._own_bytes[step] * 8 < level or not self._context.has_time():
+        for node in map(self._graph.nodes.__getitem__, hot):
+            if node not in self._facts or self._scene.own_bytes[node] < level * _SEED_SHARE:
                 continue
             for axis, size in enumerate(self._graph.type_of(node.outputs[0]).sizes):
-                if size > 1 and (node, axis) not in self._grown:
+                if size > 1 and (node, axis) not in self._grown and self._context.has_time():
                     band = self._grower.grow(node, axis)
                     self._grown.add((node, axis))
                     self._grown.update((n, s.cut.axis) for n, s in band.items() if s.cut.outer == 1)
-                    regions = (
-                        region_of(part, band, self._scene, self._ambient)
-                        for part in parts_of(band, self._scene)
-                    )
-                    self._quotes += [Quote(region, self._scene) for region in regions if region]
-
-    def _cover(self, level: float) -> Sequence[tuple[Quote, Tiling]] | None:
-        """The cheapest regions that span every step above the level and do not overlap."""
-        is_hot = self._scene.profile > level
-        self._explore(np.flatnonzero(is_hot).tolist(), level)
-        hot_before = np.concatenate([[0], np.cumsum(is_hot)])
-        # For each number of hot steps covered from the start: the ways, as (last step, work, tilings).
-        covers: dict[int, list[tuple[int, float, tuple[tuple[Quote, Tiling], ...]]]] = {0: [(-1, 0, ())]}
-        for quote in sorted(self._quotes, key=lambda quote: quote.last):
-            done, covered = hot_before[quote.first], hot_before[quote.last + 1]
-            ways = [way for way in covers.get(done, ()) if way[0] < quote.first] if covered > done else []
-            if ways and (tiling := self._cheapest(quote, level)):
-                _, work, tilings = min(ways, key=lambda way: way[1])
-                entry = quote.last, work + self._price(tiling), (*tilings, (quote, tiling))
-                covers.setdefault(covered, []).append(entry)
-        complete = covers.get(hot_before[-1])
-        return min(complete, key=lambda way: way[1])[2] if complete else None
-
-    def at(self, level: float) -> Proposal | None:
-        if (chosen := self._cover(level)) is None:
-            return None
-        left = self._scene.profile.copy()
-        for quote, tiling in chosen:
-            left[quote.first : quote.last + 1] = tiling.peak
-        work, nodes = sum(t.work_added for _, t in chosen), sum(t.nodes_added for _, t in chosen)
-        build = partial(self._build, chosen)
-        return Proposal(
-            float(left.max(initial=0)), work, nodes, lambda: build(self._context.names_beside(self._graph))
-        )
+                    self._sites += [Site(part, band, self._scene) for part in parts_of(band, self._scene)]
 
     def _price(self, tiling: Tiling) -> float:
         return tiling.work_added + tiling.nodes_added * self._context.work_per_node
 
-    def _cheapest(self, quote: Quote, level: float) -> Tiling | None:
-        if (room := quote.room(level)) <= 0 or not quote.tilings:
-            return None
-        if fitting := [tiling for tiling in quote.tilings if tiling.peak <= level]:
-            return min(fitting, key=self._price)
-        loops = [tiling for tiling in quote.tilings if not tiling.unrolled and tiling.size == 1]
-        if not loops or self._depth >= MAX_NESTING:
-            return None
-        finest, key = loops[0], (quote.region, 1)
-        if key not in self._inner:
-            self._inner[key] = self._tiler_inside(finest, self._context.names_beside(self._graph))
-        if not (inner := self._inner[key].at(room)):
-            return None
-        work, nodes = (
-            finest.work_added + finest.trips * inner.work_added,
-            finest.nodes_added + inner.nodes_added,
-        )
-        peak = max(level - room + inner.reached, quote.least_peak)
-        return replace(finest, peak=peak, work_added=work, nodes_added=nodes, inner_level=room)
+    def _region(self, site: Site) -> Region | None:
+        return region_of(site.part, site.band, self._scene, self._ambient)
 
-    def _tiler_inside(self, tiling: Tiling, names: Names) -> Tiler:
-        region = tiling.region
-        body, originals = loop_body(region, tiling.size, names, self._context.opset)
+    def _quote(self, site: Site) -> Quote | None:
+        if site not in self._quote_at:
+            if site.pattern not in self._quotes:
+                region = self._region(site)
+                self._quotes[site.pattern] = region and Quote(region, self._scene)
+            self._quote_at[site] = self._quotes[site.pattern]
+        return self._quote_at[site]
+
+    def _cheapest(self, site: Site, room: float) -> Tiling | None:
+        if (quote := self._quote(site)) is None:
+            return None
+        if fitting := [tiling for tiling in quote.tilings if tiling.peak <= room]:
+            return min(fitting, key=self._price)
+        finest = next((tiling for tiling in quote.tilings if tiling.size == 1 and not tiling.unrolled), None)
+        if finest is None or self._depth >= MAX_NESTING:
+            return None
+        if quote not in self._inside:
+            self._inside[quote] = self._tiler_inside(quote.region, self._context.names_beside(self._graph))
+        if (inner := self._inside[quote].at(room - quote.results)) is None:
+            return None
+        return replace(
+            finest,
+            peak=quote.results + inner.reached,
+            work_added=finest.work_added + finest.trips * inner.work_added,
+            nodes_added=finest.nodes_added + inner.nodes_added,
+            inner_level=room - quote.results,
+        )
+
+    def _tiler_inside(self, region: Region, names: Names) -> Tiler:
+        body, originals = loop_body(region, 1, names, self._context.opset)
         all_bits = any(name in self._scene.keep_bits for name, _ in region.outputs)
         facts = {node: self._facts[original] for node, original in originals.items()}
         return Tiler(Scene(body, self._context, True, all_bits), facts, region.sources, self._depth + 1)
 
-    def _build(self, chosen: Sequence[tuple[Quote, Tiling]], names: Names) -> tuple[Graph, list[Decision]]:
+    def _build(self, tiled: Sequence[tuple[Site, Tiling]], names: Names) -> tuple[Graph, list[Decision]]:
         builder = Builder(self._graph, names, self._context.opset)
         unroller, decisions = Unroller(builder), list[Decision]()
-        held_back = {n for q, _ in chosen for n in (*q.region.members, *q.region.companions, *q.later)}
-        ending = {quote.last: (quote, tiling) for quote, tiling in chosen}
+        ending = {site.last: (site, region, tiling) for site, tiling in tiled if (region := self._region(site))}
+        held_back = {node for site, _, _ in ending.values() for node in (*site.part, *site.later)}
         for step, node in enumerate(self._graph.nodes):
             if node not in held_back:
                 builder.nodes.append(node)
             elif step in ending:
-                quote, tiling = ending[step]
-                decisions.append(self._decision(quote, tiling))
-                builder.sources = Sources(tiling.region.sources)
-                builder.types.update(tiling.region.sources)
+                site, region, tiling = ending[step]
+                decisions.append(self._decision(site, region, tiling))
+                builder.sources = Sources(region.sources)
+                builder.types.update(region.sources)
                 if tiling.unrolled:
-                    unroller.write(tiling.region, tiling.trips)
+                    unroller.write(region, tiling.trips)
                 else:
-                    write_loop(builder, tiling.region, tiling.size, self._body(tiling, names, decisions))
-                builder.nodes += quote.later
+                    write_loop(builder, region, tiling.size, self._body(region, tiling, names, decisions))
+                builder.nodes += site.later
         return builder.graph().pruned(), decisions
 
-    def _body(self, tiling: Tiling, names: Names, decisions: list[Decision]) -> Graph:
+    def _body(self, region: Region, tiling: Tiling, names: Names, decisions: list[Decision]) -> Graph:
         if tiling.inner_level is None:
-            return loop_body(tiling.region, tiling.size, names, self._context.opset)[0]
-        inner = self._tiler_inside(tiling, names)
+            return loop_body(region, tiling.size, names, self._context.opset)[0]
+        inner = self._tiler_inside(region, names)
         body, nested = inner._build(inner._cover(tiling.inner_level) or (), names)
-        decisions += [
-            replace(d, work_added=d.work_added * tiling.trips, detail=f"inside each tile, {d.detail}")
-            for d in nested
-        ]
+        for decision in nested:
+            detail = f"inside each tile, {decision.detail}"
+            decisions.append(replace(decision, detail=detail, work_added=decision.work_added * tiling.trips))
         return body
 
-    def _decision(self, quote: Quote, tiling: Tiling) -> Decision:
-        region = tiling.region
+    def _decision(self, site: Site, region: Region, tiling: Tiling) -> Decision:
         made = [(name, slicing.cut) for node, slicing in region.members.items() for name in node.writes]
         name, cut = max(made, key=lambda piece: self._graph.type_of(piece[0]).nbytes)
-        how = "unrolled" if tiling.unrolled else "in a Loop"
         detail = (
-            f"{counted(len(region.members), 'node')} run as {tiling.trips} tiles {how}, along axis {cut.axis} "
-            f"of {self._graph.type_of(name)}"
+            f"{counted(len(region.members), 'node')} run as {tiling.trips} tiles "
+            f"{'unrolled' if tiling.unrolled else 'in a Loop'}, along axis {cut.axis} of {self._graph.type_of(name)}"
         )
-        saved = self._scene.profile[quote.first : quote.last + 1].max() - tiling.peak
-        return Decision(
-            "tiled", tuple(dict.fromkeys([name, *dict(made)])), detail, int(saved), tiling.work_added
-        )
+        saved = self._scene.profile[site.first : site.last + 1].max() - site.held - tiling.peak
+        return Decision("tiled", tuple(dict.fromkeys([name, *dict(made)])), detail, int(saved), tiling.work_added)

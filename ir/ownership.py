@@ -1,0 +1,113 @@
+"""Which graph holds a weight that tile bodies read.
+
+While planning, it is the innermost body that holds all its readers. ONNX Runtime repacks and fuses
+only the weights that a graph owns, and fails to load a fused dequantization of captured ones. But
+it keeps extra copies of those that a body owns in the file. So a file has every weight at the top,
+and a body borrows one through a node that changes nothing, which the runtime folds at load.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import onnx
+
+from eopt.ir.constants import BITS, Constant, ints
+from eopt.ir.forms import canonical
+from eopt.ir.graph import Graph, Names, Node, Op
+
+TILE_SHELL = onnx.GraphProto(name="eopt_tile")
+_MUST_OWN = "Conv", "DequantizeLinear"
+
+
+def has_tiles(graph: Graph) -> bool:
+    return any(map(_body, graph.nodes))
+
+
+def _body(node: Node) -> Graph | None:
+    return node.op.graphs[0] if node.op.graphs and node.op.graphs[0].shell.name == TILE_SHELL.name else None
+
+
+def _tree(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for body in filter(None, map(_body, graph.nodes)):
+        yield from _tree(body)
+
+
+def _read_directly(graph: Graph) -> dict[str, None]:
+    reads = (name for node in graph.nodes for name in (node.inputs if _body(node) else node.reads))
+    return dict.fromkeys([*graph.outputs, *reads])
+
+
+def _in_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> list[Node]:
+    return [node.with_graphs(change) if _body(node) else node for node in graph.nodes]
+
+
+def settled(graph: Graph, names: Names) -> Graph:
+    """Each weight in the innermost tile body that holds its readers; small ones wherever they are read."""
+    values = {name: value for part in _tree(graph) for name, value in part.constants.items()}
+
+    def settle(part: Graph, above: frozenset[str]) -> Graph:
+        direct = _read_directly(part)
+        owned = {name: values[name] for name in direct if name in values and name not in above}
+        below: set[str] = set()
+        for body in filter(None, map(_body, part.nodes)):
+            read = [n for inner in _tree(body) for n in _read_directly(inner) if n in values and n not in above]
+            owned |= {name: values[name] for name in read if name in below}
+            below.update(read)
+        within = above.union(owned)
+        nodes = _in_bodies(part, lambda body: settle(body, within))
+        copies = {name: names.fresh(name) for name in direct if name in above and values[name].is_small}
+        if not copies:
+            return replace(part, nodes=nodes, constants=owned)
+        constants = owned | {copy: values[name] for name, copy in copies.items()}
+        types = {**part.types, **{copy: part.type_of(name) for name, copy in copies.items()}}
+        return replace(part, nodes=[node.reading(copies) for node in nodes], constants=constants, types=types)
+
+    return settle(graph, frozenset()).pruned()
+
+
+def lent(graph: Graph, names: Names) -> Graph:
+    """The form that is written to a file."""
+    lifted: dict[str, Constant] = {}
+
+    def borrow(body: Graph) -> Graph:
+        weights = {name: value for name, value in body.constants.items() if not value.is_small}
+        constants = {name: value for name, value in body.constants.items() if name not in weights}
+        lifted.update(weights)
+        wanted = {name for node in body.nodes if node.op.kind in _MUST_OWN for name in node.inputs}
+        local = {name: names.fresh(f"{name}_borrowed") for name in weights if name in wanted}
+        nodes = []
+        for name, copy in local.items():
+            rank = len(weights[name].shape)
+            if BITS[weights[name].dtype] < 8:  # Reshape has no kernel for these
+                nodes.append(Node(Op.of("Transpose", perm=tuple(range(rank))), (name,), (copy,)))
+            else:
+                constants[same := names.fresh("same_shape")] = ints([0] * rank)
+                nodes.append(Node(canonical(Op("Reshape")), (name, same), (copy,)))
+        nodes += [node.reading(local) for node in _in_bodies(body, borrow)]
+        return replace(body, nodes=nodes, constants=constants)
+
+    nodes = [node.with_graphs(borrow if _body(node) else lambda body: lent(body, names)) for node in graph.nodes]
+    return replace(graph, nodes=nodes, constants={**graph.constants, **lifted})
+
+
+def reclaimed(graph: Graph, names: Names) -> Graph:
+    """Undoes `lent`, for a model that eopt wrote."""
+
+    def is_borrowing(node: Node, body: Graph) -> bool:
+        if not node.inputs or node.inputs[0] not in graph.constants or node.outputs[0] in body.outputs:
+            return False
+        rank = len(graph.constants[node.inputs[0]].shape)
+        if node.op.kind == "Reshape" and not node.op.get("allowzero") and node.inputs[1] in body.constants:
+            return bool(body.constants[node.inputs[1]].array().tolist() == [0] * rank)
+        return node.op.kind == "Transpose" and node.op.get("perm") == tuple(range(rank))
+
+    def restore(body: Graph) -> Graph:
+        original = {node.outputs[0]: node.inputs[0] for node in body.nodes if is_borrowing(node, body)}
+        return replace(body, nodes=[node.reading(original) for node in _in_bodies(body, restore)]).pruned()
+
+    nodes = [node.with_graphs(restore if _body(node) else lambda body: reclaimed(body, names)) for node in graph.nodes]
+    restored = replace(graph, nodes=nodes)
+    return settled(restored, names) if has_tiles(restored) else restored
