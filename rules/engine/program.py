@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from onnx import defs
 
+from eopt.ir.limits import Caps
 from eopt.rules.engine.database import Database
+from eopt.rules.engine.mirror import Mirror
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.rulebook import Rule, Rulebook
 from eopt.rules.language.terms import Instance
@@ -37,8 +39,16 @@ class Program:
     """The rules in one database. Most never load, as a model has few of the operators they name."""
 
     def __init__(
-        self, database: Database, rules: Sequence[Rule], opset: int, *, guard_bits: bool = False
+        self,
+        database: Database,
+        rules: Sequence[Rule],
+        opset: int,
+        *,
+        guard_bits: bool = False,
+        edit: Callable[[Instance], Instance] = lambda instance: instance,
     ) -> None:
+        """The rule checker passes `edit`, to learn where each rule applies."""
+        self._edit = edit
         self._database, self._rules, self._opset, self._guard_bits = database, rules, opset, guard_bits
         self._present: set[str] | None = None
         self._seen: set[tuple[Rule, tuple[str, ...]]] = set()
@@ -57,9 +67,23 @@ class Program:
                     self._seen.add(key)
                     instance = expand(database.book, rule, operators, guard_bits=self._guard_bits)
                     if all(self._exists(head[3:]) for head in instance.writes if head.startswith("op.")):
-                        instances.append(instance)
+                        instances.append(self._edit(instance))
                         self.builds.setdefault(rule.name, set()).update(instance.builds)
         database.add_rules(instances)
+
+    def run(self, mirror: Mirror, limits: Caps) -> None:
+        """Runs the rules until nothing changes or a limit is reached. It backs none of them off."""
+        database = self._database
+        for _ in range(limits.iterations):
+            self.extend()
+            rulesets = list(database.rulesets.values())
+            reports = database.process.call("iterate", rulesets, database.constructors, limits.nodes)
+            sizes = [after for *_, after in reports if after is not None]
+            if not sizes or max(sizes) > limits.nodes:
+                return
+            if built := sorted(set().union(*self.builds.values())):
+                mirror.adopt(built)
+                database.flush()
 
     def _exists(self, kind: str) -> bool:
         return kind in self._database.book.operators or defs.has(kind, self._opset)

@@ -7,6 +7,7 @@ loaded on operands of its own into an e-graph in which nothing merges.
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any
 
@@ -19,8 +20,10 @@ from eopt.rules.engine.mirror import Mirror, Services
 from eopt.rules.engine.process import Killed
 from eopt.rules.engine.program import TILING, Program
 from eopt.rules.engine.saturate import open_database
-from eopt.rules.language.rulebook import Rule, Rulebook
-from eopt.rules.language.terms import OUT
+from eopt.rules.language.rulebook import Rule, Rulebook, Table
+from eopt.rules.language.terms import OUT, Call, Instance, Stage, table_name
+
+_APPLIED = Table("_applied", ("Tensor", "i64"))  # no rule file can declare this name
 
 
 class TileRules:
@@ -35,49 +38,64 @@ class TileRules:
         asked = {key: node for node, key in keys.items() if key not in self._known and not node.op.graphs}
         if asked and self._rules:
             try:
-                self._known.update(zip(asked, self._ask(graph, list(asked.values())), strict=True))
+                found = ask(self._book, self._rules, self._services, self._limits, graph, [*asked.values()])
             except Killed as killed:
                 raise RuleError(f"the tiling rules did not end within the limit on {killed.reason}") from None
+            self._known.update(zip(asked, (facts for facts, _ in found), strict=True))
         return {node: self._known[key] for node, key in keys.items() if key in self._known}
 
-    def _ask(self, graph: Graph, nodes: Sequence[Node]) -> list[TileFacts]:
-        with open_database(self._book) as database:
-            database.process.limit(self._limits.seconds, self._limits.memory_bytes)
-            mirror = Mirror(database, self._services)
-            loaded = {}
-            for node in nodes:
-                operands = [
-                    mirror.leaf(graph.type_of(name), Given(name)) if name else 0 for name in node.inputs
-                ]
-                first = max(mirror.load_node(node, operands, graph))
-                row = mirror.entries[first].row
-                number = int(row[1][0]) if row and row[0] == OUT else first
-                loaded[number] = operands
-                for operand in filter(None, operands):
-                    database.add("t.operand", number, operand)
-            database.flush()
-            program = Program(database, self._rules, self._services.opsets.get("", 0))
-            for _ in range(self._limits.iterations):
-                program.extend()
-                rulesets = list(database.rulesets.values())
-                reports = database.process.call(
-                    "iterate", rulesets, database.constructors, self._limits.nodes
-                )
-                if all(after is None for *_, after in reports):
-                    break
-                if built := sorted(set().union(*program.builds.values())):
-                    mirror.adopt(built)
-                    database.flush()
-            _, tables = database.dump(sorted(TILING))
-        stated: dict[int, dict[str, list[tuple[Any, ...]]]] = {number: {} for number in loaded}
-        for table, rows in tables.items():
-            for _, number, *rest in rows:
-                stated.get(number, {}).setdefault(table[2:], []).append(tuple(rest))
-        ranks = [len(graph.type_of(node.outputs[0]).shape or ()) for node in nodes]
-        return [
-            _facts(stated[n], operands, rank)
-            for (n, operands), rank in zip(loaded.items(), ranks, strict=True)
-        ]
+
+def ask(
+    book: Rulebook,
+    rules: Sequence[Rule],
+    services: Services,
+    limits: Caps,
+    graph: Graph,
+    nodes: Sequence[Node],
+) -> list[tuple[TileFacts, set[str]]]:
+    """Each node's facts, and the names of the rules that applied to it."""
+    book = replace(book, tables=book.tables | {_APPLIED.name: _APPLIED})
+    names, applied = list(dict.fromkeys(rule.name for rule in rules)), table_name(_APPLIED.name)
+    with open_database(book) as database:
+        database.process.limit(limits.seconds, limits.memory_bytes)
+        mirror = Mirror(database, services)
+        loaded = dict(_load(mirror, graph, node) for node in nodes)
+        database.flush()
+
+        def noting(instance: Instance) -> Instance:
+            *early, last = instance.stages
+            notes = [
+                Call(applied, (action.arguments[0], names.index(instance.rule.name)))
+                for action in last.actions
+                if isinstance(action, Call) and action.head.startswith("t.")
+                if (database.columns(action.head) or ())[:1] == ("Tensor",)
+            ]
+            return replace(instance, stages=(*early, Stage(last.facts, (*last.actions, *notes))))
+
+        Program(database, rules, services.opsets.get("", 0), edit=noting).run(mirror, limits)
+        _, tables = database.dump([*sorted(TILING), applied])
+    stated: dict[int, dict[str, list[tuple[Any, ...]]]] = {}
+    for table, rows in tables.items():
+        for _, number, *rest in rows:
+            stated.setdefault(number, {}).setdefault(table[2:], []).append(tuple(rest))
+    return [
+        (
+            _facts(stated.get(number, {}), operands, len(graph.type_of(node.outputs[0]).shape or ())),
+            {names[i] for n in (number, *operands) if n for (i,) in stated.get(n, {}).get(_APPLIED.name, ())},
+        )
+        for node, (number, operands) in zip(nodes, loaded.items(), strict=True)
+    ]
+
+
+def _load(mirror: Mirror, graph: Graph, node: Node) -> tuple[int, list[int]]:
+    """The class of the node, which is a bundle if it has several results, and those of its operands."""
+    operands = [mirror.leaf(graph.type_of(name), Given(name)) if name else 0 for name in node.inputs]
+    first = max(mirror.load_node(node, operands, graph))
+    row = mirror.entries[first].row
+    number = int(row[1][0]) if row and row[0] == OUT else first
+    for operand in filter(None, operands):
+        mirror.database.add("t.operand", number, operand)
+    return number, operands
 
 
 def _facts(stated: Mapping[str, Sequence[tuple[Any, ...]]], operands: Sequence[int], rank: int) -> TileFacts:

@@ -27,6 +27,7 @@ from eopt.rules.language.terms import (
     Stage,
     Term,
     Variable,
+    substituted,
     table_name,
     variables,
 )
@@ -96,7 +97,8 @@ class _Expander:
         for action in actions:
             if guard_bits and action.head == "union":
                 self.facts.append(Call("=", (0, _lookup("keeps-bits", action.arguments[0]))))
-        return Instance(rule, (*stages, Stage(tuple(self.facts), tuple(actions))))
+        stages.append(Stage(tuple(self.facts), tuple(actions)))
+        return Instance(rule, tuple(self.operators.values()), tuple(stages))
 
     def lets(self, rule: Rule) -> dict[Variable, Term]:
         built: dict[Variable, Term] = {}
@@ -106,7 +108,7 @@ class _Expander:
             term = self.term(expression, "Tensor")
             if variables(self.facts[known:]) & built.keys():
                 raise expression.place.error("a :let term cannot look up a property of an earlier one")
-            built[Variable(name.text)] = _substituted(term, built)
+            built[Variable(name.text)] = substituted(term, built)
             self.bound.add(Variable(name.text))
         self.bound = None
         return built
@@ -280,9 +282,3 @@ def _chain(link: str, end: str, items: Sequence[Term]) -> Term:
     for item in reversed(items):
         chain = Call(link, (item, chain))
     return chain
-
-
-def _substituted(term: Term, values: Mapping[Variable, Term]) -> Term:
-    if isinstance(term, Call):
-        return Call(term.head, tuple(_substituted(argument, values) for argument in term.arguments))
-    return values.get(term, term) if isinstance(term, Variable) else term

@@ -63,6 +63,11 @@ class Rule:
         return self.place.path.parent == BUILT_IN
 
     @property
+    def expressions(self) -> tuple[Expression, ...]:
+        lets = (part for binding in self.lets for part in binding)
+        return (*(self.sides or ()), *self.conditions, *lets, *self.actions)
+
+    @property
     def equation(self) -> str:
         return self.comment[0] if self.comment else " = ".join(map(str, self.sides or ()))
 
@@ -91,6 +96,8 @@ class Rulebook:
     families: dict[str, list[Atom]] = field(default_factory=dict)
     operators: dict[str, Signature] = field(default_factory=dict)
     strings: set[str] = field(default_factory=set)
+    files: list[Path] = field(default_factory=list)
+    places: dict[str, Place] = field(default_factory=dict)  # where each name is declared
 
     def signature(self, kind: str) -> Signature | None:
         return signature_of(kind, self.operators)
@@ -143,7 +150,8 @@ def read_rulebook(paths: Sequence[Path] = ()) -> Rulebook:
     files: dict[Path, Path] = {}
     for path in (*built_in, *rule_files(paths)):
         files.setdefault(path.resolve(), path)
-    for path in files.values():
+    book.files = list(files.values())
+    for path in book.files:
         for form in (_read_once if path in built_in else read_forms)(path):
             _add(book, form)
     first: dict[str, Place] = {}
@@ -245,6 +253,7 @@ def _new_name(book: Rulebook, name: Atom) -> str:
         raise name.place.error("a name is made of letters, digits and . _ - ? !")
     if name.text in book.tables or name.text in book.macros or book.signature(name.text):
         raise name.place.error(f"{name} is already declared")
+    book.places[name.text] = name.place
     return name.text
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -58,6 +58,12 @@ def variables(terms: Iterable[Term]) -> set[Variable]:
     return {term for term in subterms(terms) if isinstance(term, Variable)}
 
 
+def substituted(term: Term, values: Mapping[Variable, Term]) -> Term:
+    if isinstance(term, Call):
+        return Call(term.head, tuple(substituted(argument, values) for argument in term.arguments))
+    return values.get(term, term) if isinstance(term, Variable) else term
+
+
 @dataclass(frozen=True)
 class Stage:
     """One egglog rule."""
@@ -71,6 +77,7 @@ class Instance:
     """A rule for one choice of its operator variables. Stages before the last build its `:let` terms."""
 
     rule: Rule
+    operators: tuple[str, ...]
     stages: tuple[Stage, ...]
 
     @cached_property

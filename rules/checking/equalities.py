@@ -1,0 +1,178 @@
+"""Checks one named rule that makes tensors equal."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from eopt.rules.checking.cases import Case
+from eopt.rules.checking.claims import Claim, find_claims
+from eopt.rules.checking.mutate import mutated
+from eopt.rules.checking.results import Counterexample, RuleResult, Verdict
+from eopt.rules.checking.trials import Judge
+from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
+from eopt.rules.engine.process import Killed
+from eopt.rules.engine.program import needed_for
+from eopt.rules.language.rulebook import Contract, Rule
+from eopt.rules.language.terms import Instance
+
+# The effort for one rule at one opset. A rule from a user's file gets more, as there are few of them.
+_CASES, _MUTANTS, _CLAIMS = 48, 24, 24
+_CASES_PER_OPERATOR = 3
+_EFFORT_FOR_OWN_RULES = 2
+_ROUNDS = 6
+
+_COMPARED = {
+    Contract.EXACT: "bit for bit",
+    Contract.ROUNDING: "equal up to rounding",
+    Contract.OPT_IN: "types and shapes only, as it is opt-in",
+}
+
+
+class _Refuted(Exception):
+    def __init__(self, rule: Rule, counterexample: Counterexample) -> None:
+        self.rule, self.counterexample = rule, counterexample
+
+
+class EqualityCheck:
+    """`instances` are those of the rule's forms that merge. `examples` are cases with their opsets."""
+
+    def __init__(self, shop: Workshop, instances: Sequence[Instance], examples: Sequence[tuple[int, Case]]):
+        self._shop, self._instances, self._examples = shop, instances, examples
+        self._forms = list(dict.fromkeys(instance.rule for instance in instances))
+        self._first = self._forms[0]
+        self._choices = shop.choices(self._first.name)
+        self._effort = 1 if self._first.built_in else _EFFORT_FOR_OWN_RULES
+        self._passed: Counter[tuple[Rule, tuple[str, ...]]] = Counter()
+        self._fired: list[Case] = []
+        self._obstacles: dict[Rule, str] = {}
+
+    def result(self) -> RuleResult:
+        result = RuleResult(self._first.name, self._first.place.path, Verdict.NOT_EXERCISED)
+        try:
+            self._search()
+        except _Refuted as refuted:
+            detail = f"line {refuted.rule.place.line}: {refuted.counterexample.problem}"
+            return replace(
+                result, verdict=Verdict.FAILED, detail=detail, counterexample=refuted.counterexample
+            )
+        except Killed as killed:
+            return replace(result, detail=f"the engine stopped at the limit on {killed.reason}")
+        result = replace(result, instances=self._passed.total())
+        for form in self._untried():
+            unmatched = "no random instance met its conditions; add an example on which it fires"
+            return replace(result, detail=f"line {form.place.line}: {self._obstacles.get(form, unmatched)}")
+        compared = " or ".join(dict.fromkeys(_COMPARED[form.contract] for form in self._forms))
+        tried = {kind for _, kinds in self._passed for kind in kinds}
+        missed = dict.fromkeys(kind for i in self._instances for kind in i.operators if kind not in tried)
+        note = f"; no instance of {', '.join(missed)}" if missed else ""
+        return replace(result, verdict=Verdict.PASSED, detail=compared + note)
+
+    def _untried(self) -> list[Rule]:
+        return [form for form in self._forms if all(rule is not form for rule, _ in self._passed)]
+
+    def _search(self) -> None:
+        newest = newest_opset(self._instances)
+        for index, opset in enumerate((newest, *OLDER_OPSETS, newest)[:_ROUNDS]):
+            if index < 2 or not self._first.built_in:
+                wanted = list(self._instances)
+            elif not (wanted := self._wanting()):
+                break
+            self._try(opset, [*self._random_cases(wanted, opset), *self._mutants(self._fired)])
+        if self._untried() and not self._examples:  # it may need equal constants to be one class
+            cases = self._random_cases(self._wanting(), newest)
+            self._try(newest, self._choices.sample(cases, min(len(cases), _CASES)), among_others=True)
+        for opset, group in itertools.groupby(sorted(self._examples, key=lambda e: e[0]), lambda e: e[0]):
+            examples = [case for _, case in group]
+            plain = [case for case in examples if not case.has_subgraphs]
+            for cases in [
+                [*plain, *self._mutants(plain)],
+                *([case] for case in examples if case not in plain),
+            ]:
+                self._try(opset, cases)
+                if self._untried():  # the example may need other rules to act first
+                    self._try(opset, cases, among_others=True)
+
+    def _wanting(self) -> list[Instance]:
+        """The instances of the forms that have few matches so far."""
+        counts: Counter[Rule] = Counter()
+        for (form, _), count in self._passed.items():
+            counts[form] += count
+        return [
+            instance for instance in self._instances if counts[instance.rule] * len(self._forms) < _CLAIMS
+        ]
+
+    def _random_cases(self, instances: Sequence[Instance], opset: int) -> list[Case]:
+        count = max(_CASES * self._effort // len(instances), _CASES_PER_OPERATOR)
+        bench = self._shop.bench(opset)
+        return [case for i in instances for case in self._shop.cases(i, bench, count, self._choices)]
+
+    def _mutants(self, cases: Sequence[Case]) -> list[Case]:
+        count = _MUTANTS * self._effort if cases else 0
+        return (
+            [mutated(case, self._choices) for case in self._choices.choices(cases, k=count)] if count else []
+        )
+
+    def _helpers(self, among_others: bool) -> list[Rule]:
+        """The rules that state the facts asked for, and if so wished the built-in rewrites."""
+        others = [instance for instance in self._shop.instances if instance.rule not in self._forms]
+        allowed = {Contract.EXACT} | {form.contract for form in self._forms} - {Contract.OPT_IN}
+        merging = [
+            instance
+            for instance in others
+            if among_others and "union" in instance.writes
+            if instance.rule.built_in and instance.rule.contract in allowed
+        ]
+        asked = {head for i in (*self._instances, *merging) for head in i.reads if head.startswith("t.")}
+        stating = needed_for([instance for instance in others if "union" not in instance.writes], asked)
+        return list(dict.fromkeys([*(instance.rule for instance in merging), *stating]))
+
+    def _try(self, opset: int, given: Sequence[Case], among_others: bool = False) -> None:
+        if not given:
+            for form in self._forms if not self._fired and not self._obstacles else ():
+                self._obstacles[form] = "no instance of its left side could be made that the runtime can run"
+            return
+        bench = self._shop.bench(opset)
+        cases, graph, services = batch(bench, given)
+        helpers = self._helpers(among_others)
+        claims, dropped = find_claims(
+            self._shop.book, self._forms, helpers, graph, services, only_loaded=not among_others
+        )
+        for instance in dropped:
+            self._obstacles[instance.rule] = "it applies, but the runtime cannot run what it makes"
+        owners = {name: index for index, case in enumerate(cases) for name in case.names()}
+        wanted = {(instance.rule, instance.operators) for instance in self._instances}
+        found: list[tuple[Claim, tuple[int, ...]]] = []
+        for claim in claims:
+            indices = tuple(sorted({owners[name] for name in claim.reads if name in owners}))
+            if (claim.instance.rule, claim.instance.operators) in wanted and indices:
+                found += [(claim, indices)] * all(is_valid(cases[index], graph) for index in indices)
+        judges: dict[tuple[int, ...], Judge] = {}
+
+        def refute(claim: Claim, indices: tuple[int, ...]) -> Counterexample | bool:
+            if indices not in judges:
+                case, seed = Case.joined([cases[index] for index in indices]), self._choices.getrandbits(32)
+                judges[indices] = Judge(bench, case, claim.instance.rule.contract, seed)
+            return judges[indices].refute(claim)
+
+        for claim, indices in self._sample(found):
+            if isinstance(outcome := refute(claim, indices), Counterexample):
+                for smaller, others in sorted(found, key=lambda entry: [cases[i].weight for i in entry[1]]):
+                    if isinstance(clearer := refute(smaller, others), Counterexample):
+                        raise _Refuted(smaller.instance.rule, clearer)
+                raise _Refuted(claim.instance.rule, outcome)
+            if outcome:
+                self._passed[claim.instance.rule, claim.instance.operators] += 1
+                self._fired += [given[index] for index in indices if not given[index].has_subgraphs]
+
+    def _sample(self, found: list[tuple[Claim, tuple[int, ...]]]) -> list[tuple[Claim, tuple[int, ...]]]:
+        """A random share of the claims, with each form and operator in it."""
+        share = max(_CLAIMS * self._effort // len(self._instances), _CASES_PER_OPERATOR)
+        taken: Counter[tuple[Rule, tuple[str, ...]]] = Counter()
+        sample = []
+        for claim, indices in self._choices.sample(found, len(found)):
+            taken[key := (claim.instance.rule, claim.instance.operators)] += 1
+            sample += [(claim, indices)] * (taken[key] <= share)
+        return sample

@@ -1,0 +1,312 @@
+"""Builds random cases that have the form of a rule's left side."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from eopt.ir import forms
+from eopt.ir.constants import Array, Constant
+from eopt.ir.graph import Attribute, Node, Op, TensorType
+from eopt.rules.checking import layers  # noqa: F401  (it registers recipes)
+from eopt.rules.checking.cases import Bench, Case, Input
+from eopt.rules.checking.data import DTYPES, USUAL_DTYPES, Data, converted, draw, dtype_of
+from eopt.rules.checking.patterns import Hints, Pattern
+from eopt.rules.checking.recipes import Misfit, Tensor, Wish, complete
+from eopt.rules.engine import codec
+from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, string_code
+from eopt.rules.language.rulebook import Rulebook
+from eopt.rules.language.terms import ABSENT, CONS, NIL, OUT, Call, Term, Variable
+
+# A case takes its sizes from one of these. With few, sizes agree by chance, as guards often need.
+PALETTES = (2,), (2,), (3,), (1, 2), (1, 2), (2, 3), (2, 3), (1, 2, 3), (2, 3, 4), (1, 2, 4, 6), (0, 1, 2)
+
+_FILLS = 0.0, 0.0, -0.0, 1.0, 1.0, -1.0, 2.0, 0.5, 3.0
+_SYMBOLIC = frozenset({"value-symbol", "value-pieces", "first-holder"})
+_ABSENT = Call(ABSENT)
+
+
+class Builder:
+    """One attempt at a case. It raises `Misfit` if its choices do not fit together."""
+
+    def __init__(
+        self, book: Rulebook, bench: Bench, pattern: Pattern, choices: random.Random, exact: bool
+    ) -> None:
+        self.book, self.bench, self.pattern, self.choices = book, bench, pattern, choices
+        self.palette = choices.choice(PALETTES)
+        named = [h.integer("layout-dtype") for h in pattern.hints.values()]
+        self.dtype = choices.choice([*USUAL_DTYPES, *[dtype for dtype in named if dtype in DTYPES] * 20])
+        self.bound: dict[Term, Any] = {}
+        self.needs_symbols = any(not _SYMBOLIC.isdisjoint(hints.asked) for hints in pattern.hints.values())
+        self._data = (
+            [Data.PLAIN] * 4 + [Data.POSITIVE] * 2 + [Data.TIES] + [Data.SPECIAL, Data.EXTREME] * exact
+        )
+        self._arrays = np.random.default_rng(choices.getrandbits(32))
+        self._inputs: dict[str, Input] = {}
+        self._constants: dict[str, Array] = {}
+        self._nodes: list[Node] = []
+
+    def case(self) -> Case:
+        for root in self.pattern.roots:
+            self.root(root)
+        if not self.pattern.roots:  # a rule about any tensor: sizes, computed in two ways
+            shape = self._leaf(Hints(), Wish(), "x", may_be_constant=False).shape
+            sizes = [self.choices.choice([*shape, 1]) for _ in range(self.choices.randint(1, 3))]
+            self._computed_sizes(sizes)
+            self._computed_sizes(sizes)
+        return Case(self._inputs, self._constants, self._nodes)
+
+    def shape(self, ranks: Sequence[int] = (0, 1, 1, 2, 2, 2, 3, 3, 4)) -> tuple[int, ...]:
+        return tuple(self.choices.choices(self.palette, k=self.choices.choice(ranks)))
+
+    def tensor(self, term: Term, wish: Wish) -> Tensor:
+        if term not in self.bound:
+            self.bound[term] = self._built(term, wish)
+        found = self.bound[term]
+        if isinstance(found, tuple) and all(isinstance(item, int) for item in found):  # first an attribute
+            return self._constant(np.array(found, np.int64), "c")
+        if not isinstance(found, Tensor):
+            raise Misfit
+        return found
+
+    def _built(self, term: Term, wish: Wish) -> Tensor | list[Tensor]:
+        if isinstance(term, Variable):
+            stem = term.name.partition(".")[0].lstrip("?")
+            return self._leaf(
+                self.pattern.of(term), wish, stem if stem.isalnum() and stem[0].isalpha() else "v"
+            )
+        if isinstance(term, Call) and term.head == OUT:
+            bundle, index = term.arguments
+            if bundle not in self.bound:
+                self.bound[bundle] = self._built(bundle, wish)
+            results = self.bound[bundle]
+            if not isinstance(results, list):
+                raise Misfit
+            if not isinstance(index, int):
+                index = self.bound.setdefault(index, self.choices.randrange(len(results)))
+            if not isinstance(index, int) or not 0 <= index < len(results):
+                raise Misfit
+            return results[index]  # type: ignore[no-any-return]
+        if not isinstance(term, Call) or not (
+            signature := self.book.signature(term.head.removeprefix("op."))
+        ):
+            raise Misfit
+        draft = _Draft(self, signature, term.arguments, _hinted(self, self.pattern.of(term), wish))
+        complete(draft)
+        results = self._node(draft.op(), draft.operands())
+        return results if signature.bundles else results[0]
+
+    def root(self, term: Term) -> None:
+        if term not in self.bound:
+            self.bound[term] = self._built(term, Wish())
+
+    def _node(self, op: Op, operands: Sequence[Tensor | None]) -> list[Tensor]:
+        types = [operand and operand.type for operand in operands]
+        signature = self.book.signature(op.kind)
+        count = (
+            codec.result_count(op, [t or TensorType() for t in types])
+            if signature and signature.bundles
+            else 1
+        )
+        results = self.bench.inference.node(op, types, (True,) * count) if count else None
+        constants, present = [t and t.constant for t in types], [t is not None for t in types]
+        if not results or not (op.domain or forms.can_lower(op, constants, present, self.bench.opsets)):
+            raise Misfit
+        if not self.bench.evaluator.supports(
+            op, [t.dtype if t else 0 for t in types], [t.dtype for t in results]
+        ):
+            raise Misfit
+        stem = f"{op.name.lower()}{len(self._nodes) or ''}"
+        made = [Tensor(f"{stem}_{index}" if index else stem, result) for index, result in enumerate(results)]
+        self._nodes.append(
+            Node(op, tuple(t.name if t else "" for t in operands), tuple(t.name for t in made))
+        )
+        return made
+
+    def _name(self, stem: str) -> str:
+        taken = stem in self._inputs or stem in self._constants or self.book.signature(stem.capitalize())
+        return f"{stem}_{len(self._inputs) + len(self._constants)}" if taken else stem
+
+    def _constant(self, value: Array, stem: str) -> Tensor:
+        self._constants[name := self._name(stem)] = value
+        return Tensor(name, self.bench.inference.constant(Constant.of(value)))
+
+    def _leaf(self, hints: Hints, wish: Wish, stem: str, may_be_constant: bool = True) -> Tensor:
+        choices, wish = self.choices, _hinted(self, hints, wish)
+        dtype = wish.dtype or self.dtype
+        shape = self.shape() if wish.shape is None else wish.shape
+        needs_value = any(asked.startswith("value-") or asked == "constant" for asked in hints.asked)
+        value = self.value(hints, replace(wish, dtype=dtype, shape=shape))
+        is_sizes = wish.value is not None and wish.is_sizes and value.ndim == 1 and value.size
+        if is_sizes and choices.random() < (0.9 if hints.asked & _SYMBOLIC else 0.25 * (not needs_value)):
+            return self._computed_sizes(value.tolist())
+        if may_be_constant and choices.random() < (1 if needs_value else 0.25 if wish.value is None else 0.9):
+            return self._constant(value, stem)
+        name = self._name(stem)
+        self._inputs[name] = Input(dtype_of(value), value.shape, None if wish.value is None else value)
+        if wish.value is not None:  # what is built on it needs its value
+            return Tensor(name, self.bench.inference.constant(Constant.of(value)))
+        return Tensor(name, TensorType(dtype_of(value), value.shape))
+
+    def value(self, hints: Hints, wish: Wish) -> Array:
+        """What the operator wants, changed to what the rule's conditions ask for."""
+        choices, shape = self.choices, wish.shape or ()
+        if wish.value is not None:
+            value = np.array(wish.value)
+        elif choices.random() < 0.25:
+            value = converted(np.full(shape, choices.choice(_FILLS)), wish.dtype)
+        else:
+            value = draw(self._arrays, wish.dtype, shape, choices.choice(self._data))
+        if (length := hints.integer("value-length")) is not None and 0 <= length <= 8:
+            value = np.resize(value, length)
+        if "value-fill" in hints.asked and (("value-fill",) in hints.equal or choices.random() < 0.8):
+            near = [*hints.floats, sum(hints.floats) / len(hints.floats)] * 8 if hints.floats else []
+            fill = float(hints.equal.get(("value-fill",), choices.choice([*near, *_FILLS])))
+            signed = fill or choices.choice([0.0, -0.0])
+            value = converted(np.full(value.shape, signed), dtype_of(value))
+        if "value-counts-up" in hints.asked and choices.random() < 0.8:
+            value = np.arange(value.size).reshape(value.shape).astype(value.dtype)
+        for key, item in hints.equal.items():
+            if key[0] == "value-item" and isinstance(key[1], int) and 0 <= key[1] < value.size:
+                value.flat[key[1]] = converted(item, dtype_of(value))
+        return value
+
+    def _computed_sizes(self, sizes: Sequence[int]) -> Tensor:
+        """The vector as exporters write it: sizes read from the inputs, and constants between them."""
+        pieces = []
+        for size in sizes:
+            holders = [
+                (n, axis) for n, i in self._inputs.items() for axis, d in enumerate(i.shape) if d == size
+            ]
+            if holders and self.choices.random() < 0.7:
+                name, axis = self.choices.choice(holders)
+                given = self._inputs[name]
+                source = Tensor(name, TensorType(given.dtype, tuple(map(int, given.shape))))
+                shape = self._node(forms.canonical(Op("Shape")), [source])[0]
+                is_scalar = self.choices.random() < 0.5
+                index = self._constant(np.array(axis if is_scalar else [axis]), "axis")
+                piece = self._node(Op.of("Gather", axis=0), [shape, index])[0]
+                if is_scalar:
+                    piece = self._node(Op("Unsqueeze"), [piece, self._constant(np.array([0]), "axes")])[0]
+                pieces.append(piece)
+            else:
+                pieces.append(self._constant(np.array([size]), "length"))
+        self.needs_symbols = True
+        return self._node(Op.of("Concat", axis=0), pieces)[0]
+
+
+def _hinted(builder: Builder, hints: Hints, wish: Wish) -> Wish:
+    if not hints.equal or wish.value is not None:
+        return wish
+    shape, rank = wish.shape, hints.integer("shape-rank")
+    if rank is not None and 0 <= rank <= 6 and (shape is None or len(shape) != rank):
+        shape = (*builder.shape([rank]), *(shape or ()))[-rank:] if rank else ()
+    shape = builder.shape() if shape is None else shape
+    if hints.integer("shape-size") == 1:
+        shape = (1,) * len(shape)
+    sizes = [hints.integer("shape-dim", axis) for axis in range(len(shape))]
+    shape = tuple(
+        old if new is None or not 0 <= new <= 64 else new for old, new in zip(shape, sizes, strict=True)
+    )
+    dtype = hints.integer("layout-dtype")
+    return replace(wish, dtype=dtype if dtype and dtype in DTYPES else wish.dtype, shape=shape)
+
+
+class _Draft:
+    """One operator of the pattern while a recipe fills it in. See `recipes.Draft`."""
+
+    def __init__(self, builder: Builder, signature: Signature, terms: Sequence[Term], wish: Wish) -> None:
+        self._builder, self.signature, self.wish = builder, signature, wish
+        self.choices, self.shape, self.dtype = builder.choices, builder.shape, builder.dtype
+        self._terms = {
+            parameter.name: term for parameter, term in zip(signature.parameters, terms, strict=True)
+        }
+        self._operands: dict[int, list[Tensor | None]] = {}
+        self._attributes: dict[str, Attribute | None] = {}
+
+    def op(self) -> Op:
+        given = {name: value for name, value in self._attributes.items() if value is not None}
+        return forms.canonical(Op(self.signature.name, tuple(sorted(given.items())), self.signature.domain))
+
+    def operands(self) -> list[Tensor | None]:
+        operands = [operand for _, slot in sorted(self._operands.items()) for operand in slot]
+        while operands and operands[-1] is None:
+            operands.pop()
+        return operands
+
+    def is_filled(self, slot: int) -> bool:
+        return slot in self._operands
+
+    def operand(self, slot: int, wish: Wish, chance: float = 0.6) -> Tensor | None:
+        builder, parameter = self._builder, self.signature.parameters[slot]
+        if slot not in self._operands:
+            term = self._terms[parameter.name]
+            is_free = isinstance(term, Variable) and term not in builder.bound
+            if is_free and not parameter.required and not builder.pattern.of(term).asked - _LAYOUT:
+                chance = max(chance, 0.8 * bool(builder.pattern.of(term).asked))
+                if self.choices.random() >= chance:
+                    builder.bound[term] = None
+            absent = term == _ABSENT or builder.bound.get(term, 0) is None
+            self._operands[slot] = [None if absent else builder.tensor(term, wish)]
+        return self._operands[slot][0]
+
+    def members(self, slot: int) -> list[Term]:
+        term, members = self._terms[self.signature.parameters[slot].name], []
+        while isinstance(term, Call) and term.head == CONS:
+            members.append(term.arguments[0])
+            term = term.arguments[1]
+        if term != Call(NIL):
+            count = self.choices.choice([0, 1, 1, 2] if members else [1, 2, 2, 3])
+            rest = [Variable(f"x{index}.{term}") for index in range(count)]
+            if not isinstance(known := self._builder.bound.setdefault(term, rest), list):
+                raise Misfit
+            members += known
+        return members
+
+    def member(self, slot: int, term: Term, wish: Wish) -> Tensor:
+        self._operands.setdefault(slot, []).append(tensor := self._builder.tensor(term, wish))
+        return tensor
+
+    def attribute(self, name: str, *proposals: Attribute | None) -> Any:
+        if name not in self._attributes and name in self._terms:
+            parameter = next(p for p in self.signature.parameters if p.name == name)
+            self._attributes[name] = self._attribute(parameter, self.choices.choice(proposals))
+        return self._attributes.get(name)
+
+    def _attribute(self, parameter: Parameter, proposal: Attribute | None) -> Attribute | None:
+        builder, term = self._builder, self._terms[parameter.name]
+        if isinstance(term, Variable):
+            if term not in builder.bound:
+                builder.bound[term] = self._chosen(parameter, term, proposal)
+            value = builder.bound[term]
+        else:
+            value = term if isinstance(term, int | float) else None
+        if isinstance(value, Tensor):
+            value = value.type.constant if parameter.kind is Kind.TENSOR else codec.as_int_list(value.type)
+        if isinstance(value, int | float) and value == type(value)(NO_INT):
+            return None
+        if parameter.kind is Kind.STRING and isinstance(value, int):
+            texts = [*builder.book.strings, str(parameter.default)]
+            return next((text for text in texts if string_code(text) == value), None)
+        if isinstance(value, list):
+            raise Misfit
+        return value  # type: ignore[no-any-return]
+
+    def _chosen(self, parameter: Parameter, term: Variable, proposal: Attribute | None) -> Attribute | None:
+        builder = self._builder
+        hints = builder.pattern.of(term)
+        if parameter.kind is Kind.INTS and hints.asked:
+            wish = Wish.of(proposal if isinstance(proposal, tuple) else (1,))
+            return tuple(builder.value(hints, wish).tolist()) if proposal or hints.equal else None
+        if isinstance(proposal, Constant) and hints.asked:
+            return Constant.of(builder.value(hints, Wish(proposal.dtype, proposal.shape)))
+        if (near := builder.pattern.literals.get(term)) and self.choices.random() < 0.5:
+            return self.choices.choice(near) + self.choices.choice([-1, 0, 1]) * (parameter.kind is Kind.INT)
+        return proposal
+
+
+_LAYOUT = frozenset({"layout", "layout-dtype", "layout-shape", "shape-rank", "shape-dim", "shape-size"})

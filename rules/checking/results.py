@@ -1,0 +1,96 @@
+"""What checking a rule found."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from pathlib import Path
+
+import numpy as np
+import onnx.printer
+
+from eopt.ir.constants import Array
+from eopt.ir.graph import Graph
+from eopt.ir.save import to_proto
+from eopt.rules.checking.cases import Bench
+
+
+class Verdict(Enum):
+    """From the worst to the best. `FACTS_ONLY` is for a rule that claims nothing that could be run."""
+
+    FAILED = "FAILED"
+    NOT_EXERCISED = "NOT EXERCISED"
+    PASSED = "passed"
+    FACTS_ONLY = "facts only"
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    """`model` is in ONNX's text syntax. `got` is None if the rule's result does not run."""
+
+    problem: str
+    model: str
+    inputs: Mapping[str, Array]
+    wanted: Array
+    got: Array | None
+
+    @staticmethod
+    def of(
+        problem: str,
+        bench: Bench,
+        graph: Graph,
+        values: Mapping[str, Array],
+        wanted: Array,
+        got: Array | None,
+    ) -> Counterexample:
+        used = {"", *(node.op.domain for node in graph.nodes)}
+        opsets = {domain: version for domain, version in bench.opsets.items() if domain in used}
+        proto = to_proto(replace(bench.model(graph), opsets=opsets))
+        proto.graph.name = "counterexample"
+        inputs = {_plain(name): values[name] for name in graph.inputs}
+        header, _, body = _plain(onnx.printer.to_text(proto)).partition("\n>")
+        return Counterexample(_plain(problem), f"<{' '.join(header[1:].split())}>{body}", inputs, wanted, got)
+
+    def __str__(self) -> str:
+        shown = [*self.inputs.items(), ("the original gives", self.wanted), ("the rule gives", self.got)]
+        return "\n".join([self.model, *(f"{name}: {_text(v)}" for name, v in shown if v is not None)])
+
+
+@dataclass(frozen=True)
+class RuleResult:
+    """`instances` counts the matches that were run. `detail` says what was compared, or why nothing was."""
+
+    name: str
+    file: Path
+    verdict: Verdict
+    instances: int = 0
+    detail: str = ""
+    counterexample: Counterexample | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict in (Verdict.PASSED, Verdict.FACTS_ONLY)
+
+    def __str__(self) -> str:
+        counted = f"{self.instances} instance{'s' * (self.instances != 1)}, " * (
+            self.verdict is Verdict.PASSED
+        )
+        line = f"{self.verdict.value:<13} {self.name} ({self.file.name}): {counted}{self.detail}"
+        return f"{line}\n{textwrap.indent(str(self.counterexample), '    ')}" if self.counterexample else line
+
+
+def case_prefix(index: int) -> str:
+    """Keeps the names of one case in a batch apart from the others'."""
+    return f"case{index}__"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"\bcase[0-9]+__", "", text)
+
+
+def _text(array: Array) -> str:
+    text = np.array2string(array, separator=", ", threshold=64, formatter={"all": str})
+    return " ".join(text.split())

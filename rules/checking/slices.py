@@ -1,0 +1,117 @@
+"""Computes one node a slice at a time, as its tiling facts say, and compares with the whole."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from eopt.ir.constants import Array
+from eopt.ir.graph import Evaluator, Node
+from eopt.ir.tiles import Passage, Window
+from eopt.rules.checking import agreement
+from eopt.rules.checking.data import converted, dtype_of
+
+# Elements dropped from the front and the back, in strides, and elements at each cut that are already wrong.
+_DROPS = (1, 0, 0), (0, 1, 0), (1, 1, 0), (2, 1, 0), (1, 1, 1), (1, 0, 2), (0, 2, 2)
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    problem: str
+    wanted: Array
+    got: Array | None
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """The operands of one slice, the span of the result that they give, and the part of it that must be right."""
+
+    operands: list[Array | None]
+    start: int
+    stop: int
+    trusted: slice
+
+
+def compare_slices(
+    evaluator: Evaluator,
+    node: Node,
+    operands: Sequence[Array | None],
+    results: Sequence[Array],
+    axis: int,
+    passage: Passage,
+) -> Mismatch | bool:
+    """A mismatch, or else whether the axis was long enough to cut."""
+    if any(
+        a is not None and not (x is not None and 0 <= a < x.ndim)
+        for x, a in zip(operands, passage.axes, strict=True)
+    ):
+        return Mismatch(f"axis {axis} is said to come from an axis that the operand lacks", results[0], None)
+    if any(result.shape[axis : axis + 1] != results[0].shape[axis : axis + 1] for result in results):
+        return Mismatch(f"axis {axis} is said to tile, but not all of the results have it", results[0], None)
+    length, tried = results[0].shape[axis], False
+    window = passage.window
+    for part in _windows(operands, passage, window, length) if window else _shares(operands, passage, length):
+        if passage.shape_operand is not None:
+            part.operands[passage.shape_operand] = np.array(
+                _cut(results[0], axis, part.start, part.stop).shape
+            )
+        found = evaluator.run(node.op, part.operands, [bool(name) for name in node.outputs])
+        where = f"elements {part.start} to {part.stop} of axis {axis}, computed from a slice"
+        for index, result in enumerate(results):
+            wanted, got = _cut(result, axis, part.start, part.stop), found[index] if found else None
+            if got is None:
+                return Mismatch(f"{where}: the node does not run", wanted, None)
+            if problem := agreement.layout_difference(wanted, got):
+                return Mismatch(f"{where}: {problem}", wanted, got)
+            kept = [_cut(array, axis, part.trusted.start, part.trusted.stop) for array in (wanted, got)]
+            if not agreement.same_bits(*kept):
+                if not agreement.same_but_rounding(kept[0], kept[1], [x for x in operands if x is not None]):
+                    return Mismatch(f"{where}: the values differ", wanted, got)
+                if not passage.rounds:
+                    return Mismatch(f"{where}: the bits differ, and no `rounds` fact says so", wanted, got)
+        tried = True
+    return tried
+
+
+def compare_order(operand: Array, result: Array) -> Mismatch | bool:
+    if operand.dtype == result.dtype and operand.size == result.size:  # noqa: SIM102
+        if agreement.same_bits(operand.ravel(), result.ravel()):
+            return True
+    return Mismatch("it is said to regroup, but has other elements or another order", operand, result)
+
+
+def _cut(array: Array, axis: int, start: int, stop: int) -> Array:
+    return array[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def _shares(operands: Sequence[Array | None], passage: Passage, length: int) -> Iterator[_Slice]:
+    pairs = list(zip(operands, passage.axes, strict=True))
+    common = math.gcd(length, *(x.shape[a] for x, a in pairs if x is not None and a is not None))
+    counts = [count for count in range(2, common + 1) if common % count == 0]
+    for count in dict.fromkeys([*counts[:1], *counts[-1:]]) if length else ():
+        for index in dict.fromkeys([0, 1, count - 1]):
+            cut = [x if x is None or a is None else np.split(x, count, a)[index] for x, a in pairs]
+            share = length // count
+            yield _Slice(cut, index * share, (index + 1) * share, slice(0, share))
+
+
+def _windows(
+    operands: Sequence[Array | None], passage: Passage, window: Window, length: int
+) -> Iterator[_Slice]:
+    reads, writes = window.stride.numerator, window.stride.denominator
+    for front, back, spoiled in _DROPS:
+        start, stop = front * writes, length - back * writes
+        margin = window.overlap + math.ceil(spoiled / window.stride)
+        trusted = slice(margin * bool(front), stop - start - margin * bool(back))
+        cut = list(operands)
+        for slot, (x, axis) in enumerate(zip(operands, passage.axes, strict=True)):
+            if x is not None and axis is not None:
+                cut[slot] = piece = _cut(x, axis, front * reads, max(x.shape[axis] - back * reads, 0)).copy()
+                wrong, size = converted(77, dtype_of(x)), piece.shape[axis]
+                _cut(piece, axis, 0, spoiled * bool(front))[...] = wrong
+                _cut(piece, axis, max(size - spoiled * bool(back), 0), size)[...] = wrong
+        if trusted.start < trusted.stop:
+            yield _Slice(cut, start, stop, trusted)

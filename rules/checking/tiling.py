@@ -1,0 +1,132 @@
+"""Checks the rules that state tiling facts. They work together, so they share one pool of nodes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from eopt.ir.graph import Graph, Node
+from eopt.ir.tiles import Passage, TileFacts
+from eopt.rules.checking.cases import Bench, Case
+from eopt.rules.checking.claims import CAPS
+from eopt.rules.checking.data import Data, type_of
+from eopt.rules.checking.results import Counterexample, RuleResult, Verdict
+from eopt.rules.checking.slices import Mismatch, compare_order, compare_slices
+from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
+from eopt.rules.engine.mirror import Services
+from eopt.rules.engine.process import Killed
+from eopt.rules.engine.program import TILING, needed_for
+from eopt.rules.engine.tile_facts import ask
+from eopt.rules.language.rulebook import Rule
+from eopt.rules.language.terms import Instance
+
+# Cases for one form of a rule at one opset. A rule from a user's file gets more, as there are few of them.
+_CASES, _CASES_PER_OPERATOR = 16, 3
+_EFFORT_FOR_OWN_RULES = 6
+
+
+class TilingCheck:
+    """`instances` are those of the rules to check."""
+
+    def __init__(self, shop: Workshop, instances: Sequence[Instance]) -> None:
+        self._shop, self._instances = shop, instances
+        self._rules = list(dict.fromkeys(needed_for(shop.instances, TILING)))
+        self._checked = {instance.rule.name: instance.rule for instance in instances}
+        self._choices = shop.choices("tiling")
+        self._passed: Counter[str] = Counter()
+        self._failed: dict[str, Counterexample] = {}
+
+    def results(self) -> list[RuleResult]:
+        reason = "its facts let no random node be cut; each operand needs a fact for the axis"
+        try:
+            for opset in (newest_opset(self._instances), OLDER_OPSETS[0]):
+                self._try(self._shop.bench(opset))
+        except Killed as killed:
+            self._passed.clear()
+            reason = f"the engine stopped at the limit on {killed.reason}"
+        results = []
+        for name, rule in self._checked.items():
+            result = RuleResult(
+                name, rule.place.path, Verdict.PASSED, self._passed[name], "slices match the whole"
+            )
+            if found := self._failed.get(name):
+                result = replace(result, verdict=Verdict.FAILED, detail=found.problem, counterexample=found)
+            elif not self._passed[name]:
+                result = replace(result, verdict=Verdict.NOT_EXERCISED, detail=reason)
+            results.append(result)
+        return results
+
+    def _cases(self, bench: Bench) -> Iterator[Case]:
+        for rule, group in itertools.groupby(self._instances, lambda instance: instance.rule):
+            instances = list(group)
+            count = max(_CASES // len(instances), _CASES_PER_OPERATOR)
+            for instance in instances:
+                effort = 1 if rule.built_in else _EFFORT_FOR_OWN_RULES
+                yield from self._shop.cases(instance, bench, count * effort, self._choices)
+
+    def _try(self, bench: Bench) -> None:
+        cases, graph, services = batch(bench, sorted(self._cases(bench), key=lambda case: case.weight))
+        cases = [case for case in cases if case.nodes and is_valid(case, graph)]
+        answers = ask(self._shop.book, self._rules, services, CAPS, graph, [case.nodes[-1] for case in cases])
+        for case, (facts, applied) in zip(cases, answers, strict=True):
+            suspects = [name for name in self._checked if name in applied]
+            if suspects and self._failed.keys().isdisjoint(suspects):
+                outcome = self._compare(bench, case, facts)
+                if isinstance(outcome, bool):
+                    self._passed.update(suspects * outcome)
+                    continue
+                axis, counterexample = outcome
+                for name in self._blamed(suspects, services, graph, case.nodes[-1], facts, axis):
+                    self._failed[name] = counterexample
+
+    def _compare(
+        self, bench: Bench, case: Case, facts: TileFacts
+    ) -> tuple[int | None, Counterexample] | bool:
+        """The axis with a counterexample, or else whether anything could be compared."""
+        random, node, tried = np.random.default_rng(self._choices.getrandbits(32)), case.nodes[-1], False
+        plan = [(Data.PLAIN, case.sizes), (Data.SPECIAL, case.sizes)]
+        plan += [(Data.PLAIN, case.other_sizes(random)) for _ in range(3 if case.sizes else 0)]
+        for data, sizes in plan if facts.passages or facts.regroups else ():
+            if (values := bench.outcome(case, case.feeds(random, data, sizes))) is None:
+                continue
+            operands = [values[name] if name else None for name in node.inputs]
+            results = [values[name] for name in node.writes]
+            outcomes: dict[int | None, Mismatch | bool] = {
+                axis: compare_slices(bench.evaluator, node, operands, results, axis, passage)
+                for axis, passage in facts.passages.items()
+            }
+            if facts.regroups:
+                outcomes[None] = compare_order(values[node.inputs[0]], results[0])
+            for axis, outcome in outcomes.items():
+                if isinstance(outcome, Mismatch):
+                    shown = replace(case.graph(), types={name: type_of(values[name]) for name in node.writes})
+                    problem = f"{node.op.kind}: {outcome.problem}"
+                    return axis, Counterexample.of(problem, bench, shown, values, outcome.wanted, outcome.got)
+                tried |= outcome
+        return tried
+
+    def _blamed(
+        self,
+        suspects: list[str],
+        services: Services,
+        graph: Graph,
+        node: Node,
+        facts: TileFacts,
+        axis: int | None,
+    ) -> list[str]:
+        """The rules without which the wrong fact goes away. Shared helpers are seldom the cause."""
+
+        def fact(found: TileFacts) -> Passage | bool | None:
+            return found.regroups if axis is None else found.passages.get(axis)
+
+        def without(name: str) -> TileFacts:
+            rules: list[Rule] = [rule for rule in self._rules if rule.name != name]
+            return ask(self._shop.book, rules, services, CAPS, graph, [node])[0][0]
+
+        needed = [name for name in suspects if fact(without(name)) != fact(facts)] or suspects
+        naming = {i.rule.name for i in self._instances if f"op.{node.op.kind}" in i.reads}
+        return [name for name in needed if name in naming] or needed

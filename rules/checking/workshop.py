@@ -1,0 +1,89 @@
+"""What the checks of all rules share: a bench for each opset, and a supply of random cases."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+
+from onnx import defs
+
+from eopt.ir.graph import Evaluator, Graph
+from eopt.rules.checking.cases import Bench, Case
+from eopt.rules.checking.generate import Builder
+from eopt.rules.checking.mutate import with_symbols
+from eopt.rules.checking.patterns import Patterns
+from eopt.rules.checking.recipes import Misfit
+from eopt.rules.checking.results import case_prefix
+from eopt.rules.engine.mirror import Services
+from eopt.rules.language.expand import bindings, expand
+from eopt.rules.language.operators import POSITIONAL_OPSET
+from eopt.rules.language.rulebook import Contract, Rulebook
+from eopt.rules.language.terms import Instance
+
+# Between these, most operators changed their form or their meaning.
+OLDER_OPSETS = 13, 18, 11, 21
+
+_ATTEMPTS_PER_CASE = 6
+_MOST_OPSETS_AHEAD = 20
+
+
+class Workshop:
+    def __init__(
+        self, book: Rulebook, evaluator_for: Callable[[Mapping[str, int]], Evaluator], seed: int
+    ) -> None:
+        self.book, self._seed = book, seed
+        self.bench = cache(lambda opset: Bench(book, opset, evaluator_for))
+        self.instances = [
+            expand(book, rule, choice) for rule in book.rules for choice in bindings(book, rule)
+        ]
+        self._patterns = Patterns(self.instances)
+
+    def choices(self, name: str) -> random.Random:
+        """A rule's cases do not depend on which other rules are checked."""
+        return random.Random(f"{self._seed} {name}")
+
+    def cases(self, instance: Instance, bench: Bench, count: int, choices: random.Random) -> list[Case]:
+        """Up to `count` valid cases in the form of the instance's left side."""
+        cases: list[Case] = []
+        exact = instance.rule.contract is Contract.EXACT
+        for attempt in range(count * _ATTEMPTS_PER_CASE):
+            if attempt == 0 or self._patterns.has_choices(instance):
+                pattern = self._patterns.of(instance, choices)
+            with contextlib.suppress(Misfit):
+                case = (builder := Builder(self.book, bench, pattern, choices, exact)).case()
+                is_symbolic = choices.random() < (0.9 if builder.needs_symbols else 0.25)
+                cases.append(with_symbols(case, choices) if is_symbolic else case)
+            if len(cases) == count:
+                break
+        return cases
+
+
+def newest_opset(instances: Sequence[Instance]) -> int:
+    """The usual one, or the first that has all the operators of some instance."""
+    opsets = range(POSITIONAL_OPSET, POSITIONAL_OPSET + _MOST_OPSETS_AHEAD)
+
+    def first_opset(instance: Instance) -> int:
+        kinds = [head[3:] for head in instance.reads | instance.writes if head.startswith("op.")]
+        return next(opset for opset in opsets if all("." in kind or defs.has(kind, opset) for kind in kinds))
+
+    return min(map(first_opset, instances))
+
+
+def batch(bench: Bench, cases: Sequence[Case]) -> tuple[list[Case], Graph, Services]:
+    """The cases under names of their own and with their operators as inference left them, and as one graph."""
+    named = [case if case.has_subgraphs else case.prefixed(case_prefix(i)) for i, case in enumerate(cases)]
+    graph, services = bench.typed(named)
+    typed = [
+        Case(
+            case.inputs, case.constants, [graph.producers[node.writes[0]] for node in case.nodes], case.sizes
+        )
+        for case in named
+    ]
+    return typed, graph, services
+
+
+def is_valid(case: Case, graph: Graph) -> bool:
+    """Whether inference accepts every standard node. The runtime lets some others through, or crashes."""
+    return all(node.op.domain or graph.type_of(node.writes[0]).dtype for node in case.nodes)
