@@ -106,7 +106,8 @@ def _resized(graph: Graph, fed: Shapes, axes: InputSizes, dims: Mapping[str, int
 def _typed(model: Model, shapes: Shapes, observed: Shapes) -> Model:
     """With fixed inputs far more is proven, such as that a loop runs at all."""
     fixed = with_input_shapes(model, shapes)
-    return Inference(fixed, RuntimeEvaluator(model.opsets), Pool(), Sizes(observed=observed)).annotate()
+    sizes = Sizes(observed=observed, assume_observed=True)
+    return Inference(fixed, RuntimeEvaluator(model.opsets), Pool(), sizes).annotate()
 
 
 def _depends_on_data(graph: Graph) -> bool:

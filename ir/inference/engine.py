@@ -32,6 +32,7 @@ class Inference:
         """`like` gives, for users' own operators, the operand whose type the result has."""
         self._model = model
         self._observed = sizes.observed
+        self._assumed = sizes.observed if sizes.assume_observed else {}
         self._inputs = InputSizes(model.graph, sizes)
         self._operators = Operators(evaluator, pool, like or {})
         self._calls = Calls(
@@ -82,7 +83,7 @@ class Inference:
         return self._operators.constant(constant)
 
     def _new_context(self, facts: Facts) -> Context:
-        return Context(self._operators, Symbols(self._inputs, facts), facts, self._observed)
+        return Context(self._operators, Symbols(self._inputs, facts), facts, self._observed, self._assumed)
 
     def _input_types(self) -> list[TensorType]:
         graph, symbols = self._model.graph, self._context.symbols.inputs

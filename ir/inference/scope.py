@@ -31,6 +31,7 @@ class Context:
     symbols: Symbols
     known: Facts
     observed: Mapping[str, tuple[int, ...]]
+    assumed: Mapping[str, tuple[int, ...]]
 
     def simplified(self, tensor: TensorType) -> TensorType:
         shape = tensor.shape and tuple([self.known.simplified(d, self.symbols.inputs) for d in tensor.shape])
@@ -86,7 +87,8 @@ class Scope:
             results = self._settled(node, outcome, wanted)
         for name, tensor in zip(node.outputs, results, strict=True):
             if name:
-                types[name] = tensor
+                seen = self.context.assumed.get(name)
+                types[name] = tensor if seen is None else _at_shape(tensor, seen)
         return node if op is node.op else Node(op, node.inputs, node.outputs, node.name, node.notes)
 
     def _picks_lesser(self, node: Node) -> bool:
@@ -185,3 +187,10 @@ class Scope:
                 found = result if result.constant else found
         self._estimated[name] = found
         return found
+
+
+def _at_shape(tensor: TensorType, seen: tuple[int, ...]) -> TensorType:
+    if tensor.shape is None or len(tensor.shape) != len(seen):
+        return replace(tensor, shape=seen)
+    pairs = zip(tensor.shape, seen, strict=True)
+    return replace(tensor, shape=tuple(dim if isinstance(dim, int) else size for dim, size in pairs))

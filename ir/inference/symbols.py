@@ -22,11 +22,15 @@ DEFAULT_LENGTH = 128
 
 @dataclass(frozen=True)
 class Sizes:
-    """The sizes to cost at. `observed` has the shapes seen in a sample run, and `dims` overrides it."""
+    """The sizes to cost at. `observed` has the shapes seen in a sample run, and `dims` overrides it.
+
+    With `assume_observed`, what was seen stands in for each unproven size, so types hold for that run only.
+    """
 
     dims: Mapping[str, int] = field(default_factory=dict)
     trust_dim_names: bool = True
     observed: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    assume_observed: bool = False
 
 
 def declared_shape(info: onnx.ValueInfoProto | None) -> list[int | str] | None:
