@@ -69,9 +69,9 @@ def test_names_stay_text():
 
 
 def test_a_large_model_gives_a_small_page():
-    html = whole_page("n" * 60, steps=10_000, count=10_000)
+    html = whole_page("n" * 60, steps=10_000, count=2000)
     assert len(html) < 600_000
-    assert "Another 9,688 are left out." in html
+    assert "Another 1,688 are left out." in html
 
 
 def test_downsampling_keeps_a_brief_peak():

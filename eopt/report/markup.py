@@ -21,8 +21,9 @@ def text(value: object) -> Markup:
     whole = str(value)
     if len(whole) > LONGEST_TEXT:
         whole = f"{whole[: LONGEST_TEXT // 2]}…{whole[-LONGEST_TEXT // 2 :]}"
-    # Control characters would be invisible, or would reverse the text around them.
-    return Markup(html.escape("".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)))
+    if not whole.isprintable():  # control characters would be invisible, or reverse the text around them
+        whole = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)
+    return Markup(html.escape(whole))
 
 
 def joined(parts: Iterable[object]) -> Markup:
