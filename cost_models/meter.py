@@ -21,7 +21,7 @@ class Meter:
         return self.cost.work(load_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs)))
 
     def working_bytes(self, peak: float, scratch: float) -> int:
-        return int(peak + scratch if self.runtime.optimizes else peak)
+        return int(peak + self.runtime.arena_overhead * scratch)
 
     def usage(self, graph: Graph) -> Usage:
         plan = as_run(graph, self.runtime)

@@ -17,7 +17,7 @@ class Usage:
     peak_bytes: int
     """The most bytes of computed tensors that are live at once. Weights and inputs are not counted."""
     working_bytes: int
-    """What the runtime holds for them. ONNX Runtime's arena holds the intermediates twice."""
+    """What the runtime holds for them. ONNX Runtime's arena takes several times the intermediates."""
     stored_bytes: int
     """Weights in the file."""
     loaded_bytes: int
@@ -57,9 +57,7 @@ class MemoryCost(CostModel):
     """`memory_weight · log(memory) + work_weight · log(work)`, which decides alike at every scale."""
 
     memory_weight: float = Field(1, ge=0, description="Weight of memory")
-    work_weight: float = Field(
-        0.7, ge=0, description="Weight of work: 7% of memory is worth 10% of it"
-    )
+    work_weight: float = Field(0.8, ge=0, description="Weight of work: 8% of memory is worth 10% of it")
     file_weight: float = Field(0.25, ge=0, description="Extra charge for a byte that is also downloaded")
 
     def score(self, usage: Usage) -> float:

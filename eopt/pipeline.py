@@ -46,7 +46,9 @@ class Extraction:
         stats, budget = self.job.progress.stats, self.job.settings.budget
         with self.job.progress.stage("plan"):
             best = self.planner.best() if budget is None else self.planner.within(budget)
-        stats.after = replace(best.usage, nodes=sum(len(part.nodes) for part in self.model(best).graph.walk()))
+        stats.after = replace(
+            best.usage, nodes=sum(len(part.nodes) for part in self.model(best).graph.walk())
+        )
         stats.steps, stats.decisions = list(best.steps), list(best.decisions)
         stats.peak_lower_bound_bytes = peak_lower_bound(best.graph, self.job.settings.runtime)
         if self.planner.context.timed_out:

@@ -15,7 +15,7 @@ from eopt.extract.moves import Scene
 from eopt.extract.order import orders
 from eopt.extract.pins import with_pins
 from eopt.extract.recompute import Recomputer
-from eopt.extract.sweep import Sweep
+from eopt.extract.sweep import CLOSE_ENOUGH, Sweep
 from eopt.extract.tiling.tiler import Tiler
 from eopt.extract.weights import Derivation, Weights
 from eopt.ir.constants import Constant
@@ -193,11 +193,14 @@ class Planner:
             return self._sweeps[key].best(goal, math.inf if mover is Recomputer else to_beat)
 
         recomputed = improved(base, Recomputer)
-        tiled = min(
-            (improved(start, Tiler) for start in dict.fromkeys([recomputed, base])),
-            key=lambda c: goal.rank(c.usage),
+        # A small gain is seldom left once the peak is tiled, and is looked for again afterwards.
+        matters = (
+            goal.rank(recomputed.usage)
+            < goal.rank(base.usage) - CLOSE_ENOUGH / max(self.context.effort, 1) ** 2
         )
-        return [base, recomputed, tiled, improved(tiled, Recomputer) if tiled is not base else base]
+        tilings = [improved(start, Tiler) for start in ([recomputed, base] if matters else [base])]
+        tiled = min(tilings, key=lambda candidate: goal.rank(candidate.usage))
+        return [base, recomputed, tiled, improved(tiled, Recomputer)]
 
     def _can_gain(self, start: Candidate, goal: Goal, to_beat: float = math.inf) -> bool:
         ideal = goal.rank(_without_intermediates(start))
@@ -205,7 +208,7 @@ class Planner:
 
     def _scene(self, start: Candidate, goal: Goal) -> Scene:
         # An arena holds outputs apart from intermediates, so those are worth lowering even beneath them.
-        with_outputs = goal.budget is not None or not self.context.runtime.optimizes
+        with_outputs = goal.budget is not None or not self.context.runtime.arena_overhead
         return Scene(start.planned, self.context, with_outputs, self._all_bits)
 
     def _realizer(self, start: Candidate) -> Callable[[Graph, Sequence[Decision]], Candidate]:

@@ -97,7 +97,10 @@ class Recomputer:
             reads = (name for node in recipe for name in node.reads if name in plan.home)
             operands = {name: plan.home[name] for name in reads if graph.producers[name] not in recipe}
             needs = list({need.name: need for need in operands.values()}.values())
-            gone = sorted((name for name, home in operands.items() if home.end <= before), key=lambda n: -operands[n].size)
+            gone = sorted(
+                (name for name, home in operands.items() if home.end <= before),
+                key=lambda n: -operands[n].size,
+            )
             if sum(need.size for need in needs if need.end <= before) < buffer.size:
                 yield self._eviction(buffer, after, before, list(recipe), needs)
             pending = gone[:1]
@@ -163,8 +166,14 @@ class Recomputer:
         return float(live.max()), kept
 
     def at(self, level: float) -> Proposal | None:
-        found = [self._greedy(menu, level) for menu, lowest in zip(self._menus, self._lowest, strict=True) if lowest <= level]
-        reached, taken = min(found, key=lambda entry: (entry[0] > level, sum(e.work for e in entry[1])), default=(0, []))
+        found = [
+            self._greedy(menu, level)
+            for menu, lowest in zip(self._menus, self._lowest, strict=True)
+            if lowest <= level
+        ]
+        reached, taken = min(
+            found, key=lambda entry: (entry[0] > level, sum(e.work for e in entry[1])), default=(0, [])
+        )
         if not taken:
             return None
         nodes = sum(len(eviction.recipe) for eviction in taken)

@@ -19,7 +19,7 @@ from eopt.ir.graph import Graph
 _RATIO = 0.7
 _MAX_LEVELS = 48
 # Once one plan is built, another is built only if it promises a score this much lower.
-_CLOSE_ENOUGH = 0.01
+CLOSE_ENOUGH = 0.01
 # Estimates are rough, so a plan that must fit is also aimed this far under its budget.
 _MARGINS = 1, 0.95, 0.85
 
@@ -52,7 +52,11 @@ class Sweep:
         return best
 
     def _tolerance(self, best: Candidate, goal: Goal) -> float:
-        return 0 if best is self._start or goal.budget else _CLOSE_ENOUGH / max(self._scene.context.effort, 1) ** 2
+        return (
+            0
+            if best is self._start or goal.budget
+            else CLOSE_ENOUGH / max(self._scene.context.effort, 1) ** 2
+        )
 
     def _proposals(self, goal: Goal, to_beat: float) -> list[Proposal]:
         """Lowers the level until it cannot be reached, or its work alone is more than could pay."""

@@ -53,7 +53,9 @@ def settled(graph: Graph, names: Names) -> Graph:
         owned = {name: values[name] for name in direct if name in values and name not in above}
         below: set[str] = set()
         for body in filter(None, map(_body, part.nodes)):
-            read = [n for inner in _tree(body) for n in _read_directly(inner) if n in values and n not in above]
+            read = [
+                n for inner in _tree(body) for n in _read_directly(inner) if n in values and n not in above
+            ]
             owned |= {name: values[name] for name in read if name in below}
             below.update(read)
         within = above.union(owned)
@@ -89,7 +91,9 @@ def lent(graph: Graph, names: Names) -> Graph:
         nodes += [node.reading(local) for node in _in_bodies(body, borrow)]
         return replace(body, nodes=nodes, constants=constants)
 
-    nodes = [node.with_graphs(borrow if _body(node) else lambda body: lent(body, names)) for node in graph.nodes]
+    nodes = [
+        node.with_graphs(borrow if _body(node) else lambda body: lent(body, names)) for node in graph.nodes
+    ]
     return replace(graph, nodes=nodes, constants={**graph.constants, **lifted})
 
 
@@ -108,6 +112,9 @@ def reclaimed(graph: Graph, names: Names) -> Graph:
         original = {node.outputs[0]: node.inputs[0] for node in body.nodes if is_borrowing(node, body)}
         return replace(body, nodes=[node.reading(original) for node in _in_bodies(body, restore)]).pruned()
 
-    nodes = [node.with_graphs(restore if _body(node) else lambda body: reclaimed(body, names)) for node in graph.nodes]
+    nodes = [
+        node.with_graphs(restore if _body(node) else lambda body: reclaimed(body, names))
+        for node in graph.nodes
+    ]
     restored = replace(graph, nodes=nodes)
     return settled(restored, names) if has_tiles(restored) else restored

@@ -15,13 +15,17 @@ from eopt.ir.graph import Graph, Node
 
 @dataclass(frozen=True)
 class Runtime:
-    """`reorders`: it ignores the file's order. `optimizes`: it folds, merges and fuses at load, and
-    holds an arena for a run's intermediates beside the one that the first run left."""
+    """`reorders`: it ignores the file's order. `optimizes`: it folds, merges and fuses at load.
+
+    `arena_overhead` is what it holds beyond each live byte of intermediates. ONNX Runtime keeps the
+    fragments of its first run beside one block for the later runs.
+    """
 
     name: str
     reorders: bool
     optimizes: bool
     bytes_per_node: int = 0
+    arena_overhead: float = 0
 
     def packed(self, graph: Graph) -> list[tuple[Node, Node]]:
         return list(packed_products(graph)) if self.optimizes else []
@@ -76,7 +80,7 @@ class Runtime:
         return replace(listed, nodes=depth_first(listed, listed.nodes))
 
 
-ONNXRUNTIME = Runtime("onnxruntime", reorders=True, optimizes=True, bytes_per_node=3000)
+ONNXRUNTIME = Runtime("onnxruntime", reorders=True, optimizes=True, bytes_per_node=3000, arena_overhead=2)
 PLAIN = Runtime("plain", reorders=False, optimizes=False)
 UNOPTIMIZED_ONNXRUNTIME = Runtime("onnxruntime without optimizations", reorders=True, optimizes=False)
 

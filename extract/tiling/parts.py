@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from eopt.extract.disjoint import components
 from eopt.extract.moves import Scene
@@ -13,6 +14,7 @@ from eopt.ir.graph import Node
 
 # Tensors within this factor of each other count as one size, which bounds the parts to try.
 _SIMILAR = 1.5
+_NEARBY = 24  # nodes: enough for a normalization that is spelled out, and a residual
 
 
 def parts_of(band: Band, scene: Scene) -> list[tuple[Node, ...]]:
@@ -30,12 +32,20 @@ def parts_of(band: Band, scene: Scene) -> list[tuple[Node, ...]]:
         if not floors or value < floors[-1]:
             floors.append(value / _SIMILAR)
     found: dict[tuple[Node, ...], None] = {}
+    crossings = _Crossings(band, scene)
     for floor in floors:
         links = [(a, b) for a, b, name in edges if size[name] >= floor or name in scene.welded]
         for nodes in components(band, links):
             if len(nodes) > 1 and (part := _closed(nodes, band, scene)) not in found:
-                found[part] = None
-                found.update(dict.fromkeys(_trimmed(part, band, scene)))
+                large = [name for node in part for name in node.writes if name in size]
+                largest = max(size[name] for name in large)
+                core = [
+                    node
+                    for name in large
+                    if size[name] * _SIMILAR >= largest
+                    for node in graph.consumers[name] + [graph.producers[name]]
+                ]
+                found.update(dict.fromkeys([part, *crossings.around(part, core)]))
     return list(found)
 
 
@@ -53,34 +63,46 @@ def _closed(nodes: Sequence[Node], band: Band, scene: Scene) -> tuple[Node, ...]
     return tuple(node for node in span if node in after and node in before)
 
 
-def _trimmed(part: Sequence[Node], band: Band, scene: Scene) -> Iterator[tuple[Node, ...]]:
-    """The stretch with the largest tensors, widened to where the fewest bytes go in and come out."""
-    graph, count = scene.graph, len(part)
-    index = {node: at for at, node in enumerate(part)}
-    # What crosses if the part starts at, or ends before, each node; as differences.
-    entering, leaving = np.zeros(count + 2), np.zeros(count + 2)
-    largest, core = 0, [0, count - 1]
-    for name in dict.fromkeys(name for node in part for name in (*node.reads, *node.writes)):
-        if name not in scene.plan.home:
-            continue
-        size, made = graph.type_of(name).nbytes, index.get(graph.producers[name], -1)
-        readers = [index.get(reader, count) for reader in graph.consumers.get(name, ())]
-        inside = max((at for at in readers if at < count), default=made)
-        if made >= 0 and inside > made and size * _SIMILAR >= largest:
-            core = [made, inside] if size > largest * _SIMILAR else [min(core[0], made), max(core[1], inside)]
-            largest = max(largest, size)
-        # Starting or ending inside a fusion, or on a merged axis, is the last resort.
-        awkward = (
-            name in scene.fused or name in scene.welded or (made >= 0 and band[part[made]].cut.outer != 1)
-        )
-        weight = size * (4 if awkward else 1) + awkward
-        entering[made + 1] += weight
-        entering[inside + 1] -= weight
-        if made >= 0:
-            leaving[made + 1] += weight
-            leaving[(count if name in graph.outputs else max(readers, default=made)) + 1] -= weight
-    starts, ends = np.cumsum(entering)[: core[0] + 1], np.cumsum(leaving)[core[1] + 1 : count + 1]
-    firsts, lasts = np.flatnonzero(starts == starts.min()), np.flatnonzero(ends == ends.min()) + core[1] + 1
-    for first in (firsts[0], firsts[-1]):
-        for last in (lasts[0], lasts[-1]):
-            yield tuple(part[first:last])
+class _Crossings:
+    """The bytes that go into a stretch of a band that starts at each node, and come out if it ends there."""
+
+    def __init__(self, band: Band, scene: Scene) -> None:
+        graph, count = scene.graph, len(band)
+        self._nodes, self._index = list(band), {node: at for at, node in enumerate(band)}
+        entering, leaving = np.zeros(count + 2), np.zeros(count + 2)
+        for name in dict.fromkeys(name for node in band for name in (*node.reads, *node.writes)):
+            if name not in scene.plan.home:
+                continue
+            source = graph.producers[name]
+            made = self._index.get(source, -1)
+            readers = [self._index.get(reader, count) for reader in graph.consumers.get(name, ())]
+            # Starting or ending inside a fusion, or on a merged axis, is the last resort.
+            awkward = (
+                name in scene.fused or name in scene.welded or (made >= 0 and band[source].cut.outer != 1)
+            )
+            weight = graph.type_of(name).nbytes * (4 if awkward else 1) + awkward
+            entering[made + 1] += weight
+            entering[max((at for at in readers if at < count), default=made) + 1] -= weight
+            if made >= 0:
+                leaving[made + 1] += weight
+                leaving[(count if name in graph.outputs else max(readers, default=made)) + 1] -= weight
+        self._entering, self._leaving = np.cumsum(entering), np.cumsum(leaving)
+
+    def around(self, part: Sequence[Node], core: Sequence[Node]) -> Iterator[tuple[Node, ...]]:
+        """The part, widened to narrow points nearby or cut back to those that still enclose its core."""
+        first, last = self._index[part[0]], self._index[part[-1]]
+        inner = [at for node in core if first <= (at := self._index.get(node, -1)) <= last]
+        starts = self._narrowest(self._entering, first, min(inner))
+        ends = self._narrowest(self._leaving, max(inner) + 1, last + 1)
+        stretches = [(start, end) for start in starts for end in ends]
+        start = self._narrowest(self._entering, max(first - _NEARBY, 0), first)[1]
+        end = self._narrowest(self._leaving, last + 1, min(last + _NEARBY, len(self._nodes)))[0]
+        for low, high in (*stretches, (start, end)):
+            yield tuple(self._nodes[low:high])
+
+    @staticmethod
+    def _narrowest(crossing: NDArray[np.float64], low: int, high: int) -> tuple[int, int]:
+        """The first and the last place with the fewest bytes."""
+        some = crossing[low : high + 1]
+        places = np.flatnonzero(some == some.min()) + low
+        return int(places[0]), int(places[-1])

@@ -136,7 +136,9 @@ class Quote:
             )
             glue = trips * (TRIP_NODES + _GLUE_NODES) * cost.ns_per_node
             nodes = _GLUE_NODES * (2 + is_ragged * len(region.outputs)) + len(inputs)
-            padded = max(tiling.peak, 2 * self.results * trips * size / units)
+            # An arena seldom finds a free block for the copy that cuts out what the last tile repeats.
+            copies = 3 if is_ragged and not self._scene.with_outputs else 2
+            padded = max(tiling.peak, copies * self.results * trips * size / units)
             work_added = work + sum(slices.values()) + crops + joins + glue
             yield replace(tiling, peak=padded, work_added=work_added, nodes_added=nodes)
         # Tiles of one size can share one buffer.

@@ -63,11 +63,21 @@ class Site:
         scene, graph = self._scene, self._graph
         local: dict[str, int] = {}
         nodes = tuple(
-            (node.op, self.band[node].cut, *(local.setdefault(name, len(local)) for name in (*node.inputs, *node.outputs)))
+            (
+                node.op,
+                self.band[node].cut,
+                *(local.setdefault(name, len(local)) for name in (*node.inputs, *node.outputs)),
+            )
             for node in self.part
         )
         traits = tuple(
-            (graph.type_of(n), n in graph.constants, n in scene.fused, n in scene.welded, n in scene.keep_bits)
+            (
+                graph.type_of(n),
+                n in graph.constants,
+                n in scene.fused,
+                n in scene.welded,
+                n in scene.keep_bits,
+            )
             for n in local
         )
         return nodes, traits, tuple(local[name] for name in self._results)

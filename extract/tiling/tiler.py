@@ -53,9 +53,15 @@ class Tiler:
         self._ambient = ambient or {name: graph.type_of(name) for name in given}
         if facts is None:
             results = ((node, graph.type_of(node.outputs[0])) for node in graph.nodes)
-            facts = self._context.tile_facts(graph, [node for node, t in results if t.shape and t.items is None])
+            facts = self._context.tile_facts(
+                graph, [node for node, t in results if t.shape and t.items is None]
+            )
         self._facts = facts
-        whole = (node for node in graph.nodes if node not in facts or not (facts[node].passages or facts[node].regroups))
+        whole = (
+            node
+            for node in graph.nodes
+            if node not in facts or not (facts[node].passages or facts[node].regroups)
+        )
         self._floor = max((scene.own_bytes[node] for node in whole), default=0)
         self._grower = Grower(Cutter(graph, facts), scene.plan.position, scene.keep_bits, scene.absent)
         self._grown: set[tuple[Node, int]] = set()
@@ -76,7 +82,10 @@ class Tiler:
             left[site.first : site.last + 1] = max(site.held + tiling.peak, site.least_peak)
         work, nodes = sum(t.work_added for _, t in tiled), sum(t.nodes_added for _, t in tiled)
         return Proposal(
-            float(left.max(initial=0)), work, nodes, lambda: self._build(tiled, self._context.names_beside(self._graph))
+            float(left.max(initial=0)),
+            work,
+            nodes,
+            lambda: self._build(tiled, self._context.names_beside(self._graph)),
         )
 
     def _cover(self, level: float) -> Sequence[tuple[Site, Tiling]] | None:
@@ -151,7 +160,9 @@ class Tiler:
     def _build(self, tiled: Sequence[tuple[Site, Tiling]], names: Names) -> tuple[Graph, list[Decision]]:
         builder = Builder(self._graph, names, self._context.opset)
         unroller, decisions = Unroller(builder), list[Decision]()
-        ending = {site.last: (site, region, tiling) for site, tiling in tiled if (region := self._region(site))}
+        ending = {
+            site.last: (site, region, tiling) for site, tiling in tiled if (region := self._region(site))
+        }
         held_back = {node for site, _, _ in ending.values() for node in (*site.part, *site.later)}
         for step, node in enumerate(self._graph.nodes):
             if node not in held_back:
@@ -186,4 +197,6 @@ class Tiler:
             f"{'unrolled' if tiling.unrolled else 'in a Loop'}, along axis {cut.axis} of {self._graph.type_of(name)}"
         )
         saved = self._scene.profile[site.first : site.last + 1].max() - site.held - tiling.peak
-        return Decision("tiled", tuple(dict.fromkeys([name, *dict(made)])), detail, int(saved), tiling.work_added)
+        return Decision(
+            "tiled", tuple(dict.fromkeys([name, *dict(made)])), detail, int(saved), tiling.work_added
+        )
