@@ -22,8 +22,7 @@ class Load(NamedTuple):
 
 _FREE = Load(0, 0, 0)
 _COPIES = frozenset(
-    "Concat Split Slice Gather GatherND GatherElements Transpose Expand Tile Pad ConstantOfShape Range "
-    "DepthToSpace SpaceToDepth Trilu".split()
+    ["Concat", "Split", "Slice", "Gather", "GatherND", "GatherElements", "Transpose", "Expand", "Tile", "Pad", "ConstantOfShape", "Range", "DepthToSpace", "SpaceToDepth", "Trilu"]
 )
 _READS_ONLY_ITS_RESULT = frozenset({"Slice", "Gather", "GatherND", "GatherElements"})
 _EFFORT_PER_ELEMENT = {

@@ -1,17 +1,83 @@
-"""eopt makes ONNX models run in far less memory. `__all__` is its whole public surface."""
+"""eopt makes ONNX models run in far less memory. `__all__` is its public surface, with
+`eopt.extract.solve_json` and `eopt.executor.place`."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from eopt.api import optimize, optimize_file, optimize_with_stats
+    from eopt.cost_models import CostModel, FlopsCost, MemoryCost, SizeCost, Usage
+    from eopt.executor.compare import verify
+    from eopt.executor.measure import measure
+    from eopt.explaining import explain
+    from eopt.inspection import inspect
+    from eopt.ir.errors import (
+        BudgetError,
+        CheckError,
+        EoptError,
+        LimitError,
+        ModelError,
+        OptionError,
+        OutputError,
+        RuleError,
+    )
+    from eopt.rule_tools import check_rules, list_rules
+    from eopt.running import run
+    from eopt.stats import Stats
+    from eopt.tradeoffs import frontier
+
+__all__ = [
+    "BudgetError",
+    "CheckError",
+    "CostModel",
+    "EoptError",
+    "FlopsCost",
+    "LimitError",
+    "MemoryCost",
+    "ModelError",
+    "OptionError",
+    "OutputError",
+    "RuleError",
+    "SizeCost",
+    "Stats",
+    "Usage",
+    "check_rules",
+    "explain",
+    "frontier",
+    "inspect",
+    "list_rules",
+    "measure",
+    "optimize",
+    "optimize_file",
+    "optimize_with_stats",
+    "run",
+    "verify",
+]
 
 # Names load on first use, so that `eopt --help` does not wait for onnx.
-_HOMES = {
-    "optimize": "eopt.api",
-    "optimize_with_stats": "eopt.api",
+_MODULES = {
+    "api": "optimize optimize_file optimize_with_stats",
+    "cost_models": "CostModel FlopsCost MemoryCost SizeCost Usage",
+    "executor.compare": "verify",
+    "executor.measure": "measure",
+    "explaining": "explain",
+    "inspection": "inspect",
+    "ir.errors": "BudgetError CheckError EoptError LimitError ModelError OptionError OutputError RuleError",
+    "rule_tools": "check_rules list_rules",
+    "running": "run",
+    "stats": "Stats",
+    "tradeoffs": "frontier",
 }
-__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'eopt' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    if name in ("cost_models", "executor", "extract"):
+        return import_module(f"eopt.{name}")
+    for module, names in _MODULES.items():
+        if name in names.split():
+            return getattr(import_module(f"eopt.{module}"), name)
+    raise AttributeError(f"module 'eopt' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,10 +13,11 @@ from onnx import TensorProto
 from eopt.cost_models.meter import Meter, trip_count
 from eopt.ir.constants import BITS
 from eopt.ir.dims import ceildiv, product
+from eopt.ir.files import check_writable, write_text
 from eopt.ir.graph import Graph
 from eopt.ir.plan import Buffer, Plan, as_run
 from eopt.ir.runtime import Runtime
-from eopt.job import Source, open_job
+from eopt.job import Source, open_job, title_of
 from eopt.options import PathLike, Settings
 from eopt.rules.language.rulebook import read_rulebook
 from eopt.stats import Progress
@@ -112,6 +113,7 @@ def inspect(
     inputs: PathLike | Mapping[str, Any] | None = None,
     runtime: str = "onnxruntime",
     trust_dim_names: bool = True,
+    report: PathLike | None = None,
     on_warning: Callable[[str], None] = warnings.warn,
 ) -> Inspection:
     """The model's peak and what is live at it. The model runs only if `inputs` are given."""
@@ -120,7 +122,13 @@ def inspect(
     )
     progress = Progress(on_warning)
     job = open_job(model_or_path, settings, read_rulebook(), progress)
-    return Inspection.of(job.model.graph, job.meter, progress.stats.dims)
+    found = Inspection.of(job.model.graph, job.meter, progress.stats.dims)
+    if report is not None:
+        from eopt.report import render
+
+        check_writable(report, sparing=[model_or_path, inputs])
+        write_text(report, render(title_of(model_or_path), before=found))
+    return found
 
 
 def _work(written: Graph, plan: Plan, meter: Meter) -> Iterator[float]:

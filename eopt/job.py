@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -29,10 +29,12 @@ Source: TypeAlias = PathLike | onnx.ModelProto
 
 @dataclass(frozen=True)
 class Job:
-    """`whole` is the main graph before it was cut down to the outputs asked for."""
+    """`whole` is the main graph before it was cut down to the outputs asked for. `dims` are the
+    sizes being costed, by the names that a user gives them."""
 
     model: Model
     whole: Graph
+    dims: Mapping[str, int]
     settings: Settings
     services: Services
     meter: Meter
@@ -71,7 +73,20 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     caps = settings.limits.for_model(sum(len(part.nodes) for root in roots for part in root.walk()))
     services = Services(inference, evaluator, pool, model.opsets)
     meter = Meter(settings.cost, settings.runtime)
-    return Job(replace(model, graph=graph), whole, settings, services, meter, caps, progress)
+    return Job(
+        replace(model, graph=graph),
+        whole,
+        {**settings.dims, **unset},
+        settings,
+        services,
+        meter,
+        caps,
+        progress,
+    )
+
+
+def title_of(source: Source) -> str:
+    return source.graph.name if isinstance(source, onnx.ModelProto) else Path(source).name
 
 
 def _observed(source: Source, settings: Settings) -> Mapping[str, tuple[int, ...]]:
@@ -83,7 +98,7 @@ def _observed(source: Source, settings: Settings) -> Mapping[str, tuple[int, ...
     return observe_shapes(source, check_feeds(source, given_feeds(settings) or {}))
 
 
-def given_feeds(settings: Settings) -> Mapping[str, object] | None:
+def given_feeds(settings: Settings) -> Mapping[str, Any] | None:
     from eopt.executor.feeds import read_feeds
 
     inputs = settings.inputs

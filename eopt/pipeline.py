@@ -39,26 +39,31 @@ class Extraction:
     job: Job
     simplified: Model
     selections: list[Selection]
-    planner: Planner
+    context: Context
+    goal: Goal
+
+    def planner(self) -> Planner:
+        return Planner(self.context, self.job.model.graph, self.simplified.graph, self.goal)
 
     def best(self) -> Candidate:
         """The plan that the settings ask for, which is entered in the statistics."""
         stats, budget = self.job.progress.stats, self.job.settings.budget
         with self.job.progress.stage("plan"):
-            best = self.planner.best() if budget is None else self.planner.within(budget)
-        stats.after = replace(
-            best.usage, nodes=sum(len(part.nodes) for part in self.model(best).graph.walk())
-        )
+            best = self.planner().best() if budget is None else self.planner().within(budget)
+        stats.after = replace(best.usage, nodes=self.nodes_of(best))
         stats.steps, stats.decisions = list(best.steps), list(best.decisions)
         stats.peak_lower_bound_bytes = peak_lower_bound(best.graph, self.job.settings.runtime)
-        if self.planner.context.timed_out:
+        if self.context.timed_out:
             self.job.progress.warn("the limit on time was reached; planning stopped at the best plan so far")
-        reached = stats.egraph.stops or self.planner.context.timed_out
+        reached = stats.egraph.stops or self.context.timed_out
         stats.stop_reason = "limit" if reached else "saturated"
         return best
 
+    def nodes_of(self, plan: Candidate) -> int:
+        return sum(len(part.nodes) for part in self.model(plan).graph.walk())
+
     def model(self, plan: Candidate) -> Model:
-        return replace(self.simplified, graph=lent(plan.graph, self.planner.context.names_beside(plan.graph)))
+        return replace(self.simplified, graph=lent(plan.graph, self.context.names_beside(plan.graph)))
 
 
 @contextmanager
@@ -86,10 +91,9 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
             job.meter, prices, job.services.evaluator, job.model.opsets.get("", 0), names, folder, tile_rules,
             simplifier.selections, settings.effort, settings.exact, began + job.caps.seconds, settings.strict,
         )  # fmt: skip
-        planner = Planner(
-            context, job.model.graph, simplified.graph, Goal(settings.cost, before.stored_bytes)
+        yield Extraction(
+            job, simplified, simplifier.selections, context, Goal(settings.cost, before.stored_bytes)
         )
-        yield Extraction(job, simplified, simplifier.selections, planner)
 
 
 @contextmanager

@@ -10,16 +10,31 @@ out, and `opset=N` in the header then names the opset.
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import onnx
 import onnx.parser
 
-from eopt.ir.errors import RuleError
-from eopt.rules.language.syntax import Place
+from eopt.executor.compare import verify
+from eopt.extract.choose import Prices
+from eopt.ir.errors import EoptError, RuleError
+from eopt.ir.files import scratch_folder
+from eopt.ir.folding import Folder
+from eopt.ir.save import to_proto
+from eopt.job import open_job
+from eopt.options import Settings
+from eopt.rules.engine.program import REWRITING, needed_for, samples
+from eopt.rules.language.rulebook import Contract, Rule, Rulebook, Table, read_rulebook, rule_files
+from eopt.rules.language.syntax import Atom, Form, Place, suggestion
+from eopt.rules.language.terms import Instance
+from eopt.simplify import Simplifier
+from eopt.stats import Progress
 
 DEFAULT_OPSET = 21
+_FIRED = "_fired"  # no rule file can declare this name
 _HEADER = re.compile(r"===\s+(fires|spares)\s+(\S+)((?:\s+(?:[-+]\S+|opset=[0-9]{1,3}))*)\s*(?:#.*)?")
 
 
@@ -75,3 +90,76 @@ def _example(place: Place, text: str) -> Example:
         lines = [line.strip() for line in cause.splitlines() if not line.startswith("[ParseError")]
         raise place.error(f"this model cannot be read: {' '.join(lines)}") from None
     return Example(header[2], header[1] == "fires", model, place, has, lacks)
+
+
+def run_example(example: Example, files: Sequence[Path] = ()) -> str | None:
+    """What is wrong, if anything, when the built-in rules and those in `files` meet the example."""
+    book, rules = _rules(tuple(files), example.rule)
+    problem = _problem(example, book, rules)
+    return problem and str(example.place.error(problem))
+
+
+def _problem(example: Example, book: Rulebook, rules: Sequence[Rule]) -> str | None:
+    forms = [rule for rule in book.rules if rule.name == example.rule]
+    if not forms:
+        close = suggestion(example.rule, {rule.name for rule in book.rules})
+        return f"no rule is called {example.rule!r}{close}"
+    try:
+        result, fired = _simplified(example.model, book, rules)
+        if fired != example.must_fire:
+            return f'"{example.rule}" {"fired" if fired else "did not fire"}'
+        operators = [node.op_type for node in result.graph.node]
+        if not set(example.has) <= set(operators) or not set(example.lacks).isdisjoint(operators):
+            return f"the result has {', '.join(operators) or 'no operator'}"
+        if forms[0].contract is Contract.OPT_IN or any(node.domain for node in example.model.graph.node):
+            return None
+        differences = verify(example.model, result).differences
+    except EoptError as problem:
+        return str(problem)
+    return f"the result differs from the original: {differences[0]}" if differences else None
+
+
+def _simplified(
+    model: onnx.ModelProto, book: Rulebook, rules: Sequence[Rule]
+) -> tuple[onnx.ModelProto, bool]:
+    """The model before any planning, and whether the watched rule fired."""
+    progress = Progress(lambda warning: None)
+    job = open_job(model, Settings.of({"cost": "size", "strict": True}), book, progress)
+    prices = Prices.around(job.meter.usage(job.whole), job.meter)
+    with scratch_folder() as scratch:
+        folder = Folder(job.services.evaluator, Path(scratch, "folded"), job.caps.memory_bytes)
+        result = to_proto(Simplifier(job, book, rules, prices, folder, job.model.names()).model())
+    watcher = progress.stats.egraph.rules.get(_FIRED)
+    return result, bool(watcher and watcher.matches)
+
+
+@lru_cache(1)
+def _expanded(files: tuple[Path, ...], _contents: tuple[bytes, ...]) -> tuple[Rulebook, list[Instance]]:
+    """Expanding takes longer than an example does, so it is done again only if a file has changed."""
+    book = read_rulebook(files)
+    return book, samples(book)
+
+
+def _rules(files: tuple[Path, ...], name: str) -> tuple[Rulebook, list[Rule]]:
+    """The rules to run, with `name` switched on and leaving a mark when it fires.
+
+    Its count of matches would not do, as that includes its helpers and the building of `:let` terms.
+    """
+    book, everything = _expanded(
+        files, tuple(path.read_bytes() for path in rule_files(files) if path.is_file())
+    )
+    own = [rule for rule in book.rules if rule.name == name]
+    if not own:
+        return book, []
+    chosen = set(book.chosen((), [name], exact=False).rules)
+    instances = [instance for instance in everything if instance.rule in chosen]
+    mine = [instance for instance in instances if instance.rule in own]
+    watched = [i.rule for i in mine if not REWRITING.isdisjoint(i.writes)] or own
+    place = own[0].place
+    mark = Form((Atom(_FIRED, place),), place)
+    rules = [
+        replace(rule, actions=(*rule.actions, mark)) if rule in watched else rule
+        for rule in needed_for(instances, REWRITING.union(*(instance.writes for instance in mine)))
+    ]
+    watcher = Rule(_FIRED, Contract.EXACT, place, (), conditions=(mark,), actions=(mark,))
+    return replace(book, tables=book.tables | {_FIRED: Table(_FIRED, ())}), [*rules, watcher]

@@ -27,11 +27,23 @@ class Stage:
     peak_memory_bytes: int = 0
 
 
+@dataclass(frozen=True)
+class Measured:
+    """In ONNX Runtime at default settings; the live bytes are with its arena and optimizations off."""
+
+    loaded_bytes: int
+    working_bytes: int
+    seconds: float
+    live_bytes: int
+    predicted_live_bytes: int
+
+
 @dataclass
 class Stats:
     """docs/formats.md describes each field."""
 
     stop_reason: str = "running"
+    error: str | None = None
     before: Usage | None = None
     after: Usage | None = None
     peak_lower_bound_bytes: int | None = None
@@ -41,6 +53,8 @@ class Stats:
     decisions: list[Decision] = field(default_factory=list)
     stages: dict[str, Stage] = field(default_factory=dict)
     egraph: Trace = field(default_factory=Trace)
+    verified: str | None = None
+    measured: dict[str, Measured] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

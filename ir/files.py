@@ -77,3 +77,21 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix="eopt-")
     except OSError as problem:
         raise OutputError(f"cannot make a temporary folder: {problem.strerror}") from None
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def check_writable(path: str | os.PathLike[str], sparing: Sequence[object] = ()) -> None:
+    """Fails before the work rather than after it. The files in `sparing` must not be written over."""
+    path = Path(path)
+    if any(
+        isinstance(other, str | os.PathLike) and Path(other).resolve() == path.resolve() for other in sparing
+    ):
+        raise OutputError(f"cannot write {path}: the same command uses that file for something else")
+    if path.is_dir():
+        raise OutputError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise OutputError(f"cannot write {path}: there is no folder {path.parent}")

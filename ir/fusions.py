@@ -18,8 +18,7 @@ _QUANTIZERS = {
 }
 # The pieces of normalizations and activations, and the kernels that take them as an epilogue.
 _POINTWISE = set(
-    "Add Sub Mul Div Pow Sqrt Reciprocal Erf Tanh Sigmoid Relu LeakyRelu Clip HardSigmoid Gelu Cast "
-    "ReduceMean LayerNormalization BatchNormalization".split()
+    ["Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Erf", "Tanh", "Sigmoid", "Relu", "LeakyRelu", "Clip", "HardSigmoid", "Gelu", "Cast", "ReduceMean", "LayerNormalization", "BatchNormalization"]
 )
 _WITH_EPILOGUE = {"MatMul", "MatMulInteger", "Gemm", "Conv"}
 

@@ -25,7 +25,9 @@ Values: TypeAlias = dict[str, Array]
 MAX_ELEMENTS = 1 << 16
 
 _IR_VERSION = 10
+_SMALL_INTEGER = 100
 _ANY_SIZE = 0, 1, 2, 3, 4, 5
+_ORDERING = "ArgMax ArgMin GlobalMaxPool Hardmax MaxPool ReduceMax ReduceMin TopK"
 _STEERED_BY_FIRST = "ConstantOfShape", "Range"
 
 
@@ -158,7 +160,7 @@ _STEERED_BY_REST: dict[str, int | None] = {
 
 
 class _Wary:
-    """An evaluator that refuses images with an empty axis, on which the runtime may hang or crash."""
+    """An evaluator that refuses empty images and weights, on which the runtime may hang or give garbage."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator = evaluator
@@ -166,9 +168,15 @@ class _Wary:
     def supports(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         return self._evaluator.supports(op, inputs, outputs)
 
-    def run(self, op: Op, inputs: Sequence[Array | None], outputs: Sequence[bool]) -> list[Array | None] | None:
-        is_empty = any(array is not None and 0 in array.shape[slot == 0 :] for slot, array in enumerate(inputs))
-        if is_empty and any(word in op.name for word in ("Conv", "Pool", "Normalization", "Attention", "LRN")):
+    def run(
+        self, op: Op, inputs: Sequence[Array | None], outputs: Sequence[bool]
+    ) -> list[Array | None] | None:
+        is_empty = any(
+            array is not None and 0 in array.shape[slot == 0 :] for slot, array in enumerate(inputs)
+        )
+        if is_empty and any(
+            word in op.name for word in ("Conv", "Pool", "Normalization", "Attention", "LRN", "Integer")
+        ):
             return None
         return self._evaluator.run(op, inputs, outputs)
 
@@ -216,19 +224,38 @@ class Bench:
     def outcome(self, case: Case, feeds: Values) -> Values | None:
         """Every tensor of the case, or None if it does not run or ONNX leaves a result open."""
         values = {**case.constants, **feeds}
-        if self.run(case.nodes, values) or any(_is_undefined(node, values) for node in case.nodes):
-            return None
-        return values
+        return None if self.run(case.nodes, values) or self.is_open(case.nodes, values) else values
+
+    def is_open(self, nodes: Iterable[Node], values: Values) -> bool:
+        """Whether one of these nodes, which have run, could as well have given something else."""
+        for node in nodes:
+            operands = [values[name] if name else None for name in node.inputs]
+            if (
+                operands
+                and operands[0] is not None
+                and _is_undefined(node.op, operands[0], values[node.writes[0]])
+            ):
+                return True
+            # The runtime does not check the shapes of empty operands, and may leave its result unwritten.
+            if any(operand is not None and not operand.size for operand in operands) and not node.op.graphs:
+                types = [None if o is None else self.inference.constant(Constant.of(o)) for o in operands]
+                if self.inference.node(node.op, types, [bool(name) for name in node.outputs]) is None:
+                    return True
+        return False
 
 
-def _is_undefined(node: Node, values: Values) -> bool:
-    """Whether the node turns a float into an integer type that does not hold it."""
-    if node.op.kind not in ("Cast", "CastLike", "QuantizeLinear"):
+def _is_undefined(op: Op, operand: Array, result: Array) -> bool:
+    """Whether ONNX leaves the result open, and the runtime's depends on the kernel that it picks."""
+    if operand.dtype.kind not in "iu" and not is_float(operand):
         return False
-    source, result = values[node.inputs[0]], values[node.outputs[0]]
-    if not is_float(source) or result.dtype.kind not in "iu":
+    wide = operand.astype(np.float64)
+    if op.kind in _ORDERING.split():  # NaN has no place in the order, and the two zeros share one
+        return bool(np.isnan(wide).any()) or len(set(np.signbit(wide[wide == 0]).tolist())) > 1
+    if result.dtype.kind not in "iu":
         return False
-    wide, limits = source.astype(np.float64), np.iinfo(result.dtype)
-    if node.op.kind == "QuantizeLinear":
-        return bool(np.isnan(wide).any())
-    return not ((wide > limits.min - 1.0) & (wide < limits.max + 1.0)).all()
+    limits = np.iinfo(result.dtype)
+    if op.kind.startswith("Reduce") or op.kind == "Pow":  # these saturate or go through floats
+        return bool((np.abs(wide) > _SMALL_INTEGER).any())
+    if op.kind in ("Cast", "CastLike") and is_float(operand):
+        return not ((wide > limits.min - 1.0) & (wide < limits.max + 1.0)).all()
+    return op.kind == "QuantizeLinear" and bool(np.isnan(wide).any())

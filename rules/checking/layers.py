@@ -6,6 +6,7 @@ from onnx import TensorProto
 
 from eopt.rules.checking.recipes import (
     Draft,
+    Misfit,
     Tensor,
     Wish,
     allowed_dtype,
@@ -64,14 +65,16 @@ def _einsum(draft: Draft) -> None:
 
 @recipe("Attention")
 def _attention(draft: Draft) -> None:
-    batch, heads, queries, keys, width = draft.shape([5])
+    batch, heads, queries, keys, width = (size or 1 for size in draft.shape([5]))
     groups = draft.choices.choice([1, 1, 2])
-    if draft.attribute("q_num_heads", None, None, None, heads * groups):
+    if is_packed := draft.attribute("q_num_heads", None, heads * groups):
         draft.attribute("kv_num_heads", heads)
         q = first(draft, shape=(batch, queries, heads * groups * width))
         shape: tuple[int, ...] = batch, keys, heads * width
     else:
         q, shape = first(draft, shape=(batch, heads * groups, queries, width)), (batch, heads, keys, width)
+    if q.rank != (3 if is_packed else 4):
+        raise Misfit
     required(draft, 1, q.like(shape))
     required(draft, 2, q.like(shape))
     draft.operand(3, q.like((*broadcast(draft, (batch, heads * groups), may_grow=False), queries, keys)))
@@ -163,7 +166,8 @@ def _channel_norm(draft: Draft) -> None:
 
 @recipe("LayerNormalization", "RMSNormalization")
 def _layer_norm(draft: Draft) -> None:
-    x = first(draft, [1, 2, 3])
+    x = first(draft, [1, 2, 2, 3, 3])
+    draft.attribute("axis", -1, x.rank - 1, draft.choices.randrange(x.rank))
     shape = x.shape[axis_of(draft, x.rank) :]
     required(draft, 1, x.like(draft.choices.choice([shape, shape, shape, broadcast(draft, x.shape, False)])))
     if draft.signature.name == "LayerNormalization":

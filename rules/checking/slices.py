@@ -70,7 +70,7 @@ def compare_slices(
             if not agreement.same_bits(*kept):
                 if not agreement.same_but_rounding(kept[0], kept[1], [x for x in operands if x is not None]):
                     return Mismatch(f"{where}: the values differ", wanted, got)
-                if not passage.rounds:
+                if not passage.rounds and not _has_own_kernel(node, got):
                     return Mismatch(f"{where}: the bits differ, and no `rounds` fact says so", wanted, got)
         tried = True
     return tried
@@ -81,6 +81,11 @@ def compare_order(operand: Array, result: Array) -> Mismatch | bool:
         if agreement.same_bits(operand.ravel(), result.ravel()):
             return True
     return Mismatch("it is said to regroup, but has other elements or another order", operand, result)
+
+
+def _has_own_kernel(node: Node, result: Array) -> bool:
+    """A product with one row or column rounds in its own way. The extractor knows, so no fact says it."""
+    return node.op.kind in ("MatMul", "Gemm") and 1 in result.shape[-2:]
 
 
 def _cut(array: Array, axis: int, start: int, stop: int) -> Array:

@@ -25,7 +25,7 @@ from eopt.rules.language.rulebook import Rule
 from eopt.rules.language.terms import Instance
 
 # Cases for one form of a rule at one opset. A rule from a user's file gets more, as there are few of them.
-_CASES, _CASES_PER_OPERATOR = 16, 3
+_CASES, _CASES_PER_OPERATOR = 12, 1
 _EFFORT_FOR_OWN_RULES = 6
 
 

@@ -42,6 +42,10 @@ def trials(bench: Bench, case: Case, random: np.random.Generator, exact: bool) -
             return
 
 
+def _are_alike(claim: Claim, values: Values) -> bool:
+    return not agreement.layout_difference(values[claim.left], values[claim.right])
+
+
 class Judge:
     """Decides the claims about one case."""
 
@@ -56,7 +60,10 @@ class Judge:
         for trial in self._trials:
             if (values := self._extended(claim, trial.values, trial.sizes)) is None:
                 continue
-            tried, stuck = True, self._bench.run(claim.nodes, values)
+            stuck = self._bench.run(claim.nodes, values)
+            if not stuck and self._bench.is_open(claim.nodes, values) and _are_alike(claim, values):
+                continue
+            tried = True
             if problem := self._problem(claim, trial, values, stuck):
                 wanted, got = values.get(claim.left, np.empty(0)), values.get(claim.right)
                 return Counterexample.of(

@@ -36,7 +36,7 @@ class Workshop:
         self.book, self._seed = book, seed
         self.bench = cache(lambda opset: Bench(book, opset, evaluator_for))
         self.instances = [
-            expand(book, rule, choice) for rule in book.rules for choice in bindings(book, rule)
+            expand(book, rule, choice, checked=True) for rule in book.rules for choice in bindings(book, rule)
         ]
         self._patterns = Patterns(self.instances)
 
@@ -47,7 +47,7 @@ class Workshop:
     def cases(self, instance: Instance, bench: Bench, count: int, choices: random.Random) -> list[Case]:
         """Up to `count` valid cases in the form of the instance's left side."""
         cases: list[Case] = []
-        exact = instance.rule.contract is Contract.EXACT
+        exact = instance.rule.contract is Contract.EXACT and "union" in instance.writes
         for attempt in range(count * _ATTEMPTS_PER_CASE):
             if attempt == 0 or self._patterns.has_choices(instance):
                 pattern = self._patterns.of(instance, choices)

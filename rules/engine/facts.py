@@ -67,6 +67,9 @@ class Facts:
                     self._add("t.value-length", number, len(items))
                 for index, item in enumerate(items):
                     self._add("t.value-item", number, index, int(item))
+                if items:
+                    self._add("t.value-least", number, min(items))
+                    self._add("t.value-greatest", number, max(items))
                 if items == list(range(len(items))):
                     self._add("t.value-counts-up", number)
             if (fill := _fill(constant)) is not None:

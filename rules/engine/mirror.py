@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from onnx import TensorProto
 
 from eopt.ir.constants import Constant, Pool
 from eopt.ir.egraph import OMITTED, Apply, ENode, Given, Pick, Stored
-from eopt.ir.forms import is_pure
+from eopt.ir.forms import canonical, is_pure
 from eopt.ir.graph import UNKNOWN, Attribute, Evaluator, Graph, Node, Op, TensorType
 from eopt.ir.inference import Inference
 from eopt.rules.engine import codec
@@ -21,6 +21,7 @@ from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, st
 from eopt.rules.language.terms import ABSENT, CONS, NIL, OPAQUE, OUT
 
 _ABSENT, _NIL = 0, 1
+_GENERATION = 1 << 32  # an age is the generation times this, plus the class's number
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Entry:
     row: tuple[str, tuple[Cell, ...]] | None = None
     is_constant: bool = False
     names: list[str] = field(default_factory=list)
+    generation: int = 0
 
 
 class Mirror:
@@ -55,9 +57,12 @@ class Mirror:
         self._interned: dict[Hashable, int] = {}
         self._opaque: dict[Hashable, int] = {}
         self._holders: set[int] = set()
+        self._generation = 0  # of the class being entered
         self._attributes: dict[Op, list[Cell] | None] = {}
         database.add(ABSENT, _ABSENT)
         database.add(NIL, _NIL)
+        for number in (_ABSENT, _NIL):
+            database.add("t.age", number, number)
 
     def type_of(self, number: int) -> TensorType:
         types = self.entries[number].types
@@ -66,6 +71,8 @@ class Mirror:
     def _enter(self, entry: Entry) -> int:
         self.entries.append(entry)
         number = len(self.entries) - 1
+        entry.generation = self._generation
+        self.database.add("t.age", number, entry.generation * _GENERATION + number)
         if entry.row:
             self.database.add(entry.row[0], number, *entry.row[1])
         if entry.is_constant and len(entry.types) == 1 and _can_be_stored(entry.types[0]):
@@ -101,6 +108,10 @@ class Mirror:
         for node in graph.nodes:
             if branch := _taken_branch(node, graph):
                 self._load_body(branch, sealed)
+            if node not in sealed and _drops_nothing(node, graph):
+                node = replace(
+                    node, op=canonical(Op("Dropout")), inputs=node.inputs[:1], outputs=node.outputs[:1]
+                )
             operands = [
                 self.number_of[name] for name in (*node.inputs, *(node.captures if node.op.graphs else ()))
             ]
@@ -128,8 +139,7 @@ class Mirror:
             node.op.kind in self.database.book.operators or is_pure(node.op, node.inputs, node.outputs)
         )
         outputs = tuple(map(bool, node.outputs))
-        unread = all(name not in graph.consumers and name not in graph.outputs for name in node.outputs[1:])
-        if pure and signature and not signature.bundles and unread:
+        if pure and signature and not signature.bundles and _only_first_is_read(node, graph):
             outputs = outputs[:1]
         row = self._constructor_row(node, operands, outputs, signature) if pure and signature else None
         if row is None:
@@ -190,7 +200,10 @@ class Mirror:
         slots = [parameter for parameter in signature.parameters if parameter.is_operand]
         for slot, parameter in enumerate(slots):
             if parameter.kind is Kind.OPERANDS:
-                return signature.table, (*cells, self._list(operands[slot:]), *attributes)
+                members = self._list(operands[slot:])
+                for index, member in enumerate(operands[slot:]):
+                    self.database.add("t.member", members, index, len(operands) - slot, member)
+                return signature.table, (*cells, members, *attributes)
             cells.append(operands[slot] if slot < len(operands) else _ABSENT)
         return (signature.table, (*cells, *attributes)) if len(operands) <= len(slots) else None
 
@@ -229,6 +242,11 @@ class Mirror:
         tensor = self.type_of(cell)
         return tensor.constant if parameter.kind is Kind.TENSOR else codec.as_int_list(tensor)
 
+    def _with_value(self, number: int) -> TensorType:
+        """A function may read a stored tensor of any size."""
+        node, tensor = self.entries[number].node, self.type_of(number)
+        return replace(tensor, constant=node.constant) if isinstance(node, Stored) else tensor
+
     def interpret(
         self, table: str, cells: Sequence[Cell]
     ) -> tuple[ENode | None, tuple[TensorType, ...]] | None:
@@ -241,7 +259,9 @@ class Mirror:
         if table.startswith("f."):
             function = FUNCTIONS[table[2:]]
             pairs = zip(function.sorts, cells, strict=True)
-            built = function.build(*(self.type_of(int(c)) if sort == "Tensor" else c for sort, c in pairs))
+            built = function.build(
+                *(self._with_value(int(c)) if sort == "Tensor" else c for sort, c in pairs)
+            )
             if isinstance(built, Constant):
                 return Stored(built), (inference.constant(built),)
             return built and (None, (built,))
@@ -259,7 +279,12 @@ class Mirror:
 
     def adopt(self, constructors: Sequence[str]) -> None:
         """Numbers the classes that rules made in these tables, and tells the e-graph their types."""
-        for table, _, cells in self.database.process.call("new_classes", constructors, len(self.entries)):
+        first = len(self.entries)
+        for table, _, cells in self.database.process.call("new_classes", constructors, first):
+            # Terms that one round of the rules builds on each other are of one generation.
+            pairs = zip((self.database.columns(table) or ())[1:], cells, strict=True)
+            parents = [self.entries[c].generation + (c < first) for sort, c in pairs if sort == "Tensor"]
+            self._generation = 0 if table.startswith("f.") else max([1, *parents])
             node, types = self.interpret(table, cells) or (None, ())
             if isinstance(node, Apply | Pick):
                 pure = isinstance(node, Pick) or node.op.domain != "" or is_pure(node.op)
@@ -268,6 +293,18 @@ class Mirror:
                 number = self._enter(Entry(node, types, (table, cells), is_constant=node is not None))
                 for tensor in types:
                     self.facts.describe(number, tensor)
+        self._generation = 0
+
+
+def _only_first_is_read(node: Node, graph: Graph) -> bool:
+    return all(name not in graph.consumers and name not in graph.outputs for name in node.outputs[1:])
+
+
+def _drops_nothing(node: Node, graph: Graph) -> bool:
+    """Whether this is a Dropout outside training with an unread mask, which rules see in its shortest form."""
+    if node.op.kind != "Dropout" or not node.outputs[0] or not _only_first_is_read(node, graph):
+        return False
+    return all(graph.type_of(name).items == (0,) for name in node.inputs[2:] if name)
 
 
 def _can_be_stored(tensor: TensorType) -> bool:

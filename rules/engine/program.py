@@ -10,7 +10,8 @@ from eopt.ir.limits import Caps
 from eopt.rules.engine.database import Database
 from eopt.rules.engine.mirror import Mirror
 from eopt.rules.language.expand import bindings, expand
-from eopt.rules.language.rulebook import Rule, Rulebook
+from eopt.rules.language.rulebook import BUILT_IN, Rule, Rulebook
+from eopt.rules.language.syntax import Errors
 from eopt.rules.language.terms import Instance
 
 REWRITING = frozenset({"union", "subsume", "t.foldable", "t.recomputable"})
@@ -18,7 +19,18 @@ TILING = frozenset({"t.carries", "t.shares", "t.slides", "t.spells-shape", "t.re
 
 
 def samples(book: Rulebook) -> list[Instance]:
-    """One instance of each rule. Making them finds most mistakes."""
+    """One instance of each rule. Raises for any mistake in a user's file, whatever the model may hold."""
+    errors, added = Errors(), set[str]()
+    for members in book.families.values():
+        with errors.gathered():
+            added.update(book.members(name for name in members if name.place.path.parent != BUILT_IN))
+    errors.report()
+    for rule in (*book.rules, *book.switched_off):
+        with errors.gathered():
+            for operators in bindings(book, rule) if added or not rule.built_in else ():
+                if not rule.built_in or not added.isdisjoint(operators.values()):
+                    expand(book, rule, operators, checked=True)
+    errors.report()
     return [
         expand(book, rule, first)
         for rule in book.rules

@@ -6,7 +6,8 @@ loaded on operands of its own into an e-graph in which nothing merges.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import re
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -95,7 +96,20 @@ def _load(mirror: Mirror, graph: Graph, node: Node) -> tuple[int, list[int]]:
     number = int(row[1][0]) if row and row[0] == OUT else first
     for operand in filter(None, operands):
         mirror.database.add("t.operand", number, operand)
+    if node.op.kind == "Einsum":
+        for axis, slot, own_axis in _subscripts(node.op.get("equation", "")):
+            if slot < len(operands):
+                mirror.database.add("t.subscript", number, axis, operands[slot], own_axis)
     return number, operands
+
+
+def _subscripts(equation: object) -> Iterator[tuple[int, int, int]]:
+    """For each axis of the result and each operand, the operand's one axis with that letter, or -1."""
+    if parts := re.fullmatch(r"([A-Za-z,]*)->([A-Za-z]*)", str(equation).replace(" ", "")):
+        for axis, letter in enumerate(parts[2]):
+            for slot, letters in enumerate(parts[1].split(",")):
+                if letters.count(letter) <= 1:
+                    yield axis, slot, letters.find(letter)
 
 
 def _facts(stated: Mapping[str, Sequence[tuple[Any, ...]]], operands: Sequence[int], rank: int) -> TileFacts:

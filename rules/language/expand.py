@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import itertools
+import math
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from onnx import TensorProto
 
 from eopt.ir.attributes import single
-from eopt.ir.errors import RuleError
 from eopt.rules.language.functions import FUNCTIONS
+from eopt.rules.language.habits import ADVICE
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
 from eopt.rules.language.rulebook import Contract, Rule, Rulebook
-from eopt.rules.language.syntax import MAX_NESTING, Atom, Expression, Form, split_options, suggestion, walk
+from eopt.rules.language.sorts import PRIMITIVES, validate
+from eopt.rules.language.syntax import (
+    MAX_NESTING,
+    Atom,
+    Expression,
+    Form,
+    in_rule,
+    split_options,
+    suggestion,
+    walk,
+)
 from eopt.rules.language.terms import (
     ABSENT,
     CONS,
@@ -32,11 +44,9 @@ from eopt.rules.language.terms import (
     variables,
 )
 
-# The only primitives of egglog that a rule can reach, with their numbers of arguments.
-_PRIMITIVES = {
-    **dict.fromkeys(["+", "-", "*", "/", "%", "min", "max", "<", "<=", ">", ">=", "=", "!=", "&", "<<"], 2),
-    **dict.fromkeys(["abs", "neg", "to-f64", "to-i64"], 1),
-}
+# Limits that protect the optimizer from a rule that expands without end.
+MAX_TERMS, MAX_LIST, MAX_BINDINGS = 2_000, 64, 10_000
+
 _ACTIONS = {"union": 2, "set": 2, "subsume": 1}
 _DTYPES = dict(TensorProto.DataType.items())
 
@@ -44,6 +54,8 @@ _DTYPES = dict(TensorProto.DataType.items())
 def bindings(book: Rulebook, rule: Rule, present: Collection[str] | None = None) -> Iterator[dict[str, str]]:
     """Each choice for the rule's operator variables that can match among the `present` operators."""
     families = {name: list(dict.fromkeys(book.members(members))) for name, members in rule.families}
+    if math.prod(map(len, families.values())) > MAX_BINDINGS:
+        raise rule.place.error(f"its families make more than {MAX_BINDINGS:,} rules of this one")
     if present is not None:
         patterns = [*(rule.sides or ())[:1], *rule.conditions]
         for head in {item.head for pattern in patterns for item in walk(pattern) if isinstance(item, Form)}:
@@ -55,13 +67,24 @@ def bindings(book: Rulebook, rule: Rule, present: Collection[str] | None = None)
         yield dict(zip(families, kinds, strict=True))
 
 
-def expand(book: Rulebook, rule: Rule, operators: Mapping[str, str], *, guard_bits: bool = False) -> Instance:
-    """`guard_bits` keeps a rule that changes rounding away from tensors whose bits must be kept."""
-    try:
-        return _Expander(book, operators).instance(rule, guard_bits and rule.contract is Contract.ROUNDING)
-    except RuleError as problem:
-        first, _, rest = str(problem).partition("\n")
-        raise RuleError(f'{first} (in rule "{rule.name}")\n{rest}') from None
+def expand(
+    book: Rulebook,
+    rule: Rule,
+    operators: Mapping[str, str],
+    *,
+    guard_bits: bool = False,
+    checked: bool = False,
+) -> Instance:
+    """`guard_bits` keeps a rule that changes rounding away from tensors whose bits must be kept.
+
+    `checked` also looks for what egglog would refuse.
+    """
+    with in_rule(rule.name):
+        expander = _Expander(book, operators)
+        instance = expander.instance(rule, guard_bits and rule.contract is Contract.ROUNDING)
+        if checked:
+            validate(book, instance, expander.sources(rule))
+        return instance
 
 
 class _Expander:
@@ -71,9 +94,19 @@ class _Expander:
         self.bound: set[Variable] | None = None  # None while matching, when a variable binds itself
         self.count = itertools.count()
         self.depth = 0
+        self.named: dict[str, Term] = {}  # by `let` among the actions
+        self.written: list[tuple[Term, Expression]] = []
+
+    def sources(self, rule: Rule) -> dict[Term, Expression]:
+        """Where the rule itself, and not a definition that it uses, first has each term."""
+        own = {id(item) for expression in rule.expressions for item in walk(expression)}
+        return {term: source for term, source in reversed(self.written) if id(source) in own}
 
     def instance(self, rule: Rule, guard_bits: bool) -> Instance:
         if rule.sides:
+            for side in rule.sides:
+                if isinstance(side, Form) and side.head == "list":
+                    raise side.place.error("a list is no tensor; it is an operand of Concat and its kin")
             if isinstance(rule.sides[0], Atom):
                 raise rule.sides[0].place.error("the left side must be an operator, not a lone name")
             self.facts.append(Call("=", (ROOT, self.term(rule.sides[0], "Tensor"))))
@@ -88,7 +121,8 @@ class _Expander:
                 self.facts += [Call("=", (name, term)), Call("=", (self.fresh(), _lookup("layout", name)))]
             self.require(waiting)
         self.bound = variables(self.facts)
-        actions = [self.action(action) for action in rule.actions]
+        actions = [action for expression in rule.actions if (action := self.action(expression))]
+        self.written += zip(actions, [a for a in rule.actions if not _is_let(a)], strict=True)
         if rule.sides:
             actions.append(Call("union", (ROOT, self.term(rule.sides[1], "Tensor"))))
         if rule.subsumes:
@@ -118,26 +152,43 @@ class _Expander:
             if isinstance(condition, Atom):
                 raise condition.place.error(f"expected a fact, found {condition}; a list of facts is ((...))")
             if condition.head in self.book.macros:
+                known = len(self.facts)
                 self.require(self.macro(condition))
                 self.depth -= 1
+                self.written += [(fact, condition) for fact in self.facts[known:]]
             else:
                 self.facts.append(self.term(condition))
 
-    def action(self, expression: Expression) -> Call:
+    def action(self, expression: Expression) -> Call | None:
         if isinstance(expression, Atom):
-            raise expression.place.error(f"expected an action, found {expression}")
+            raise expression.place.error(
+                f"expected an action, found {expression}; a list of actions is ((...))"
+            )
+        if _is_let(expression):
+            name, value = self.arguments(expression, 2)
+            if isinstance(name, Form) or name.text in self.named or Variable(name.text) in (self.bound or ()):
+                raise name.place.error("write (let NAME TERM), with a name that is not in use")
+            self.named[name.text] = self.term(value)
+            return None
+        if expression.head in self.book.macros:
+            raise expression.place.error(f"{expression.head} is a definition, which is no action")
         if expression.head not in _ACTIONS:
             return self.call(expression)
         first, *rest = self.arguments(expression, _ACTIONS[expression.head])
-        target = (
-            self.call(first) if expression.head == "set" and isinstance(first, Form) else self.term(first)
-        )
+        is_entry = expression.head == "set" and isinstance(first, Form) and first.head in self.book.tables
+        target = self.call(first) if is_entry and isinstance(first, Form) else self.term(first)
         return Call(expression.head, (target, *map(self.term, rest)))
 
     def fresh(self) -> Variable:
         return Variable(f"{next(self.count)}.")
 
     def term(self, expression: Expression, sort: str | None = None) -> Term:
+        self.written.append((term := self.expanded(expression, sort), expression))
+        if len(self.written) > MAX_TERMS:
+            raise expression.place.error(f"the rule expands to more than {MAX_TERMS:,} terms")
+        return term
+
+    def expanded(self, expression: Expression, sort: str | None) -> Term:
         if isinstance(expression, Atom):
             return self.atom(expression, sort)
         if expression.head in self.book.macros:
@@ -148,15 +199,18 @@ class _Expander:
             term = self.term(value, sort)
             self.depth -= 1
             return term
+        if expression.head in ("list", "ints") and len(expression.items) > MAX_LIST + 1:
+            raise expression.place.error(f"a list has at most {MAX_LIST} items")
         if expression.head == "list":
             return _chain(CONS, NIL, [self.term(item, "Tensor") for item in expression.items[1:]])
         if expression.head == "ints":
             return self.ints([self.term(item, "i64") for item in expression.items[1:]])
         call = self.call(expression)
         table = self.book.tables.get(expression.head)
-        if self.bound is None or table is None or table.result is None:
+        if self.bound is None or not (call.head in PRIMITIVES or (table and table.result)):
             return call
-        # egglog looks functions up only while matching.
+        # egglog looks functions up only while matching, and arithmetic that fails in an action stops it.
+        self.written.append((call, expression))
         self.facts.append(Call("=", (result := self.fresh(), call)))
         return result
 
@@ -180,6 +234,12 @@ class _Expander:
             return float(value) if sort == "f64" else value
         if atom.text == "none":
             return NO_INT if sort == "i64" else Call(ABSENT)
+        if atom.text in self.named:
+            return self.named[atom.text]
+        if re.fullmatch(r"[A-Z][A-Z0-9]{2,}", atom.text):
+            raise atom.place.error(f"unknown element type {atom}{suggestion(atom.text, _DTYPES)}")
+        if atom.text in ("true", "false"):
+            raise atom.place.error("write 1 for true and 0 for false")
         variable = self.fresh() if atom.text == "_" else Variable(atom.text)
         if self.bound is not None and variable not in self.bound:
             close = suggestion(atom.text, [v.name for v in self.bound if "." not in v.name])
@@ -191,8 +251,8 @@ class _Expander:
         sorts: Sequence[str | None]
         if table := self.book.tables.get(head):
             head, sorts = table_name(head), table.sorts
-        elif head in _PRIMITIVES:
-            sorts = [None] * _PRIMITIVES[head]
+        elif head in PRIMITIVES:
+            sorts = [None] * (len(PRIMITIVES[head]) - 1)
         elif head in (CONS, OUT, VALUE):
             sorts = STRUCTURES[head]
         elif head in FUNCTIONS:
@@ -207,6 +267,13 @@ class _Expander:
 
     def unknown(self, head: str) -> str:
         book = self.book
+        if head in ADVICE:
+            return f"{head} is not allowed: {ADVICE[head]}"
+        if head in _ACTIONS:
+            return f"{head} is an action: it goes in the second list of a rule"
+        if "." in head and not any(kind.lower() == head.lower() for kind in book.operators):
+            close = suggestion(head, book.operators)
+            return f"unknown operator {head}{close or f'; declare it with (operator {head} (OPERAND...))'}"
         known = [*standard_names(), *book.operators, *book.tables, *book.macros, *FUNCTIONS, "list", "ints"]
         return f"unknown operator or function {head}{suggestion(head, known)}" if head else "expected a name"
 
@@ -225,7 +292,7 @@ class _Expander:
         def filled(item: Expression) -> Expression:
             if isinstance(item, Form):
                 return replace(item, items=(*item.items[:1], *map(filled, item.items[1:])))
-            local = item.text.lstrip(".")[:1].islower() and item.text != "none" and item.number is None
+            local = item.text.lstrip(".?")[:1].islower() and item.text != "none" and item.number is None
             return given.get(item.text) or (replace(item, text=f"{item.text}.{use}") if local else item)
 
         return [filled(item) for item in macro.body]
@@ -234,6 +301,8 @@ class _Expander:
         plain, options = split_options(form.items[1:])
         rest = next((item for item in plain if isinstance(item, Atom) and item.text.startswith("...")), None)
         plain = [item for item in plain if item is not rest]
+        if len(plain) > 1 and [parameter.kind for parameter in signature.parameters] == [Kind.OPERANDS]:
+            plain = [Form((Atom("list", form.place), *plain), form.place)]  # (Max a b)
         if len(plain) > len(signature.positional):
             raise form.place.error(f"too many arguments; write {signature}")
         given = dict(zip(signature.positional, plain, strict=False))
@@ -245,6 +314,7 @@ class _Expander:
 
         def argument(parameter: Parameter) -> Term:
             if parameter.name in given:
+                _require_kind(signature, parameter, given[parameter.name])
                 term = self.term(given[parameter.name], parameter.kind.sort)
                 return single(term) if isinstance(term, float) else term
             if rest is not None:
@@ -258,6 +328,26 @@ class _Expander:
             return default_term(parameter)
 
         return Call(signature.table, tuple(map(argument, signature.parameters)))
+
+
+def _is_let(expression: Expression) -> bool:
+    return isinstance(expression, Form) and expression.head == "let"
+
+
+def _require_kind(signature: Signature, parameter: Parameter, given: Expression) -> None:
+    """Tells apart what shares a sort: a list from a tensor, and a string from an integer."""
+    if isinstance(given, Form):
+        is_tensor = given.head in standard_names() or given.head == "ints"
+        fits = not is_tensor if parameter.kind is Kind.OPERANDS else given.head != "list"
+    else:
+        fits = (given.number if parameter.kind is Kind.STRING else given.string) is None
+    if not fits:
+        wanted = (
+            f"{parameter.name} is {'an' if parameter.kind.value[0] in 'io' else 'a'} {parameter.kind.value}"
+        )
+        raise given.place.error(
+            f"{signature.kind}'s {wanted.replace('an ints', 'a vector')}; write {signature}"
+        )
 
 
 def default_term(parameter: Parameter) -> Term:

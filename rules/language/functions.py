@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from eopt.ir.constants import KNOWN_ELEMENTS, Constant, ints
-from eopt.ir.dims import Dim, lower_bound
+from eopt.ir.dims import Dim, lower_bound, product
 from eopt.ir.graph import TensorType
 
 Built: TypeAlias = Constant | TensorType | None
@@ -66,12 +66,32 @@ def _int(value: int) -> Built:
     return ints(value)
 
 
+@_function("repeat", "i64", "i64")
+def _repeat(value: int, count: int) -> Built:
+    return ints([value] * count) if 0 <= count <= KNOWN_ELEMENTS else None
+
+
+@_function("count-up", "i64")
+def _count_up(count: int) -> Built:
+    return ints(range(count)) if 0 <= count <= KNOWN_ELEMENTS else None
+
+
 @_function("like", "Tensor", "f64")
 def _like(tensor: TensorType, value: float) -> Built:
     if tensor.dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
         return None
     with np.errstate(all="ignore"):
         return Constant.of(np.array(value).astype(helper.tensor_dtype_to_np_dtype(tensor.dtype)))
+
+
+@_function("replaced", "Tensor", "f64", "f64")
+def _replaced(tensor: TensorType, old: float, new: float) -> Built:
+    """A stored or known tensor with `new` for each `old`, if it has any."""
+    if tensor.constant is None or tensor.dtype == TensorProto.STRING:
+        return None
+    array = tensor.constant.array()
+    found = array == old
+    return Constant.of(np.where(found, np.array(new).astype(array.dtype), array)) if found.any() else None
 
 
 @_function("shape-vector", "Tensor")
@@ -99,3 +119,60 @@ def _reshape_target(source: TensorType, result: TensorType) -> Built:
         entry == 0 and lower_bound(dim) < 1 for entry, dim in zip(target, result.shape, strict=True)
     )
     return None if target.count(-1) > 1 or (-1 in target and may_be_empty) else vector(target)
+
+
+def _axes(listed: TensorType, rank: int) -> list[int] | None:
+    """Known and distinct axes, counted from the front."""
+    items = listed.items or ()
+    axes = [item % rank for item in items if isinstance(item, int) and -rank <= item < rank]
+    return axes if listed.items is not None and len(set(axes)) == len(items) else None
+
+
+@_function("distinct-axes", "Tensor", "i64")
+def _distinct_axes(listed: TensorType, rank: int) -> Built:
+    axes = _axes(listed, rank)
+    return None if axes is None else ints(axes)
+
+
+@_function("inverse", "Tensor")
+def _inverse(perm: TensorType) -> Built:
+    axes = _axes(perm, perm.elements)
+    return None if axes is None else ints([axes.index(axis) for axis in range(len(axes))])
+
+
+@_function("added-axes", "Tensor", "Tensor")
+def _added_axes(short: TensorType, long: TensorType) -> Built:
+    """The axes of size 1 that `long` has beyond those of `short`, if that is all the difference."""
+    if short.shape is None or long.shape is None:
+        return None
+    added: list[int] = []
+    for axis, dim in enumerate(long.shape):
+        matched = axis - len(added)
+        if short.shape[matched : matched + 1] != (dim,):
+            added.append(axis)
+    fits = len(long.shape) - len(added) == len(short.shape) and all(long.shape[axis] == 1 for axis in added)
+    return ints(added) if added and fits else None
+
+
+@_function("squeezed-perm", "Tensor", "Tensor")
+def _squeezed_perm(tensor: TensorType, perm: TensorType) -> Built:
+    """What `perm` does to the tensor's axes, leaving out those of size 1."""
+    if tensor.shape is None or (axes := _axes(perm, len(tensor.shape))) is None:
+        return None
+    kept = [axis for axis in axes if tensor.shape[axis] != 1]
+    return ints([sorted(kept).index(axis) for axis in kept])
+
+
+@_function("unmerged-perm", "Tensor", "Tensor", "Tensor")
+def _unmerged_perm(source: TensorType, merged: TensorType, perm: TensorType) -> Built:
+    """What `perm` does to the axes of `source`, if each axis of `merged` is a run of them."""
+    if source.shape is None or not merged.shape or (axes := _axes(perm, len(merged.shape))) is None:
+        return None
+    bounds = [0]
+    for dim in merged.shape:
+        ends = range(bounds[-1], len(source.shape) + 1)
+        if not (fitting := [end for end in ends if product(source.shape[bounds[-1] : end]) == dim]):
+            return None
+        bounds.append(fitting[-1])
+    order = [part for axis in axes for part in range(bounds[axis], bounds[axis + 1])]
+    return ints(order) if len(order) == len(source.shape) else None

@@ -68,7 +68,9 @@ class Signature:
         return f"op.{self.kind}"
 
     def __str__(self) -> str:
-        return f"({' '.join([self.kind, *self.positional])})"
+        lists = {parameter.name for parameter in self.parameters if parameter.kind is Kind.OPERANDS}
+        names = [f"(list {name}...)" if name in lists else name for name in self.positional]
+        return f"({' '.join([self.kind, *names])})"
 
 
 def string_code(text: str) -> int:
@@ -110,4 +112,4 @@ def standard_signature(name: str) -> Signature | None:
 
 
 def signature_of(kind: str, declared: Mapping[str, Signature]) -> Signature | None:
-    return declared.get(kind) or (standard_signature(kind) if kind.isascii() else None)
+    return declared.get(kind) or (standard_signature(kind) if kind.isascii() and kind.isalnum() else None)

@@ -7,18 +7,23 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from eopt.ir.errors import OptionError, RuleError
 from eopt.ir.graph import Attribute
+from eopt.rules.language.functions import FUNCTIONS
+from eopt.rules.language.habits import ADVICE
 from eopt.rules.language.operators import Kind, Parameter, Signature, signature_of, standard_names
 from eopt.rules.language.syntax import (
     Atom,
+    Errors,
     Expression,
     Form,
     Place,
     as_atom,
     as_form,
+    in_rule,
     read_forms,
     split_options,
     suggestion,
@@ -30,7 +35,15 @@ VOCABULARY = BUILT_IN / "vocabulary.egg"
 
 _SORTS = {"Tensor": "Tensor", "i64": "i64", "f64": "f64", "String": "i64"}
 _FORMS = "rewrite", "birewrite", "rule", "relation", "function", "define", "family", "operator"
-_OPTIONS = ":name", ":contract", ":for", ":when", ":let", ":subsume"
+_OPTIONS = {
+    ":name": ':name "some-name"',
+    ":contract": ":contract exact",
+    ":for": ":for (VARIABLE OPERATOR...)",
+    ":when": ":when (FACT...)",
+    ":let": ":let ((NAME TERM)...)",
+    ":subsume": ":subsume only in a rewrite",
+}
+_RESERVED = "list ints none union set subsume let min max abs neg to-f64 to-i64 Cons Out Value"
 _MERGES = "old", "new", "(min old new)", "(max old new)"
 
 
@@ -96,6 +109,7 @@ class Rulebook:
     families: dict[str, list[Atom]] = field(default_factory=dict)
     operators: dict[str, Signature] = field(default_factory=dict)
     strings: set[str] = field(default_factory=set)
+    switched_off: list[Rule] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     places: dict[str, Place] = field(default_factory=dict)  # where each name is declared
 
@@ -130,7 +144,8 @@ class Rulebook:
                 raise OptionError(f"{rule.name} changes results, so it cannot be enabled with --exact")
             return labels.isdisjoint(skip) and not (exact and rule.contract is Contract.ROUNDING)
 
-        return replace(self, rules=[rule for rule in self.rules if is_on(rule)])
+        off = [rule for rule in self.rules if not is_on(rule)]
+        return replace(self, rules=list(filter(is_on, self.rules)), switched_off=off)
 
 
 def rule_files(paths: Iterable[Path]) -> list[Path]:
@@ -145,7 +160,7 @@ def rule_files(paths: Iterable[Path]) -> list[Path]:
 
 def read_rulebook(paths: Sequence[Path] = ()) -> Rulebook:
     """The built-in rules, and those in the given files and folders."""
-    book = Rulebook()
+    book, errors = Rulebook(), Errors()
     built_in = [VOCABULARY, *rule_files([BUILT_IN])]
     files: dict[Path, Path] = {}
     for path in (*built_in, *rule_files(paths)):
@@ -153,7 +168,9 @@ def read_rulebook(paths: Sequence[Path] = ()) -> Rulebook:
     book.files = list(files.values())
     for path in book.files:
         for form in (_read_once if path in built_in else read_forms)(path):
-            _add(book, form)
+            with errors.gathered(), in_rule(_given_name(form)):
+                _add(book, form)
+    errors.report()
     first: dict[str, Place] = {}
     for rule in book.rules:
         if (other := first.setdefault(rule.name, rule.place)).path != rule.place.path:
@@ -162,6 +179,11 @@ def read_rulebook(paths: Sequence[Path] = ()) -> Rulebook:
 
 
 _read_once = cache(read_forms)
+
+
+def _given_name(form: Form) -> str | None:
+    values = [value for key, value in pairwise(form.items) if isinstance(key, Atom) and key.text == ":name"]
+    return next((value.string or value.text for value in values if isinstance(value, Atom)), None)
 
 
 def _add(book: Rulebook, form: Form) -> None:
@@ -188,6 +210,10 @@ def _add(book: Rulebook, form: Form) -> None:
             book.families.setdefault(name, []).extend(as_atom(member, "an operator") for member in members)
         case "operator", [Atom() as name, Form(operands), *attributes]:
             book.operators[_new_name(book, name)] = _operator(name, operands, attributes, options)
+        case "ruleset", [Atom()]:
+            pass  # every rule runs, and --skip takes rule names and file stems
+        case head, _ if head in ADVICE:
+            raise form.place.error(f"{head} is not allowed: {ADVICE[head]}")
         case head, _ if head in _FORMS:
             raise form.place.error(f"malformed {head}; write {_USAGE[head]}")
         case head, _:
@@ -228,8 +254,10 @@ def _rule(form: Form, options: Sequence[tuple[Atom, Expression]]) -> Rule:
                 rule = replace(rule, lets=rule.lets + tuple(map(_binding, bindings)))
             case ":subsume", _ if form.head == "rewrite":
                 rule = replace(rule, subsumes=True)
+            case ":ruleset", Atom():
+                pass
             case text, _ if text in _OPTIONS:
-                raise value.place.error(f"this is no value for {text}")
+                raise value.place.error(f"this is no value for {text}; write {_OPTIONS[text]}")
             case text, _:
                 close = suggestion(text, _OPTIONS) or f"; the options are {', '.join(_OPTIONS)}"
                 raise key.place.error(f"unknown option {text}{close}")
@@ -251,8 +279,10 @@ def _binding(expression: Expression) -> tuple[Atom, Expression]:
 def _new_name(book: Rulebook, name: Atom) -> str:
     if not re.fullmatch(r"[A-Za-z][\w.?!-]*", name.text, re.ASCII):
         raise name.place.error("a name is made of letters, digits and . _ - ? !")
-    if name.text in book.tables or name.text in book.macros or book.signature(name.text):
-        raise name.place.error(f"{name} is already declared")
+    if other := book.places.get(name.text):
+        raise name.place.error(f"{name} is already declared at {other.path}:{other.line}")
+    if name.text in _RESERVED.split() or name.text in FUNCTIONS or book.signature(name.text):
+        raise name.place.error(f"the name {name} is reserved; choose another")
     book.places[name.text] = name.place
     return name.text
 
@@ -267,6 +297,8 @@ def _merge(form: Form, result: Expression, options: Sequence[tuple[Atom, Express
     match options:
         case [(Atom(":merge"), merge)] if str(merge) in _MERGES and str(result) != "Tensor":
             return str(merge)
+        case [(Atom(":no-merge"), _)] if str(result) != "Tensor":
+            return "old"
     raise form.place.error(f"a function gives a number or a string, and has :merge {' | '.join(_MERGES)}")
 
 
@@ -277,7 +309,7 @@ def _operator(
     options: Sequence[tuple[Atom, Expression]],
 ) -> Signature:
     domain, _, short = name.text.rpartition(".")
-    if not domain:
+    if domain in ("", "ai.onnx") or not short:
         raise name.place.error(f"name the domain too, as in com.example.{short}")
     names = [as_atom(operand, "an operand's name").text for operand in operands]
     like = None
@@ -288,6 +320,8 @@ def _operator(
     parameters = [Parameter(operand, Kind.OPERAND, True) for operand in names] + [
         *map(_attribute, attributes)
     ]
+    if len({parameter.name for parameter in parameters}) < len(parameters):
+        raise name.place.error(f"{name} has two operands or attributes of one name")
     return Signature(short, domain, tuple(parameters), tuple(p.name for p in parameters), like=like)
 
 

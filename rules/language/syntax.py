@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -12,6 +13,7 @@ from typing import TypeAlias
 from eopt.ir.errors import RuleError
 
 MAX_NESTING = 100
+MAX_ERRORS = 10
 
 _TOKEN = re.compile(r'(?P<comment>;.*)|(?P<mark>[()])|(?P<atom>"(?:[^"\\\n]|\\.)*"|[^\s();"]+)|(?P<stray>")')
 
@@ -28,6 +30,35 @@ class Place:
         return RuleError(f"{self.path}:{self.line}:{self.column}: {problem}\n  {self.text}\n  {pointer}")
 
 
+class Errors:
+    """Gathers the mistakes in a file, so that one run shows them together."""
+
+    def __init__(self) -> None:
+        self._messages: dict[str, None] = {}
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        try:
+            yield
+        except RuleError as problem:
+            self._messages[str(problem)] = None
+
+    def report(self) -> None:
+        if messages := list(self._messages):
+            more = [f"and {len(messages) - MAX_ERRORS} more"] * (len(messages) > MAX_ERRORS)
+            raise RuleError("\n".join([*messages[:MAX_ERRORS], *more]))
+
+
+@contextmanager
+def in_rule(name: str | None) -> Iterator[None]:
+    """Adds the rule's name to the first line of an error."""
+    try:
+        yield
+    except RuleError as problem:
+        first, _, rest = str(problem).partition("\n")
+        raise RuleError(f'{first} (in rule "{name}")\n{rest}' if name else str(problem)) from None
+
+
 @dataclass(frozen=True)
 class Atom:
     text: str
@@ -39,7 +70,7 @@ class Atom:
 
     @property
     def number(self) -> int | float | None:
-        if re.fullmatch(r"[-+]?[0-9]+", self.text):
+        if re.fullmatch(r"[-+]?[0-9]{1,40}", self.text):
             return int(self.text)
         real = re.fullmatch(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|inf)", self.text)
         return float(self.text) if real else None
@@ -113,14 +144,14 @@ def parse(text: str, path: Path) -> list[Form]:
 
 
 def split_options(items: Iterable[Expression]) -> tuple[list[Expression], list[tuple[Atom, Expression]]]:
-    """Separates plain items from `:key value` pairs. `:subsume` stands alone."""
+    """Separates plain items from `:key value` pairs. `:subsume` and `:no-merge` stand alone."""
     plain: list[Expression] = []
     options: list[tuple[Atom, Expression]] = []
     rest = iter(items)
     for item in rest:
         if isinstance(item, Form) or not item.text.startswith(":"):
             plain.append(item)
-        elif (value := item if item.text == ":subsume" else next(rest, None)) is not None:
+        elif (value := item if item.text in (":subsume", ":no-merge") else next(rest, None)) is not None:
             options.append((item, value))
         else:
             raise item.place.error(f"{item} needs a value")

@@ -1,0 +1,224 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from eopt.cli import display
+from eopt.cli.flags import OPTIMIZING, SIZING, Json, ModelPath, Report, with_flags
+from eopt.ir.errors import EoptError, LimitError
+from eopt.ir.files import check_writable, write_text
+from eopt.ir.units import format_bytes
+
+if TYPE_CHECKING:
+    from eopt.options import Options, Settings
+    from eopt.stats import Progress
+
+
+def _group(text: str) -> Typer:
+    return Typer(
+        help=text,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+app = _group("Make ONNX models run in far less memory.")
+rules_app = _group("List and check rewrite rules.")
+app.add_typer(rules_app, name="rules")
+
+
+def _progress() -> Progress:
+    from eopt.rules.engine.process import warm_up
+
+    warm_up()
+    from eopt.stats import Progress
+
+    return Progress(display.warn, display.stage)
+
+
+def _settings(options: Options) -> Settings:
+    from eopt.options import Settings
+
+    return Settings.of(options)
+
+
+@contextmanager
+def _recorded(progress: Progress, path: Path | None) -> Iterator[None]:
+    """Writes the statistics however the run ends."""
+    stats = progress.stats
+    try:
+        yield
+    except BaseException as problem:
+        kinds = (KeyboardInterrupt, "interrupted"), (LimitError, "limit"), (EoptError, "error")
+        stats.stop_reason = next((reason for kind, reason in kinds if isinstance(problem, kind)), "crash")
+        stats.error = str(problem) or type(problem).__name__
+        raise
+    finally:
+        if path:
+            write_text(path, stats.to_json())
+
+
+@app.command()
+@with_flags(OPTIMIZING)
+def extract(
+    model: ModelPath,
+    options: Options,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="OUT", help="Default: MODEL's name with .opt.onnx.")
+    ] = None,
+    external_data: Annotated[bool, Option("--external-data", help="Write the weights to OUT.data.")] = False,
+    verify: Annotated[bool, Option("--verify", help="Write the result only if it runs like MODEL.")] = False,
+    measure: Annotated[bool, Option("--measure", help="Measure both in ONNX Runtime.")] = False,
+    stats: Annotated[
+        Path | None, Option(metavar="FILE.json", help="Write statistics, even on failure.")
+    ] = None,
+    report: Report = None,
+) -> None:
+    """Optimize a model."""
+    target = output or model.parent / f"{model.stem}.opt.onnx"
+    if stats:
+        check_writable(stats, sparing=[model, target, report])
+    progress = _progress()
+    with _recorded(progress, stats):
+        from eopt.api import extract_to_file
+
+        extract_to_file(model, target, _settings(options), progress, external_data, verify, measure, report)
+    display.show_extraction(progress.stats)
+    display.say(f"\nWrote {target}")
+
+
+@app.command()
+@with_flags(keyword for keyword in OPTIMIZING if keyword != "budget")
+def frontier(model: ModelPath, options: Options, json: Json = False, report: Report = None) -> None:
+    """List the trade-offs between memory and work, each with its flag."""
+    progress = _progress()
+    from eopt.tradeoffs import frontier_json, trace_frontier
+
+    rows = trace_frontier(model, _settings(options), progress, report)
+    if json:
+        print(frontier_json(rows), end="")
+    else:
+        display.show_frontier(rows)
+
+
+@app.command()
+@with_flags(SIZING)
+def inspect(model: ModelPath, options: Options, json: Json = False, report: Report = None) -> None:
+    """Show a model's peak and the tensors live at it, without optimizing."""
+    from eopt import inspection
+
+    found = inspection.inspect(model, report=report, on_warning=display.warn, **options)  # type: ignore[misc]
+    if json:
+        print(found.to_json(), end="")
+    else:
+        display.show_inspection(found)
+
+
+@app.command()
+@with_flags(OPTIMIZING)
+def explain(
+    model: ModelPath, options: Options, tensor: Annotated[str | None, Argument(metavar="[TENSOR]")] = None
+) -> None:
+    """Show which rules fired, and why a tensor was shared, recomputed, folded or tiled."""
+    progress = _progress()
+    from eopt.explaining import explained
+
+    display.show_explanation(explained(model, tensor, _settings(options), progress))
+
+
+@app.command()
+@with_flags(SIZING)
+def run(
+    model: ModelPath,
+    options: Options,
+    save: Annotated[Path | None, Option(metavar="FILE.npz", help="Store the outputs by name.")] = None,
+    plan: Annotated[
+        Path | None, Option(metavar="FILE.json", help="Write order, lifetimes and offsets.")
+    ] = None,
+) -> None:
+    """Execute a model in one preallocated arena."""
+    from eopt import running
+    from eopt.executor.feeds import write_arrays
+
+    for path, other in ((save, plan), (plan, save)):
+        if path:
+            check_writable(path, sparing=[model, options.get("inputs"), other])
+    result = running.run(model, on_warning=display.warn, **options)  # type: ignore[misc]
+    if save:
+        write_arrays(save, result.outputs)
+    if plan:
+        write_text(plan, result.plan.to_json())
+    sizes = (
+        ("planned arena", result.planned_bytes),
+        ("used", result.used_bytes),
+        ("live bound", result.peak_bytes),
+    )
+    for label, size in sizes:
+        display.say(f"{label}: {format_bytes(size)} ({size} bytes)")
+    for name, value in result.outputs.items():
+        shown = f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+        display.say(f"output {name}: {shown}")
+
+
+@app.command()
+@with_flags(("dims", "inputs", "outputs"))
+def verify(
+    a: Annotated[Path, Argument(metavar="A", help="The original.")],
+    b: Annotated[Path, Argument(metavar="B", help="The model to compare with it.")],
+    options: Options,
+    tolerance: Annotated[
+        float | None, Option(help="The error allowed in floats, relative to their size.")
+    ] = None,
+    fixed_shapes: Annotated[bool, Option("--fixed-shapes", help="B was made with --input-shape.")] = False,
+) -> None:
+    """Run two models in ONNX Runtime and compare them."""
+    from eopt.executor import compare
+    from eopt.job import given_feeds
+
+    settings = _settings(options)
+    verdict = compare.verify(
+        a,
+        b,
+        dims=settings.dims,
+        inputs=given_feeds(settings),
+        outputs=settings.outputs,
+        fixed_shapes=fixed_shapes,
+        tolerance=tolerance,
+    )
+    display.say(verdict)
+    raise Exit(0 if verdict.ok else 1)
+
+
+@rules_app.command("list")
+@with_flags(("rules",))
+def list_rules(options: Options) -> None:
+    """Show each rule's name, file, contract and equation."""
+    from eopt import rule_tools
+
+    rules = rule_tools.list_rules(options.get("rules", ()))
+    rows = [(rule.name, rule.file.name, rule.contract, rule.equation) for rule in rules]
+    display.table(("name", "file", "contract", "equation"), rows, "llll")
+
+
+@rules_app.command("check")
+def check_rules(
+    files: Annotated[
+        list[Path] | None, Argument(metavar="[FILE]...", help="Default: the built-in rules.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="For the random instances.")] = 0,
+) -> None:
+    """Lint rules, run both sides of each on random instances, and run their examples."""
+    from eopt import rule_tools
+
+    report = rule_tools.check_rules(files or (), seed=seed)
+    display.say(report)
+    raise Exit(0 if report.ok else 1)

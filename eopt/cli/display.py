@@ -1,0 +1,173 @@
+"""What commands print. Every string goes out as plain text: never markup, never a control code."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TextIO
+
+from eopt.ir.units import format_bytes
+
+if TYPE_CHECKING:
+    from eopt.explaining import Explanation
+    from eopt.frontier_rows import FrontierRow
+    from eopt.inspection import Inspection
+    from eopt.stats import Stats
+
+_LARGEST_SHOWN = 5
+_TENSORS_SHOWN = 15
+
+
+def _harmless(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def say(text: object = "", file: TextIO | None = None) -> None:
+    print(_harmless(str(text)), file=file, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}", sys.stderr)
+
+
+def stage(name: str) -> None:
+    say(f"{name}...", sys.stderr)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -> None:
+    """`align` has an "l" or an "r" for each column."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title, side in zip(header, align, strict=True):
+        grid.add_column(
+            Text(title), justify="right" if side == "r" else "left", overflow="fold", no_wrap=side == "r"
+        )
+    for row in rows:
+        grid.add_row(*(Text(_harmless(str(cell))) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 1000)
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _change(before: float, after: float) -> str:
+    return f"{after / before - 1:+.1%}" if before and after != before else ""
+
+
+def _signed(size: int) -> str:
+    return f"{'-' if size < 0 else '+'}{format_bytes(abs(size))}"
+
+
+def _count(value: float) -> str:
+    scale, unit = next(((s, u) for s, u in ((1e12, " T"), (1e9, " G"), (1e6, " M")) if value >= s), (1, ""))
+    return f"{value / scale:,.{1 if unit else 0}f}{unit}"
+
+
+def show_extraction(stats: Stats) -> None:
+    before, after = stats.before, stats.after
+    assert before and after
+    lines = [
+        ("peak of live tensors", before.peak_bytes, after.peak_bytes, format_bytes),
+        ("stored weights", before.stored_bytes, after.stored_bytes, format_bytes),
+        ("weights once loaded", before.loaded_bytes, after.loaded_bytes, format_bytes),
+        ("FLOPs", before.flops, after.flops, _count),
+        (
+            "estimated time",
+            before.work,
+            after.work,
+            lambda work: f"{work / 1e6:,.3g} ms" if work < 1e8 else f"{work / 1e9:,.2f} s",
+        ),
+        ("nodes", before.nodes, after.nodes, _count),
+    ]
+    table(
+        ("planned", "before", "after", "change"),
+        [(n, f(a), f(b), _change(a, b)) for n, a, b, f in lines],
+        "lrrr",
+    )
+    say(f"\nNo order of these nodes can peak below {format_bytes(stats.peak_lower_bound_bytes or 0)}.")
+    for step in stats.steps:
+        weights = f", {_signed(step.loaded_change_bytes)} of weights" if step.loaded_change_bytes else ""
+        work = step.work_change / max(before.work, 1)
+        say(f"{step.summary}: {_signed(step.peak_change_bytes)}{weights}, {work:+.1%} work")
+    moves = [decision for decision in stats.decisions if decision.bytes_saved > 0 and decision.tensors]
+    for decision in sorted(moves, key=lambda decision: -decision.bytes_saved)[:_LARGEST_SHOWN]:
+        say(f"  {decision.kind} {decision.tensors[0]} ({_signed(-decision.bytes_saved)}): {decision.detail}")
+    if stats.measured:
+        _show_measured(stats)
+    if stats.verified:
+        say(f"\n{stats.verified}")
+
+
+def _show_measured(stats: Stats) -> None:
+    old, new = stats.measured["before"], stats.measured["after"]
+    sizes = [
+        ("loaded", old.loaded_bytes, new.loaded_bytes),
+        ("working", old.working_bytes, new.working_bytes),
+        ("total", old.loaded_bytes + old.working_bytes, new.loaded_bytes + new.working_bytes),
+        ("peak without arena or optimizations", old.live_bytes, new.live_bytes),
+        ("  as predicted", old.predicted_live_bytes, new.predicted_live_bytes),
+    ]
+    rows = [(name, format_bytes(a), format_bytes(b), _change(a, b)) for name, a, b in sizes]
+    rows.append(("time", f"{old.seconds:.3f} s", f"{new.seconds:.3f} s", _change(old.seconds, new.seconds)))
+    say()
+    table(("measured in ONNX Runtime", "before", "after", "change"), rows, "lrrr")
+
+
+def show_inspection(found: Inspection) -> None:
+    at = (
+        f" at {found.peak_node.op} {found.peak_node.name or found.peak_node.outputs[0]}"
+        if found.peak_node
+        else ""
+    )
+    say(f"peak of live tensors: {format_bytes(found.peak_bytes)}{at}")
+    say(
+        f"stored weights: {format_bytes(found.stored_bytes)} ({format_bytes(found.loaded_bytes)} once loaded)"
+    )
+    say(f"FLOPs: {_count(found.flops)}\nnodes: {found.nodes:,}")
+    if found.dims:
+        say(f"sizes: {', '.join(f'{name}={size}' for name, size in found.dims.items())}")
+    rows = [
+        (
+            f"{tensor.name} ({tensor.note})" if tensor.note else tensor.name,
+            f"{tensor.op} {tensor.producer}".strip(),
+            tensor.dtype if tensor.shape is None else f"{tensor.dtype}[{', '.join(tensor.shape)}]",
+            tensor.size or "",
+            format_bytes(tensor.bytes),
+        )
+        for tensor in found.tensors[:_TENSORS_SHOWN]
+    ]
+    if rest := found.tensors[_TENSORS_SHOWN:]:
+        rows.append((f"{len(rest)} more", "", "", "", format_bytes(sum(tensor.bytes for tensor in rest))))
+    say()
+    table(("live at the peak", "producer", "type", "bytes", "size"), rows, "llllr")
+
+
+def show_frontier(rows: Sequence[FrontierRow]) -> None:
+    cells = [
+        (
+            r.flag,
+            format_bytes(r.peak_bytes),
+            format_bytes(r.stored_growth_bytes),
+            f"{r.relative_work:.3f}x",
+            r.nodes,
+            r.summary,
+        )
+        for r in rows
+    ]
+    table(("flag", "peak", "weight growth", "work", "nodes", "how"), cells, "rrrrrl")
+
+
+def show_explanation(found: Explanation) -> None:
+    table(("rule", "matches"), found.fired.items(), "lr")
+    if found.tensor:
+        say(f"\n{found.tensor}\n")
+        rows = [
+            ("chosen" * way.chosen, way.expression, f"{way.cost * 1e6:,.3f}") for way in found.alternatives
+        ]
+        table(("", "alternative", "its own cost, in millionths of the score"), rows, "llr")
+        say("\n" + "\n".join(found.reasons))

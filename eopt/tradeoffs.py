@@ -1,0 +1,82 @@
+"""The frontier: the plans that no other beats in both memory and work."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Unpack
+
+import numpy as np
+
+from eopt.extract.decisions import Candidate
+from eopt.frontier_rows import FrontierRow
+from eopt.ir.errors import OptionError
+from eopt.ir.files import check_writable, write_text
+from eopt.ir.units import flag_bytes, parse_bytes
+from eopt.job import Source, title_of
+from eopt.options import Options, PathLike, Settings
+from eopt.pipeline import Extraction, extraction
+from eopt.stats import Progress
+
+FORMAT_VERSION = 1
+_BUDGETS = 8
+_NO_BUDGET = 1 << 62
+
+
+def frontier(
+    model_or_path: Source, *, report: PathLike | None = None, **options: Unpack[Options]
+) -> list[FrontierRow]:
+    """From the least memory to the least work."""
+    return trace_frontier(model_or_path, Settings.of(options), Progress(warnings.warn), report)
+
+
+def trace_frontier(
+    source: Source, settings: Settings, progress: Progress, report: PathLike | None
+) -> list[FrontierRow]:
+    if settings.budget is not None:
+        raise OptionError("the frontier tries budgets by itself, so it takes none")
+    if report is not None:
+        check_writable(report, sparing=[source])
+    with extraction(source, settings, progress) as extracted, progress.stage("plan"):
+        rows = _rows(extracted)
+        if report is not None:
+            from eopt.inspection import Inspection
+            from eopt.report import render
+
+            before = Inspection.of(extracted.job.whole, extracted.job.meter, progress.stats.dims)
+            write_text(report, render(title_of(source), before=before, frontier=rows))
+    return rows
+
+
+def _rows(extracted: Extraction) -> list[FrontierRow]:
+    # Each row is planned afresh, exactly as its flag would be.
+    def within(budget: int) -> Candidate:
+        return extracted.planner().nearest(budget)
+
+    goal, before = extracted.goal, extracted.job.progress.stats.before
+    assert before
+    least, most = (max(goal.need(within(budget).usage), 1) for budget in (0, _NO_BUDGET))
+    budgets = [least, *np.geomspace(least, max(most, least), _BUDGETS)[1:-1].astype(int).tolist(), most]
+    rows = []
+    for size in dict.fromkeys(map(flag_bytes, budgets)):
+        budget = parse_bytes(size, "the budget")
+        if goal.need(usage := (plan := within(budget)).usage) <= budget:
+            summary = "; ".join(step.summary for step in plan.steps) or "unchanged"
+            relative = usage.work / before.work if before.work else 1
+            rows.append(
+                FrontierRow(
+                    f"--budget {size}", goal.need(usage), usage.peak_bytes, goal.growth(usage),
+                    usage.work, relative, extracted.nodes_of(plan), summary,
+                )
+            )  # fmt: skip
+    kept: list[FrontierRow] = []
+    for row in sorted(rows, key=lambda row: (row.need_bytes, row.work)):
+        if not kept or row.work < kept[-1].work:
+            kept.append(row)
+    return kept
+
+
+def frontier_json(rows: Sequence[FrontierRow]) -> str:
+    return json.dumps({"format_version": FORMAT_VERSION, "rows": list(map(asdict, rows))}, indent=2) + "\n"

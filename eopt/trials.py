@@ -1,0 +1,45 @@
+"""Runs a draft of the result beside its source in ONNX Runtime, to verify or to measure it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from eopt.executor.compare import verify
+from eopt.executor.feeds import check_feeds, make_feeds
+from eopt.executor.measure import measure
+from eopt.ir.errors import CheckError, OptionError
+from eopt.ir.graph import Graph
+from eopt.ir.plan import as_run
+from eopt.ir.runtime import UNOPTIMIZED_ONNXRUNTIME
+from eopt.job import Job, Source, given_feeds
+from eopt.stats import Measured
+
+
+def verify_draft(source: Source, draft: Path, job: Job) -> None:
+    settings = job.settings
+    with job.progress.stage("verify"):
+        verdict = verify(
+            source,
+            draft,
+            dims=settings.dims,
+            inputs=given_feeds(settings),
+            outputs=settings.outputs,
+            fixed_shapes=bool(settings.input_shapes),
+        )
+    job.progress.stats.verified = str(verdict)
+    if not verdict.ok:
+        raise CheckError(f"the result failed verification and was not written. {verdict}")
+
+
+def measure_draft(source: Source, draft: Path, job: Job, planned: Graph) -> None:
+    if not isinstance(source, str | Path):
+        raise OptionError("measuring needs the model as a file")
+    given = given_feeds(job.settings)
+    with job.progress.stage("measure"):
+        feeds = make_feeds(draft, job.dims) if given is None else check_feeds(draft, given)
+        for label, path, graph in (("before", source, job.whole), ("after", draft, planned)):
+            default, plain = measure(path, feeds), measure(path, feeds, settings="plain")
+            predicted = as_run(graph, UNOPTIMIZED_ONNXRUNTIME).peak
+            job.progress.stats.measured[label] = Measured(
+                default.loaded_bytes, default.working_bytes, default.seconds, plain.working_bytes, predicted
+            )
