@@ -15,6 +15,12 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2
 
+conformance: $(VENV)/.installed
+	$(BIN)/python tests/conformance.py
+
+fuzz: $(VENV)/.installed
+	$(BIN)/python tests/fuzz.py
+
 lint: types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,4 +1,4 @@
-"""ONNX's node tests, with inputs as given and again as constants: `python -m tests.conformance [PATTERN]`."""
+"""ONNX's node tests, with inputs as given and again as constants: `python tests/conformance.py [PATTERN]`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import onnx
+from case_checks import loads_at_defaults, session
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.test_case import TestCase
 from onnx.backend.test.loader import load_model_tests
@@ -18,7 +19,6 @@ import eopt
 from eopt.executor.evaluator import _from_runtime, _to_runtime
 from eopt.ir.errors import ModelError
 from eopt.ir.load import MIN_OPSET
-from tests.case_checks import loads_at_defaults, session
 
 
 def node_tests() -> list[TestCase]:
