@@ -35,10 +35,12 @@ class CostModel(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    flops_per_ns: float = Field(100, gt=0, description="Speed of a large matrix product")
-    bytes_per_ns: float = Field(35, gt=0, description="Memory bandwidth")
-    ns_per_node: float = Field(700, ge=0, description="Time to dispatch one node")
-    file_bytes_per_node: float = Field(100, ge=0, description="What a node and its names take in the file")
+    flops_per_ns: float = Field(default=100, gt=0, description="Speed of a large matrix product")
+    bytes_per_ns: float = Field(default=35, gt=0, description="Memory bandwidth")
+    ns_per_node: float = Field(default=700, ge=0, description="Time to dispatch one node")
+    file_bytes_per_node: float = Field(
+        default=100, ge=0, description="What a node and its names take in the file"
+    )
 
     def score(self, usage: Usage) -> float:
         raise NotImplementedError
@@ -56,9 +58,13 @@ class CostModel(BaseModel):
 class MemoryCost(CostModel):
     """`memory_weight · log(memory) + work_weight · log(work)`, which decides alike at every scale."""
 
-    memory_weight: float = Field(1, ge=0, description="Weight of memory")
-    work_weight: float = Field(0.8, ge=0, description="Weight of work: 8% of memory is worth 10% of it")
-    file_weight: float = Field(0.25, ge=0, description="Extra charge for a byte that is also downloaded")
+    memory_weight: float = Field(default=1, ge=0, description="Weight of memory")
+    work_weight: float = Field(
+        default=0.8, ge=0, description="Weight of work: 8% of memory is worth 10% of it"
+    )
+    file_weight: float = Field(
+        default=0.25, ge=0, description="Extra charge for a byte that is also downloaded"
+    )
 
     def score(self, usage: Usage) -> float:
         held = usage.loaded_bytes + usage.node_bytes + usage.working_bytes

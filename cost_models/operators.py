@@ -21,15 +21,17 @@ class Load(NamedTuple):
 
 
 _FREE = Load(0, 0, 0)
-_COPIES = frozenset(
-    ["Concat", "Split", "Slice", "Gather", "GatherND", "GatherElements", "Transpose", "Expand", "Tile", "Pad", "ConstantOfShape", "Range", "DepthToSpace", "SpaceToDepth", "Trilu"]
-)
+_COPIES = frozenset({
+    "Concat", "Split", "Slice", "Gather", "GatherND", "GatherElements", "Transpose", "Expand", "Tile", "Pad",
+    "ConstantOfShape", "Range", "DepthToSpace", "SpaceToDepth", "Trilu",
+})  # fmt: skip
 _READS_ONLY_ITS_RESULT = frozenset({"Slice", "Gather", "GatherND", "GatherElements"})
 _EFFORT_PER_ELEMENT = {
     name: effort
     for effort, names in {
         25: "Sqrt Reciprocal Div Sigmoid Tanh Exp Softmax LogSoftmax IsNaN IsInf",
-        60: "Transpose Erf Gelu Pow LayerNormalization RMSNormalization QuantizeLinear BitShift BitwiseAnd BitwiseOr",
+        60: "Transpose Erf Gelu Pow LayerNormalization RMSNormalization QuantizeLinear "
+        "BitShift BitwiseAnd BitwiseOr",
         160: "Where Log Sin Cos DequantizeLinear DynamicQuantizeLinear GatherND GatherElements",
         800: "Softplus Mish Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh ScatterND Resize CumSum",
     }.items()

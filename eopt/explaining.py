@@ -115,8 +115,9 @@ def _reasons(tensor: str, selection: Selection, extracted: Extraction) -> Iterat
     decisions = [d for d in plan.decisions if not set(eclass.names).isdisjoint(d.tensors)]
     for decision in decisions:
         yield (
-            f"{decision.kind.capitalize()}: {decision.detail}. That saves {format_bytes(decision.bytes_saved)} "
-            f"there for {decision.work_added / max(plan.usage.work, 1):+.2%} work."
+            f"{decision.kind.capitalize()}: {decision.detail}. "
+            f"That saves {format_bytes(decision.bytes_saved)} there "
+            f"for {decision.work_added / max(plan.usage.work, 1):+.2%} work."
         )
     if eclass.foldable and not any(decision.kind == "stored" for decision in decisions):
         yield f"Not folded: storing {format_bytes(eclass.types[0].nbytes)} costs more than computing it."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from eopt.extract.choose import Chooser, Prices, Selection
 from eopt.ir.folding import Folder
@@ -49,9 +50,7 @@ class Simplifier:
         keep_bits = self._keep_bits(graph, all_bits)
         if any(node.op.graphs for node in graph.nodes):
             nodes = [
-                node.with_graphs(
-                    lambda body, exact=not keep_bits.isdisjoint(node.writes): self._graph(body, exact)
-                )  # type: ignore[misc]
+                node.with_graphs(partial(self._graph, all_bits=not keep_bits.isdisjoint(node.writes)))
                 for node in graph.nodes
             ]
             graph = replace(graph, nodes=nodes)

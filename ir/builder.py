@@ -92,7 +92,7 @@ class Builder:
         return self._made[key]
 
     def declare(self, name: str) -> None:
-        """Writes a tensor's shape into the file, where the runtime could not infer it but needs it to fuse."""
+        """Writes a tensor's shape into the file, for a runtime that cannot infer it but needs it to fuse."""
         self.declared[name] = declaration(name, self.types[name])
 
     def size(self, dim: Dim) -> str:

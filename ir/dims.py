@@ -158,12 +158,13 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
 
 def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     """`dim` with the named symbols replaced, and simplified again."""
+    functions: dict[str, Callable[[Dim, Dim], Dim]]
+    functions = {"floordiv": floordiv, "min": minimum, "broadcast": broadcast}
 
     def value(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
             return values.get(atom.name, from_atom(atom))
-        function = {"floordiv": floordiv, "min": minimum, "broadcast": broadcast}[atom.function]
-        return function(substitute(atom.left, values), substitute(atom.right, values))
+        return functions[atom.function](substitute(atom.left, values), substitute(atom.right, values))
 
     return sum(factor * product(map(value, atoms)) for atoms, factor in terms(dim).items())
 

@@ -17,9 +17,10 @@ _QUANTIZERS = {
     "com.microsoft.QuantizeLinear",
 }
 # The pieces of normalizations and activations, and the kernels that take them as an epilogue.
-_POINTWISE = set(
-    ["Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Erf", "Tanh", "Sigmoid", "Relu", "LeakyRelu", "Clip", "HardSigmoid", "Gelu", "Cast", "ReduceMean", "LayerNormalization", "BatchNormalization"]
-)
+_POINTWISE = {
+    "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Erf", "Tanh", "Sigmoid", "Relu", "LeakyRelu",
+    "Clip", "HardSigmoid", "Gelu", "Cast", "ReduceMean", "LayerNormalization", "BatchNormalization",
+}  # fmt: skip
 _WITH_EPILOGUE = {"MatMul", "MatMulInteger", "Gemm", "Conv"}
 
 
@@ -27,7 +28,7 @@ def packed_products(graph: Graph) -> Iterator[tuple[Node, Node]]:
     """The dequantizations and products that become MatMulNBits, which rounds differently."""
     for node in graph.nodes:
         if node.op.name == _DEQUANTIZE and all(name in graph.constants for name in node.reads):
-            readers = [graph.consumers.get(name, ()) for name in (node.outputs[0], *node.inputs[:2])]
+            readers = [graph.consumers.get(name, []) for name in (node.outputs[0], *node.inputs[:2])]
             if all(len(some) == 1 for some in readers) and _packs(node, readers[0][0], graph):
                 yield node, readers[0][0]
 

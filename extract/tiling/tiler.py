@@ -127,7 +127,7 @@ class Tiler:
         if site not in self._quote_at:
             if site.pattern not in self._quotes:
                 region = self._region(site)
-                self._quotes[site.pattern] = region and Quote(region, self._scene)
+                self._quotes[site.pattern] = Quote(region, self._scene) if region else None
             self._quote_at[site] = self._quotes[site.pattern]
         return self._quote_at[site]
 
@@ -194,7 +194,8 @@ class Tiler:
         name, cut = max(made, key=lambda piece: self._graph.type_of(piece[0]).nbytes)
         detail = (
             f"{counted(len(region.members), 'node')} run as {tiling.trips} tiles "
-            f"{'unrolled' if tiling.unrolled else 'in a Loop'}, along axis {cut.axis} of {self._graph.type_of(name)}"
+            f"{'unrolled' if tiling.unrolled else 'in a Loop'}, "
+            f"along axis {cut.axis} of {self._graph.type_of(name)}"
         )
         saved = self._scene.profile[site.first : site.last + 1].max() - site.held - tiling.peak
         return Decision(
