@@ -57,8 +57,7 @@ def bindings(book: Rulebook, rule: Rule, present: Collection[str] | None = None)
     if math.prod(map(len, families.values())) > MAX_BINDINGS:
         raise rule.place.error(f"its families make more than {MAX_BINDINGS:,} rules of this one")
     if present is not None:
-        patterns = [*(rule.sides or ())[:1], *rule.conditions]
-        for head in {item.head for pattern in patterns for item in walk(pattern) if isinstance(item, Form)}:
+        for head in rule.matched_heads:
             if head in families:
                 families[head] = [kind for kind in families[head] if kind in present]
             elif head not in present and book.signature(head):
@@ -79,12 +78,15 @@ def expand(
 
     `checked` also looks for what egglog would refuse.
     """
-    with in_rule(rule.name):
-        expander = _Expander(book, operators)
-        instance = expander.instance(rule, guard_bits and rule.contract is Contract.ROUNDING)
-        if checked:
-            validate(book, instance, expander.sources(rule))
-        return instance
+    guarded = guard_bits and rule.contract is Contract.ROUNDING
+    key = rule, tuple(operators.values()), guarded
+    if checked or key not in book.expansions:
+        with in_rule(rule.name):
+            expander = _Expander(book, operators)
+            book.expansions[key] = expander.instance(rule, guarded)
+            if checked:
+                validate(book, book.expansions[key], expander.sources(rule))
+    return book.expansions[key]
 
 
 class _Expander:

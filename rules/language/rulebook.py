@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from eopt.ir.errors import OptionError, RuleError
 from eopt.ir.graph import Attribute
@@ -29,6 +30,9 @@ from eopt.rules.language.syntax import (
     suggestion,
     walk,
 )
+
+if TYPE_CHECKING:
+    from eopt.rules.language.terms import Instance
 
 BUILT_IN = Path(__file__).parent.parent
 VOCABULARY = BUILT_IN / "vocabulary.egg"
@@ -80,6 +84,11 @@ class Rule:
         lets = (part for binding in self.lets for part in binding)
         return (*(self.sides or ()), *self.conditions, *lets, *self.actions)
 
+    @cached_property
+    def matched_heads(self) -> set[str]:
+        patterns = [*(self.sides or ())[:1], *self.conditions]
+        return {item.head for pattern in patterns for item in walk(pattern) if isinstance(item, Form)}
+
     @property
     def equation(self) -> str:
         return self.comment[0] if self.comment else " = ".join(map(str, self.sides or ()))
@@ -112,6 +121,7 @@ class Rulebook:
     switched_off: list[Rule] = field(default_factory=list)
     files: list[Path] = field(default_factory=list)
     places: dict[str, Place] = field(default_factory=dict)  # where each name is declared
+    expansions: dict[Hashable, Instance] = field(default_factory=dict)  # kept for the next model
 
     def signature(self, kind: str) -> Signature | None:
         return signature_of(kind, self.operators)
@@ -160,6 +170,15 @@ def rule_files(paths: Iterable[Path]) -> list[Path]:
 
 def read_rulebook(paths: Sequence[Path] = ()) -> Rulebook:
     """The built-in rules, and those in the given files and folders."""
+    return _read(paths) if paths else _read_built_in()
+
+
+@cache
+def _read_built_in() -> Rulebook:
+    return _read(())
+
+
+def _read(paths: Sequence[Path]) -> Rulebook:
     book, errors = Rulebook(), Errors()
     built_in = [VOCABULARY, *rule_files([BUILT_IN])]
     files: dict[Path, Path] = {}
