@@ -12,7 +12,7 @@ from eopt.ir.errors import ModelError
 from eopt.ir.graph import Model
 from eopt.ir.load import load
 from eopt.options import PathLike, Settings
-from eopt.rule_examples import Example, read_examples
+from eopt.rule_examples import Example, read_examples, run_example
 from eopt.rules.checking.checker import check
 from eopt.rules.checking.lint import Finding, lint
 from eopt.rules.checking.results import RuleResult, Verdict
@@ -92,7 +92,7 @@ def check_rules(
         results.append(result)
         if on_result:
             on_result(result)
-    failures: list[str] = []
+    failures = [problem for example in examples if (problem := run_example(example, paths))]
     return RuleReport(tuple(results), tuple(lint(book, checked)), len(examples), tuple(failures))
 
 
