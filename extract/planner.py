@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from eopt.cost_models import Usage
 from eopt.extract.context import Context
@@ -149,7 +149,7 @@ class Planner:
             return best.graph
 
         nodes = [
-            node.with_graphs(lambda body, exact=not keep_bits.isdisjoint(node.writes): planned(body, exact))  # type: ignore[misc]
+            node.with_graphs(partial(planned, all_bits=not keep_bits.isdisjoint(node.writes)))
             for node in start.planned.nodes
         ]
         if decisions:
