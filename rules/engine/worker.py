@@ -7,6 +7,7 @@ numbers in the `V` table; a class that has several goes by the lowest.
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import pickle
 import signal
@@ -18,6 +19,9 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+# Only the bindings are used. The package's own start-up would take ten times as long as theirs.
+if package := importlib.util.find_spec("egglog"):
+    sys.modules.setdefault("egglog", importlib.util.module_from_spec(package))
 from egglog import bindings
 
 Row = tuple[str, int, tuple[int | float, ...]]
