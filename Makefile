@@ -21,6 +21,10 @@ conformance: $(VENV)/.installed
 fuzz: $(VENV)/.installed
 	$(BIN)/python tests/fuzz.py
 
+bench: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks.suite
+
 lint: types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -2,7 +2,7 @@
 
     python -m benchmarks.peers WORKLOAD... [--tools eopt,onnxslim]
 
-Needs the `bench` extra, `pip install onnxoptimizer` for its row, and `eopt` on the PATH for ours.
+Needs the `bench` extra.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ SCRIPTS = {
     "onnxsim": "import onnx, onnxsim; onnx.save(onnxsim.simplify(source)[0], target)",
     "onnxscript": "import onnx_ir as ir, onnxscript.optimizer as o; "
     "ir.save(o.optimize(ir.load(source)), target)",
-    "onnxoptimizer": "import onnx, onnxoptimizer as o; onnx.save(o.optimize(onnx.load(source)), target)",
     "ort_basic": "import onnxruntime as r; o = r.SessionOptions(); o.optimized_model_filepath = target; "
     "o.graph_optimization_level = r.GraphOptimizationLevel.ORT_ENABLE_BASIC; "
     "r.InferenceSession(source, o)",
 }
+PACKAGES = "onnxslim", "onnxsim", "onnxscript"
 # A small launcher, so that the peak it reports is the tool's and not inherited from this process.
 LAUNCHER = """import resource, subprocess, sys
 status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
@@ -60,7 +60,20 @@ def run(command: list[str]) -> Run:
 def optimize(tool: str, workload: Workload, target: Path, *options: str) -> Run:
     source = str(workload.path())
     if tool == "eopt":
-        return run(["eopt", "extract", source, "-o", str(target), *workload.flags(), *options])
+        return run(
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "eopt",
+                "extract",
+                source,
+                "-o",
+                str(target),
+                *workload.flags(),
+                *options,
+            ]
+        )
     script = f"import sys; source, target = sys.argv[1:]; {SCRIPTS[tool]}"
     return run([sys.executable, "-c", script, source, str(target)])
 

@@ -7,9 +7,10 @@ size of the arena that `eopt run` would use, over its live-bytes bound.
 
 from __future__ import annotations
 
-import argparse
+import sys
 import tempfile
 import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.workloads import REFERENCE, WORKLOADS, Workload
@@ -26,6 +27,8 @@ from eopt.running import prepare
 from eopt.stats import Progress
 
 MIB = 1 << 20
+COLUMNS = "workload", "before", "predicted", "arena", "after", "planned", "reloaded", "arena"
+_RUNNABLE = [name for name in REFERENCE if name not in ("int4_external", "chain_10k", "chain_100k")]
 
 
 def predicted(graph: Graph) -> int:
@@ -56,18 +59,11 @@ def row(workload: Workload) -> list[str]:
         return [workload.name, *before, *figures(path, settings, best.graph)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", default=list(REFERENCE))
-    names = parser.parse_args().workloads
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        parser.error(f"no workload is named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
-    columns = ["workload", "before", "predicted", "arena", "after", "planned", "reloaded", "arena"]
-    print("|", " | ".join(columns), "|")
-    print("|---" * len(columns) + "|")
-    for name in names:
-        print("|", " | ".join(row(WORKLOADS[name])), "|", flush=True)
+def rows(names: Sequence[str] = _RUNNABLE) -> Iterator[list[str]]:
+    return (row(WORKLOADS[name]) for name in names)
 
 
 if __name__ == "__main__":
-    main()
+    print(*COLUMNS, sep=" | ")
+    for found in rows(sys.argv[1:] or _RUNNABLE):
+        print(*found, sep=" | ", flush=True)

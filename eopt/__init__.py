@@ -8,7 +8,6 @@ if TYPE_CHECKING:
     from eopt.api import optimize, optimize_file, optimize_with_stats
     from eopt.cost_models import CostModel, FlopsCost, MemoryCost, SizeCost, Usage
     from eopt.executor.compare import verify
-    from eopt.executor.measure import measure
     from eopt.explaining import explain
     from eopt.inspection import inspect
     from eopt.ir.errors import (
@@ -46,7 +45,6 @@ __all__ = [
     "frontier",
     "inspect",
     "list_rules",
-    "measure",
     "optimize",
     "optimize_file",
     "optimize_with_stats",
@@ -59,7 +57,6 @@ _MODULES = {
     "api": "optimize optimize_file optimize_with_stats",
     "cost_models": "CostModel FlopsCost MemoryCost SizeCost Usage",
     "executor.compare": "verify",
-    "executor.measure": "measure",
     "explaining": "explain",
     "inspection": "inspect",
     "ir.errors": "BudgetError CheckError EoptError LimitError ModelError OptionError OutputError RuleError",

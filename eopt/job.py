@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import onnx
 
@@ -92,14 +92,7 @@ def title_of(source: Source) -> str:
 def _observed(source: Source, settings: Settings) -> Mapping[str, tuple[int, ...]]:
     if settings.inputs is None:
         return {}
-    from eopt.executor.feeds import check_feeds
+    from eopt.executor.feeds import check_feeds, given_feeds
     from eopt.executor.measure import observe_shapes
 
-    return observe_shapes(source, check_feeds(source, given_feeds(settings) or {}))
-
-
-def given_feeds(settings: Settings) -> Mapping[str, Any] | None:
-    from eopt.executor.feeds import read_feeds
-
-    inputs = settings.inputs
-    return inputs if inputs is None or isinstance(inputs, Mapping) else read_feeds(Path(inputs))
+    return observe_shapes(source, check_feeds(source, given_feeds(settings.inputs) or {}))

@@ -70,14 +70,13 @@ class Settings:
         for unknown in sorted(options.keys() - Options.__optional_keys__):
             raise TypeError(f"unexpected keyword argument {unknown!r}")
         budget, memory, outputs = options.get("budget"), options.get("memory_limit"), options.get("outputs")
-        shapes = options.get("input_shapes") or {}
+        sizes, shapes = options.get("dims") or {}, options.get("input_shapes") or {}
+        if not (isinstance(sizes, Mapping) and isinstance(shapes, Mapping)):
+            raise OptionError('dims and input_shapes are dictionaries, as in dims={"batch": 8}')
         return Settings(
             cost=cost_model(options.get("cost", "memory")),
             budget=None if budget is None else parse_bytes(budget, "the budget"),
-            dims={
-                name: _count(size, f"the size of {name!r}")
-                for name, size in (options.get("dims") or {}).items()
-            },
+            dims={name: _count(size, f"the size of {name!r}") for name, size in sizes.items()},
             inputs=options.get("inputs"),
             trust_dim_names=options.get("trust_dim_names", True),
             outputs=None if outputs is None else tuple(dict.fromkeys(_several(outputs))),

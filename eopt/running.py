@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from eopt.executor.arena import Arena
 from eopt.executor.evaluator import RuntimeEvaluator
-from eopt.executor.feeds import fit_feeds, make_feeds
+from eopt.executor.feeds import fit_feeds, given_feeds, make_feeds
 from eopt.executor.interpreter import execute
 from eopt.executor.layout import ArenaPlan, lay_out
 from eopt.executor.measure import observe_shapes
@@ -21,7 +21,7 @@ from eopt.ir.inference.symbols import InputSizes, declared_shape
 from eopt.ir.interface import with_input_shapes
 from eopt.ir.load import load
 from eopt.ir.runtime import PLAIN, UNOPTIMIZED_ONNXRUNTIME
-from eopt.job import Source, given_feeds
+from eopt.job import Source
 from eopt.options import PathLike, Settings
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -67,7 +67,7 @@ def prepare(
     source: Source, settings: Settings, on_warning: Callable[[str], None]
 ) -> tuple[Model, ArenaPlan, dict[str, Any]]:
     """The model typed for its inputs, the plan, and the inputs."""
-    loaded, given = load(source), given_feeds(settings)
+    loaded, given = load(source), given_feeds(settings.inputs)
     feeds = make_feeds(source, settings.dims) if given is None else fit_feeds(loaded.graph, given)
     fed = _tensor_shapes(loaded.graph, feeds)
     axes = InputSizes(loaded.graph, Sizes(settings.dims, settings.trust_dim_names, fed))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from eopt.executor.compare import verify
-from eopt.executor.feeds import check_feeds, make_feeds
+from eopt.executor.feeds import check_feeds, given_feeds, make_feeds
 from eopt.executor.measure import measure
 from eopt.ir.errors import CheckError, OptionError
 from eopt.ir.graph import Graph
 from eopt.ir.plan import as_run
 from eopt.ir.runtime import UNOPTIMIZED_ONNXRUNTIME
-from eopt.job import Job, Source, given_feeds
+from eopt.job import Job, Source
 from eopt.stats import Measured
 
 
@@ -22,7 +22,7 @@ def verify_draft(source: Source, draft: Path, job: Job) -> None:
             source,
             draft,
             dims=settings.dims,
-            inputs=given_feeds(settings),
+            inputs=settings.inputs,
             outputs=settings.outputs,
             fixed_shapes=bool(settings.input_shapes),
         )
@@ -34,7 +34,7 @@ def verify_draft(source: Source, draft: Path, job: Job) -> None:
 def measure_draft(source: Source, draft: Path, job: Job, planned: Graph) -> None:
     if not isinstance(source, str | Path):
         raise OptionError("measuring needs the model as a file")
-    given = given_feeds(job.settings)
+    given = given_feeds(job.settings.inputs)
     with job.progress.stage("measure"):
         feeds = make_feeds(draft, job.dims) if given is None else check_feeds(draft, given)
         for label, path, graph in (("before", source, job.whole), ("after", draft, planned)):

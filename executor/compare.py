@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from typing import Any
 from eopt.executor.axes import suggestion
 from eopt.executor.closeness import Depth, Gap, gap
 from eopt.executor.divergence import Subject, first_divergence
-from eopt.executor.feeds import fit_feeds
+from eopt.executor.feeds import fit_feeds, given_feeds
 from eopt.executor.randomness import Randomness, find_randomness
 from eopt.executor.samples import Sample, Sampler
 from eopt.executor.sessions import Feeds, Port, RuntimeFailure, Session, Settings, Source
@@ -30,7 +31,7 @@ def verify(
     b: Source,
     *,
     dims: Mapping[str, int] | None = None,
-    inputs: Feeds | None = None,
+    inputs: Feeds | str | os.PathLike[str] | None = None,
     outputs: Sequence[str] | None = None,
     fixed_shapes: bool = False,
     tolerance: float | None = None,
@@ -46,7 +47,7 @@ def verify(
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise OptionError(f"the tolerance must be a number of at least 0, not {tolerance}")
     comparison = _Comparison(Subject.of(a), Subject.of(b), outputs, tolerance, seed)
-    comparison.run(dims or {}, inputs, fixed_shapes)
+    comparison.run(dims or {}, given_feeds(inputs), fixed_shapes)
     return comparison.verdict()
 
 

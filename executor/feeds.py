@@ -24,6 +24,10 @@ from eopt.ir.load import load
 _MEMBER_SUFFIX = ".npy"
 
 
+def given_feeds(inputs: Feeds | str | os.PathLike[str] | None) -> Feeds | None:
+    return inputs if inputs is None or isinstance(inputs, Mapping) else read_feeds(inputs)
+
+
 def read_feeds(path: str | os.PathLike[str]) -> dict[str, Array]:
     """The arrays of an .npz file by name. Pickled objects are refused, since loading one runs code."""
     feeds = {}

@@ -182,14 +182,13 @@ def verify(
 ) -> None:
     """Run two models in ONNX Runtime and compare them."""
     from eopt.executor import compare
-    from eopt.job import given_feeds
 
     settings = _settings(options)
     verdict = compare.verify(
         a,
         b,
         dims=settings.dims,
-        inputs=given_feeds(settings),
+        inputs=settings.inputs,
         outputs=settings.outputs,
         fixed_shapes=fixed_shapes,
         tolerance=tolerance,
