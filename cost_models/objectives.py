@@ -28,6 +28,13 @@ class Usage:
     work: float
     """Estimated nanoseconds on one core."""
     nodes: int
+    input_work: float | None = None
+    """The work of the model as it was given, where this is a plan for it."""
+
+    @property
+    def slowdown(self) -> float:
+        """The share of work that this plan adds to the input's."""
+        return self.work / self.input_work - 1 if self.input_work else 0
 
 
 class CostModel(BaseModel):
@@ -56,20 +63,29 @@ class CostModel(BaseModel):
 
 
 class MemoryCost(CostModel):
-    """`memory_weight · log(memory) + work_weight · log(work)`, which decides alike at every scale."""
+    """`memory_weight · log(memory) + work_weight · (log(work) + a charge for a slowdown that shows)`.
+
+    No term has a unit, so it decides alike at every scale.
+    """
 
     memory_weight: float = Field(default=1, ge=0, description="Weight of memory")
     work_weight: float = Field(
-        default=0.8, ge=0, description="Weight of work: 8% of memory is worth 10% of it"
+        default=0.6, ge=0, description="Weight of work: 10% of it is worth 6% of memory"
     )
     file_weight: float = Field(
         default=0.25, ge=0, description="Extra charge for a byte that is also downloaded"
+    )
+    unnoticed_slowdown: float = Field(default=0.04, gt=0, description="Slowdown at which the charge begins")
+    slowdown_charge: float = Field(
+        default=0.5, ge=0, description="The charge at three times that, and beyond"
     )
 
     def score(self, usage: Usage) -> float:
         held = usage.loaded_bytes + usage.node_bytes + usage.working_bytes
         memory = held + self.file_weight * self.file_bytes(usage)
-        return self.memory_weight * math.log1p(memory) + self.work_weight * math.log1p(usage.work)
+        noticed = min(max((usage.slowdown / self.unnoticed_slowdown - 1) / 2, 0), 1)
+        work = math.log1p(usage.work) + self.slowdown_charge * noticed
+        return self.memory_weight * math.log1p(memory) + self.work_weight * work
 
 
 class FlopsCost(CostModel):

@@ -50,7 +50,7 @@ class Extraction:
         stats, budget = self.job.progress.stats, self.job.settings.budget
         with self.job.progress.stage("plan"):
             best = self.planner().best() if budget is None else self.planner().within(budget)
-        stats.after = replace(best.usage, nodes=self.nodes_of(best))
+        stats.after = replace(best.usage, nodes=self.nodes_of(best), input_work=self.goal.work_before)
         stats.steps, stats.decisions = list(best.steps), list(best.decisions)
         stats.peak_lower_bound_bytes = peak_lower_bound(best.graph, self.job.settings.runtime)
         if self.context.timed_out:
@@ -91,9 +91,9 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
             job.meter, prices, job.services.evaluator, job.model.opsets.get("", 0), names, folder, tile_rules,
             simplifier.selections, settings.effort, settings.exact, began + job.caps.seconds, settings.strict,
         )  # fmt: skip
-        yield Extraction(
-            job, simplified, simplifier.selections, context, Goal(settings.cost, before.stored_bytes)
-        )
+        wanted = before if settings.outputs is None else job.meter.usage(job.model.graph.pruned())
+        goal = Goal(settings.cost, before.stored_bytes, work_before=wanted.work)
+        yield Extraction(job, simplified, simplifier.selections, context, goal)
 
 
 @contextmanager

@@ -12,12 +12,16 @@ _OVER_BUDGET = 1e3  # above the logarithm of any work
 
 @dataclass(frozen=True)
 class Goal:
-    """`stored_before` is the input's weights. A subgraph is ranked with what stays `outside` it."""
+    """`stored_before` is the input's weights and `work_before` its work.
+
+    A subgraph is ranked with what stays `outside` it.
+    """
 
     cost: CostModel
     stored_before: int
     budget: int | None = None
     outside: Usage | None = None
+    work_before: float | None = None
 
     def growth(self, usage: Usage) -> int:
         outside = self.outside.stored_bytes if self.outside else 0
@@ -39,4 +43,4 @@ class Goal:
                 usage.stored_bytes + outside.stored_bytes,
             )
             usage = replace(usage, loaded_bytes=loaded, stored_bytes=stored)
-        return self.cost.score(usage)
+        return self.cost.score(replace(usage, input_work=self.work_before))

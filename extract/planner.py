@@ -142,7 +142,7 @@ class Planner:
                 stored_bytes=start.usage.stored_bytes - own.stored_bytes,
                 loaded_bytes=start.usage.loaded_bytes - own.loaded_bytes,
             )
-            inner = replace(goal, outside=outside)
+            inner = replace(goal, outside=outside, work_before=own.work)
             best = Planner(self.context, body, body, inner, all_bits)._search(inner)
             self.context.names.reserve(best.graph)
             decisions.extend(best.decisions)

@@ -71,6 +71,16 @@ def test_a_cost_model_written_in_python_decides():
     assert len(eopt.optimize(model, cost=NoWeights(), runtime="plain").graph.node) == 4
 
 
+@pytest.mark.parametrize("scale", [10**4, 10**9])
+def test_a_slowdown_that_shows_needs_a_large_saving(scale):
+    def score(memory, work):
+        size = int(memory * scale)
+        return eopt.MemoryCost().score(eopt.Usage(size, size, 0, 0, 0, 0, work * scale, 0, input_work=scale))
+
+    assert score(0.95, 1.03) < score(1, 1) < score(0.75, 1.15)
+    assert score(0.25, 5) < score(1, 1)
+
+
 def test_a_cost_model_needs_a_score():
     with pytest.raises(eopt.OptionError, match="score"):
         cost_model(eopt.CostModel())
