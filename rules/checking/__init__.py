@@ -1,1 +1,1 @@
-"""Tests rules on random instances: the real engine says where a rule applies, the runtime whether it holds."""
+"""Tests rules on random instances: the engine says where a rule applies, the runtime whether it holds."""

@@ -164,7 +164,7 @@ class _Terms(Mirror):
         types = [None if operand == OMITTED else self.type_of(operand) for operand in node.operands]
         if any(tensor and not tensor.dtype for tensor in types):
             return  # an operand is ill-typed, or running will tell
-        constants, present = [t and t.constant for t in types], [t is not None for t in types]
+        constants, present = [t.constant if t else None for t in types], [t is not None for t in types]
         if not (node.op.domain or forms.can_lower(node.op, constants, present, self.services.opsets)):
             raise Unwritable
         dtypes = [tensor.dtype if tensor else 0 for tensor in types]

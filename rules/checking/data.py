@@ -71,9 +71,9 @@ def draw(random: np.random.Generator, dtype: int, shape: Sequence[int], data: Da
         plain = _mixed(random, plain, random.choice([np.nan, np.inf, -np.inf, 0.0, -0.0], shape))
     elif data is Data.EXTREME:
         limits = np.finfo(like.dtype if like.dtype.kind == "f" else np.float32)
-        ends = random.choice(np.array([limits.max, limits.tiny, limits.smallest_subnormal], float), shape)
-        anywhere = float(limits.max) ** (random.uniform(-1, 1, shape) ** 3)
-        plain = _mixed(random, plain, _mixed(random, ends, anywhere) * signs)
+        edges = random.choice(np.array([limits.max, limits.tiny, limits.smallest_subnormal], float), shape)
+        spread = float(limits.max) ** (random.uniform(-1, 1, shape) ** 3)
+        plain = _mixed(random, plain, _mixed(random, edges, spread) * signs)
     return converted(plain, dtype)
 
 

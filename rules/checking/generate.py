@@ -105,7 +105,7 @@ class Builder:
             self.bound[term] = self._built(term, Wish())
 
     def _node(self, op: Op, operands: Sequence[Tensor | None]) -> list[Tensor]:
-        types = [operand and operand.type for operand in operands]
+        types = [operand.type if operand else None for operand in operands]
         signature = self.book.signature(op.kind)
         count = (
             codec.result_count(op, [t or TensorType() for t in types])
@@ -113,7 +113,7 @@ class Builder:
             else 1
         )
         results = self.bench.inference.node(op, types, (True,) * count) if count else None
-        constants, present = [t and t.constant for t in types], [t is not None for t in types]
+        constants, present = [t.constant if t else None for t in types], [t is not None for t in types]
         if not results or not (op.domain or forms.can_lower(op, constants, present, self.bench.opsets)):
             raise Misfit
         if not self.bench.evaluator.supports(

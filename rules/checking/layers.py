@@ -177,7 +177,7 @@ def _layer_norm(draft: Draft) -> None:
 @recipe("QuantizeLinear", "DequantizeLinear")
 def _quantization(draft: Draft) -> None:
     choices, is_quantizer = draft.choices, draft.signature.name == "QuantizeLinear"
-    narrow = choices.choice([TensorProto.INT8, TensorProto.UINT8])
+    narrow: int = choices.choice([TensorProto.INT8, TensorProto.UINT8])
     wide = choices.choice([TensorProto.FLOAT] * 5 + [TensorProto.FLOAT16])
     if is_quantizer:
         narrow = allowed_dtype(draft, 2, draft.wish.dtype or narrow) if draft.wish.dtype else narrow

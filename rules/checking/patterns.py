@@ -18,7 +18,7 @@ _UNFOLDINGS = 12
 
 @dataclass
 class Hints:
-    """`asked` has the properties that the rule looks up, and `equal` the literals that it requires of them."""
+    """`asked` has the properties that the rule looks up, and `equal` the literals that they must be."""
 
     asked: set[str] = field(default_factory=set)
     equal: dict[tuple[str | int, ...], int | float] = field(default_factory=dict)
@@ -89,14 +89,23 @@ def _fits(stated: Sequence[Term], row: Sequence[Term]) -> bool:
 
 def _solved(facts: Sequence[Term]) -> list[Term]:
     """The facts with each variable replaced by what it equals."""
-    facts = list(facts)
-    for index in range(len(facts)):
-        if isinstance(fact := facts[index], Call) and fact.head == "=":
-            for side, other in (fact.arguments, fact.arguments[::-1]):
+    values: dict[Variable, Term] = {}
+
+    def resolved(term: Term) -> Term:
+        if isinstance(term, Call):
+            return Call(term.head, tuple([resolved(argument) for argument in term.arguments]))
+        return resolved(values[term]) if isinstance(term, Variable) and term in values else term
+
+    left = []
+    for fact in facts:
+        if isinstance(fact, Call) and fact.head == "=":
+            pair = [resolved(side) for side in fact.arguments]
+            for side, other in (pair, pair[::-1]):
                 if isinstance(side, Variable) and side not in variables([other]):
-                    facts = [substituted(each, {side: other}) for each in facts]
+                    values[side], fact = other, other
                     break
-    return facts
+        left.append(fact)
+    return list(dict.fromkeys(map(resolved, left)))
 
 
 def _pattern(facts: Sequence[Term]) -> Pattern:

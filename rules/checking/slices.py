@@ -27,7 +27,7 @@ class Mismatch:
 
 @dataclass(frozen=True)
 class _Slice:
-    """The operands of one slice, the span of the result that they give, and the part of it that must be right."""
+    """A slice's operands, the span of the result that they give, and the part of it that must be right."""
 
     operands: list[Array | None]
     start: int

@@ -36,7 +36,6 @@ class TilingCheck:
         self._shop, self._instances = shop, instances
         self._rules = list(dict.fromkeys(needed_for(shop.instances, TILING)))
         self._checked = {instance.rule.name: instance.rule for instance in instances}
-        self._choices = shop.choices("tiling")
         self._passed: Counter[str] = Counter()
         self._failed: dict[str, Counterexample] = {}
 
@@ -64,9 +63,10 @@ class TilingCheck:
         for rule, group in itertools.groupby(self._instances, lambda instance: instance.rule):
             instances = list(group)
             count = max(_CASES // len(instances), _CASES_PER_OPERATOR)
+            count *= 1 if rule.built_in else _EFFORT_FOR_OWN_RULES
+            choices = self._shop.choices(f"{bench.opset} {' '.join(map(str, rule.expressions))}")
             for instance in instances:
-                effort = 1 if rule.built_in else _EFFORT_FOR_OWN_RULES
-                yield from self._shop.cases(instance, bench, count * effort, self._choices)
+                yield from self._shop.cases(instance, bench, count, choices)
 
     def _try(self, bench: Bench) -> None:
         cases, graph, services = batch(bench, sorted(self._cases(bench), key=lambda case: case.weight))
@@ -87,7 +87,8 @@ class TilingCheck:
         self, bench: Bench, case: Case, facts: TileFacts
     ) -> tuple[int | None, Counterexample] | bool:
         """The axis with a counterexample, or else whether anything could be compared."""
-        random, node, tried = np.random.default_rng(self._choices.getrandbits(32)), case.nodes[-1], False
+        node, tried = case.nodes[-1], False
+        random = np.random.default_rng(self._shop.choices(f"{node.op.kind} {case.weight}").getrandbits(32))
         plan = [(Data.PLAIN, case.sizes), (Data.SPECIAL, case.sizes)]
         plan += [(Data.PLAIN, case.other_sizes(random)) for _ in range(3 if case.sizes else 0)]
         for data, sizes in plan if facts.passages or facts.regroups else ():

@@ -82,8 +82,8 @@ class Judge:
 
     def _problem(self, claim: Claim, trial: Trial, values: Values, stuck: Node | None) -> str:
         if stuck:
-            operands = ", ".join(f"{values[name].dtype}{list(values[name].shape)}" for name in stuck.reads)
-            return f"the rule makes a {stuck.op.kind} of {operands}, which does not run"
+            types = ", ".join(f"{values[name].dtype}{list(values[name].shape)}" for name in stuck.reads)
+            return f"the rule makes a {stuck.op.kind} of {types}, which does not run"
         wanted, got = values[claim.left], values[claim.right]
         if problem := agreement.layout_difference(wanted, got):
             return problem

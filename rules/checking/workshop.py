@@ -49,7 +49,7 @@ class Workshop:
         cases: list[Case] = []
         exact = instance.rule.contract is Contract.EXACT and "union" in instance.writes
         for attempt in range(count * _ATTEMPTS_PER_CASE):
-            if attempt == 0 or self._patterns.has_choices(instance):
+            if attempt == 0 or (attempt % 2 == 0 and self._patterns.has_choices(instance)):
                 pattern = self._patterns.of(instance, choices)
             with contextlib.suppress(Misfit):
                 case = (builder := Builder(self.book, bench, pattern, choices, exact)).case()
@@ -72,7 +72,7 @@ def newest_opset(instances: Sequence[Instance]) -> int:
 
 
 def batch(bench: Bench, cases: Sequence[Case]) -> tuple[list[Case], Graph, Services]:
-    """The cases under names of their own and with their operators as inference left them, and as one graph."""
+    """The cases under names of their own, with operators as inference left them, and as one graph."""
     named = [case if case.has_subgraphs else case.prefixed(case_prefix(i)) for i, case in enumerate(cases)]
     graph, services = bench.typed(named)
     typed = [

@@ -101,9 +101,9 @@ def standard_signature(name: str) -> Signature | None:
     ]
     defaults = dict(canonical(Op(name)).attributes)
     attributes = [
-        Parameter(key, Kind[attribute.type.name], attribute.required, defaults.get(key))
+        Parameter(key, Kind[kind], attribute.required, defaults.get(key))
         for key, attribute in sorted(newest.attributes.items())
-        if attribute.type.name in Kind.__members__
+        if (kind := str(attribute.type).removeprefix("AttrType.")) in Kind.__members__
     ]
     kept = [a for a in attributes if a.name in fixed.attributes]
     positional = [*operands[: len(fixed.inputs)], *sorted(kept, key=lambda a: not a.required)]
