@@ -16,6 +16,7 @@ from eopt.ir.graph import Evaluator, Graph, Model, Node, Op
 from eopt.ir.inference import Inference, Sizes
 from eopt.ir.inference.symbols import declared_dtype, declared_shape
 from eopt.rules.checking.data import Data, draw, is_float
+from eopt.rules.checking.undefined import is_undefined
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.rulebook import Rulebook
 
@@ -25,9 +26,7 @@ Values: TypeAlias = dict[str, Array]
 MAX_ELEMENTS = 1 << 16
 
 _IR_VERSION = 10
-_SMALL_INTEGER = 100
 _ANY_SIZE = 0, 1, 2, 3, 4, 5
-_ORDERING = "ArgMax ArgMin GlobalMaxPool Hardmax MaxPool ReduceMax ReduceMin TopK"
 _STEERED_BY_FIRST = "ConstantOfShape", "Range"
 
 
@@ -230,11 +229,7 @@ class Bench:
         """Whether one of these nodes, which have run, could as well have given something else."""
         for node in nodes:
             operands = [values[name] if name else None for name in node.inputs]
-            if (
-                operands
-                and operands[0] is not None
-                and _is_undefined(node.op, operands[0], values[node.writes[0]])
-            ):
+            if is_undefined(node.op, [o for o in operands if o is not None], values[node.writes[0]]):
                 return True
             # The runtime does not check the shapes of empty operands, and may leave its result unwritten.
             if any(operand is not None and not operand.size for operand in operands) and not node.op.graphs:
@@ -242,22 +237,3 @@ class Bench:
                 if self.inference.node(node.op, types, [bool(name) for name in node.outputs]) is None:
                     return True
         return False
-
-
-def _is_undefined(op: Op, operand: Array, result: Array) -> bool:
-    """Whether ONNX leaves the result open, and the runtime's depends on the kernel that it picks."""
-    if operand.dtype.kind not in "iu" and not is_float(operand):
-        return False
-    wide = operand.astype(np.float64)
-    if op.kind in _ORDERING.split():  # NaN has no place in the order, and the two zeros share one
-        return bool(np.isnan(wide).any()) or len(set(np.signbit(wide[wide == 0]).tolist())) > 1
-    if op.kind == "LogSoftmax" and operand.dtype == np.float64:  # the kernel makes numbers out of NaN
-        return not np.isfinite(wide).all()
-    if result.dtype.kind not in "iu":
-        return False
-    limits = np.iinfo(result.dtype)
-    if op.kind.startswith("Reduce") or op.kind == "Pow":  # these saturate or go through floats
-        return bool((np.abs(wide) > _SMALL_INTEGER).any())
-    if op.kind in ("Cast", "CastLike") and is_float(operand):
-        return not ((wide > limits.min - 1.0) & (wide < limits.max + 1.0)).all()
-    return op.kind == "QuantizeLinear" and bool(np.isnan(wide).any())

@@ -1,0 +1,39 @@
+"""Where ONNX leaves a result open, and the runtime's depends on the kernel that it picks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from eopt.ir.constants import Array
+from eopt.ir.graph import Op
+from eopt.rules.checking.data import is_float
+
+_SMALL_INTEGER = 100
+_ORDERING = "ArgMax", "ArgMin", "GlobalMaxPool", "Hardmax", "MaxPool", "ReduceMax", "ReduceMin", "TopK"
+
+
+def is_undefined(op: Op, operands: Sequence[Array], result: Array) -> bool:
+    if not operands or (operands[0].dtype.kind not in "iu" and not is_float(operands[0])):
+        return False
+    first = operands[0]
+    if op.kind in ("Max", "Min"):
+        return _has_both_zeros(np.concatenate([operand.ravel() for operand in operands]))
+    if op.kind in _ORDERING:  # NaN has no place in the order
+        return bool(np.isnan(first).any()) or _has_both_zeros(first)
+    if op.kind == "LogSoftmax" and first.dtype == np.float64:  # the kernel makes numbers out of NaN
+        return not np.isfinite(first).all()
+    if result.dtype.kind not in "iu":
+        return False
+    wide, limits = first.astype(np.float64), np.iinfo(result.dtype)
+    if op.kind.startswith("Reduce") or op.kind == "Pow":  # these saturate or go through floats
+        return bool((np.abs(wide) > _SMALL_INTEGER).any())
+    if op.kind in ("Cast", "CastLike") and is_float(first):
+        return not ((wide > limits.min - 1.0) & (wide < limits.max + 1.0)).all()
+    return op.kind == "QuantizeLinear" and bool(np.isnan(wide).any())
+
+
+def _has_both_zeros(array: Array) -> bool:
+    """0.0 and -0.0 share a place in the order, so either may win."""
+    return len(set(np.signbit(array[array == 0]).tolist())) > 1
