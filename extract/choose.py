@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
 from eopt.cost_models import Usage
 from eopt.cost_models.meter import Meter
@@ -16,6 +18,8 @@ from eopt.ir.graph import UNKNOWN, Graph, Names
 
 # Among choices that the objective rates alike, this much of work and of size decides.
 _TIE_BREAK = 1e-5
+
+Avoided: TypeAlias = frozenset[tuple[int, ENode]]
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ class Selection:
     egraph: EGraph
     offers: Mapping[int, list[Offer]]
     taken: Mapping[int, int]
+    avoiding: Callable[[Avoided], Selection]
+    """Selects again, without these e-nodes of these classes wherever there is another way."""
 
 
 class Chooser:
@@ -87,6 +93,12 @@ class Chooser:
         )
 
     def choose(self, egraph: EGraph, original: Graph, seconds: float) -> Selection:
+        return self._choose(egraph, original, seconds, {}, frozenset())
+
+    def _choose(
+        self, egraph: EGraph, original: Graph, seconds: float, values: dict[int, ENode], avoided: Avoided
+    ) -> Selection:
+        """`values` gathers the folds, so that selecting again computes none twice."""
         recipes = _recipes(egraph)
         roots = [egraph.class_of[name] for name in original.outputs]
         failed: set[int] = set()
@@ -97,12 +109,16 @@ class Chooser:
                 choices[number] = [
                     Choice(offer.cost, offer.node.children if offer.node else ()) for offer in some
                 ]
+            fine = sum(offer.cost for some in offers.values() for offer in some) if avoided else 0
+            for number, unwanted in avoided:
+                index = [offer.node for offer in offers[number]].index(unwanted)
+                choices[number][index] = Choice(offers[number][index].cost + fine, unwanted.children)
             start = dict.fromkeys(offers, 0) if egraph.keeps_input else None
             taken = select(Problem(choices, roots), effort=self._effort, start=start, seconds=seconds)
             nodes = {number: offers[number][index].node for number, index in taken.items()}
             to_fold = [number for number, node in nodes.items() if node is None]
-            values = self._fold(egraph, to_fold, recipes, original)
-            if len(values) == len(to_fold):
+            values |= self._fold(egraph, [n for n in to_fold if n not in values], recipes, original)
+            if values.keys() >= set(to_fold):
                 break
             failed.update(set(to_fold) - values.keys())
         chosen = {number: node or values[number] for number, node in nodes.items()}
@@ -115,6 +131,7 @@ class Chooser:
             egraph,
             offers,
             taken,
+            partial(self._choose, egraph, original, seconds, values),
         )
 
     def _offers(

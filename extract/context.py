@@ -35,13 +35,19 @@ class Context:
         self.meter, self.runtime, self.evaluator, self.opset = meter, meter.runtime, evaluator, opset
         self.names, self.folder, self.tile_facts = names, folder, tile_facts
         self.selections, self.effort, self.exact = selections, effort, exact
-        self.foldable = {name for selection in selections for name in selection.foldable}
-        self.recomputable = {name for selection in selections for name in selection.recomputable}
+        self.foldable, self.recomputable = set[str](), set[str]()
+        for selection in selections:
+            self.allow(selection)
         # The work that the objective rates like one more node, to weigh unrolling against looping.
         self.work_per_node = prices.node / prices.work
         self._deadline, self._strict = deadline, strict
         self._kernels: dict[tuple[str, int], bool] = {}
         self.timed_out = False
+
+    def allow(self, selection: Selection) -> None:
+        """Takes note of what the rules allow for the tensors of a selected graph."""
+        self.foldable |= selection.foldable
+        self.recomputable |= selection.recomputable
 
     def may_recompute(self, node: Node) -> bool:
         return not self.recomputable.isdisjoint(node.writes)

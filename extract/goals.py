@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from eopt.cost_models import CostModel, Usage
+from eopt.extract.decisions import Candidate
 
 _OVER_BUDGET = 1e3  # above the logarithm of any work
 
@@ -30,6 +31,10 @@ class Goal:
     def need(self, usage: Usage) -> int:
         """What a budget bounds. Without the growth, folding every weight would meet any budget."""
         return usage.peak_bytes + self.growth(usage)
+
+    def best_of(self, *candidates: Candidate) -> Candidate:
+        """Ties go to the first."""
+        return min(candidates, key=lambda candidate: self.rank(candidate.usage))
 
     def rank(self, usage: Usage) -> float:
         """Lower is better."""

@@ -35,7 +35,7 @@ class Mover(Protocol):
         """The cheapest moves found that keep every step at or under `level`, if there are any."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scene:
     """A graph in its planned order, as the passes see it.
 
@@ -62,6 +62,15 @@ class Scene:
     @cached_property
     def own_bytes(self) -> dict[Node, int]:
         return {node: self.plan.own_bytes(node, self.with_outputs) for node in self.graph.nodes}
+
+    @cached_property
+    def floor(self) -> int:
+        """No order and no recomputation gets below the largest single step."""
+        inside = self.plan.inside
+        return max((own + inside.get(step, 0) for step, own in enumerate(self.own_bytes.values())), default=0)
+
+    def may_copy(self, node: Node) -> bool:
+        return self.context.may_recompute(node) and self.welded.isdisjoint((*node.reads, *node.writes))
 
     @cached_property
     def keep_bits(self) -> set[str]:

@@ -6,15 +6,19 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TypeAlias
 
 from eopt.cost_models import Usage
+from eopt.extract.choose import Selection
 from eopt.extract.context import Context
 from eopt.extract.decisions import Candidate, Decision, counted, step_between, summary_of
 from eopt.extract.goals import Goal
-from eopt.extract.moves import Scene
+from eopt.extract.moves import Mover, Scene
 from eopt.extract.order import orders
 from eopt.extract.pins import with_pins
 from eopt.extract.recompute import Recomputer
+from eopt.extract.reschedule import Rescheduler
+from eopt.extract.reselect import changes, try_selections
 from eopt.extract.sweep import CLOSE_ENOUGH, Sweep
 from eopt.extract.tiling.tiler import Tiler
 from eopt.extract.weights import Derivation, Weights
@@ -29,6 +33,8 @@ from eopt.ir.units import flag_bytes, format_bytes
 # A search is not worth starting if even a peak of zero would improve the rank by less than this.
 _NEGLIGIBLE = 1e-4
 
+_Lowering: TypeAlias = Callable[[Candidate, Goal, float], list[Candidate]]
+
 
 class Planner:
     """Plans one graph. `original` is the input's form of it, which stays a candidate."""
@@ -38,10 +44,12 @@ class Planner:
     ) -> None:
         self.context, self.goal = context, goal
         self._original, self._simplified, self._all_bits = original, simplified, all_bits
-        self._sweeps: dict[tuple[Candidate, type, bool], Sweep] = {}
-        self._bases: dict[tuple[Candidate, frozenset[Derivation], bool], Candidate] = {}
+        # A search under a budget comes back to the same plans.
         self._weights_of: dict[Candidate, Weights] = {}
-        self.seen: list[Candidate] = []
+        self._bases: dict[tuple[Candidate, frozenset[Derivation]], Candidate] = {}
+        self._scenes: dict[tuple[Candidate, bool], Scene] = {}
+        self._orders: dict[Scene, Candidate] = {}
+        self._sweeps: dict[tuple[Scene, object], Sweep] = {}
 
     def best(self) -> Candidate:
         return self._search(self.goal)
@@ -74,11 +82,14 @@ class Planner:
     def _start(self) -> Candidate:
         if self._original is self._simplified:
             return replace(self._input, planned=self.context.runtime.ordered(self._input.graph))
-        graph = self._finished(self._simplified)
+        return self._selected(self._simplified, self.context.selections)
+
+    def _selected(self, planned: Graph, selections: Sequence[Selection]) -> Candidate:
+        graph = self._finished(planned)
         usage, before = self.context.meter.usage(graph), self._input.usage
         folded = [
             Decision("folded", (name,), "is computed ahead of time", 0, 0)
-            for selection in self.context.selections
+            for selection in selections
             for name in selection.folded
             if not selection.graph.constants[name].is_small
         ]
@@ -86,28 +97,58 @@ class Planner:
             "simplified", f"simplified {counted(before.nodes, 'node')} to {usage.nodes}", before, usage
         )
         steps = (step,) if usage != before else ()
-        return Candidate(graph, usage, self.context.runtime.ordered(self._simplified), steps, tuple(folded))
+        return Candidate(graph, usage, self.context.runtime.ordered(planned), steps, tuple(folded))
 
     def _search(self, goal: Goal) -> Candidate:
-        def rank(candidate: Candidate) -> float:
-            return goal.rank(candidate.usage)
-
         best = self._start
         for start in (self._start, *self._with_planned_bodies(goal)):
-            weights = self._weights(start)
-            for kept in dict.fromkeys(self._sets_to_keep(start, weights, goal)):
-                best = min(best, *self._lowered(self._base(start, kept, goal), goal, rank(best)), key=rank)
-            if goal.budget is not None and weights.derivations:
-                # What a lean plan leaves of the budget goes to weights that then need no work.
-                lean = self._lowered(self._base(start, frozenset(), goal), replace(goal, budget=0), math.inf)
-                fitting = [c for c in (*lean, best) if goal.need(c.usage) <= goal.budget]
-                rooms = [goal.budget - candidate.usage.peak_bytes for candidate in fitting]
-                for kept in dict.fromkeys(map(weights.filling, sorted({*rooms[:1], *rooms[-2:]}))):
-                    best = min(
-                        best, *self._lowered(self._base(start, kept, goal), goal, rank(best)), key=rank
-                    )
+            best = self._planned(start, goal, best, self._lowered)
+        best = self._reselected(best, goal)
         keeps_input = all(selection.egraph.keeps_input for selection in self.context.selections)
-        return min(best, self._input, key=rank) if keeps_input else best
+        return goal.best_of(best, self._input) if keeps_input else best
+
+    def _planned(self, start: Candidate, goal: Goal, best: Candidate, lowered: _Lowering) -> Candidate:
+        """The best plan for `start` over the sets of weights worth keeping, or else `best`."""
+        weights = self._weights(start)
+
+        def keeping(kept: frozenset[Derivation]) -> Candidate:
+            return goal.best_of(best, *lowered(self._base(start, kept), goal, goal.rank(best.usage)))
+
+        for kept in dict.fromkeys(self._sets_to_keep(start, weights, goal)):
+            best = keeping(kept)
+        if goal.budget is not None and weights.derivations:
+            # What a lean plan leaves of the budget goes to weights that then need no work.
+            lean = lowered(self._base(start, frozenset()), replace(goal, budget=0), math.inf)
+            fitting = [c for c in (*lean, best) if goal.need(c.usage) <= goal.budget]
+            rooms = [goal.budget - candidate.usage.peak_bytes for candidate in fitting]
+            for kept in dict.fromkeys(map(weights.filling, sorted({*rooms[:1], *rooms[-2:]}))):
+                best = keeping(kept)
+        return best
+
+    def _reselected(self, best: Candidate, goal: Goal) -> Candidate:
+        """Tries dearer e-nodes for a lower peak. They seldom get below tiles, so a tiled plan stays."""
+        context = self.context
+        first = next((s for s in context.selections if s.graph is self._simplified), None)
+        is_tiled = any(decision.kind == "tiled" for decision in best.decisions)
+        if (
+            first is None
+            or goal.outside
+            or is_tiled
+            or not self._can_gain(self._start, goal, goal.rank(best.usage))
+        ):
+            return best
+        others = [selection for selection in context.selections if selection is not first]
+
+        def rank(selection: Selection) -> float:
+            nonlocal best
+            context.allow(selection)
+            start = self._selected(selection.graph, [*others, selection])
+            start = replace(start, decisions=(*start.decisions, *changes(first, selection)))
+            best = self._planned(start, goal, best, self._untiled)
+            return goal.rank(self._at_floor(start, goal))
+
+        try_selections(first, context, rank)
+        return best
 
     def _weights(self, start: Candidate) -> Weights:
         if start not in self._weights_of:
@@ -155,68 +196,92 @@ class Planner:
         if decisions:
             yield self._candidate(start, replace(start.planned, nodes=nodes), decisions)
 
-    def _base(self, start: Candidate, kept: frozenset[Derivation], goal: Goal) -> Candidate:
-        """The graph that keeps these weights, in the best order found."""
-        key = start, kept, goal.budget is None
-        if key not in self._bases:
+    def _base(self, start: Candidate, kept: frozenset[Derivation]) -> Candidate:
+        """The graph that keeps these weights."""
+        if (start, kept) not in self._bases:
             graph, decisions = self._weights(start).keeping(kept)
-            base = self._candidate(start, graph, decisions) if decisions else start
-            self._bases[key] = self._reordered(base, goal)
-            self.seen.append(self._bases[key])
-        return self._bases[key]
+            self._bases[start, kept] = self._candidate(start, graph, decisions) if decisions else start
+        return self._bases[start, kept]
 
     def _reordered(self, base: Candidate, goal: Goal) -> Candidate:
         if goal.budget is None and not self._can_gain(base, goal):
             return base
         scene, best = self._scene(base, goal), base
-        top = lowest = scene.profile.max(initial=0)
-        for order in orders(scene):
-            other = replace(scene, graph=replace(scene.graph, nodes=order))
-            if (peak := other.profile.max(initial=0)) < lowest:
-                moved = self._candidate(
-                    base, other.graph, [Decision("reordered", (), "", int(top - peak), 0)]
-                )
-                if moved.usage.working_bytes < best.usage.working_bytes:
-                    best, lowest = moved, peak
-        return best
+        if scene not in self._orders:
+            top = lowest = scene.profile.max(initial=0)
+            for order in orders(scene):
+                if lowest <= scene.floor:
+                    break
+                other = replace(scene, graph=replace(scene.graph, nodes=order))
+                if (peak := other.profile.max(initial=0)) < lowest:
+                    decision = Decision("reordered", (), "", int(top - peak), 0)
+                    moved = self._candidate(base, other.graph, [decision])
+                    if moved.usage.working_bytes < best.usage.working_bytes:
+                        best, lowest = moved, peak
+            self._orders[scene] = best
+        return self._orders[scene]
 
     def _lowered(self, base: Candidate, goal: Goal, to_beat: float) -> list[Candidate]:
-        """`base`, then the best after recomputing, after tiling, and after recomputing again."""
-
-        def improved(start: Candidate, mover: type[Recomputer | Tiler]) -> Candidate:
-            if not self._can_gain(start, goal, to_beat):
-                return start
-            key = start, mover, goal.budget is None
-            if key not in self._sweeps:
-                scene = self._scene(start, goal)
-                self._sweeps[key] = Sweep(start, scene, mover(scene), self._realizer(start))
-            return self._sweeps[key].best(goal, math.inf if mover is Recomputer else to_beat)
-
-        recomputed = improved(base, Recomputer)
+        """`base` reordered, then the best after recomputing, after tiling, and after going over it again."""
+        base = self._reordered(base, goal)
+        recomputed = self._improved(base, Recomputer, goal)
         # A small gain is seldom left once the peak is tiled, and is looked for again afterwards.
         matters = (
             goal.rank(recomputed.usage)
             < goal.rank(base.usage) - CLOSE_ENOUGH / max(self.context.effort, 1) ** 2
         )
-        tilings = [improved(start, Tiler) for start in ([recomputed, base] if matters else [base])]
-        tiled = min(tilings, key=lambda candidate: goal.rank(candidate.usage))
-        return [base, recomputed, tiled, improved(tiled, Recomputer)]
+        starts = [recomputed, base] if matters else [base]
+        tiled = goal.best_of(*(self._improved(start, Tiler, goal, to_beat) for start in starts))
+        return self._rescheduled(
+            [base, recomputed, tiled, self._improved(tiled, Recomputer, goal)], goal, to_beat
+        )
+
+    def _untiled(self, base: Candidate, goal: Goal, to_beat: float) -> list[Candidate]:
+        if goal.rank(self._at_floor(base, goal)) >= to_beat:
+            return [base]
+        base = self._reordered(base, goal)
+        return self._rescheduled([base, self._improved(base, Recomputer, goal)], goal, to_beat)
+
+    def _rescheduled(self, plans: list[Candidate], goal: Goal, to_beat: float) -> list[Candidate]:
+        """Adds an exact search from the first plan, which has no copies yet, and from the best."""
+        for start in dict.fromkeys([plans[0], goal.best_of(*plans)]) if self.context.effort else ():
+            to_beat = min(to_beat, goal.rank(goal.best_of(*plans).usage))
+            if goal.rank(self._at_floor(start, goal)) < to_beat - _NEGLIGIBLE:
+                plans = [*plans, self._improved(start, Rescheduler, goal, to_beat)]
+        return plans
+
+    def _improved(
+        self, start: Candidate, mover: Callable[[Scene], Mover], goal: Goal, to_beat: float = math.inf
+    ) -> Candidate:
+        if not self._can_gain(start, goal, to_beat):
+            return start
+        scene = self._scene(start, goal)
+        if (scene, mover) not in self._sweeps:
+            self._sweeps[scene, mover] = Sweep(start, scene, mover(scene), partial(self._candidate, start))
+        return self._sweeps[scene, mover].best(goal, to_beat)
 
     def _can_gain(self, start: Candidate, goal: Goal, to_beat: float = math.inf) -> bool:
-        ideal = goal.rank(_without_intermediates(start))
+        ideal = goal.rank(self._with_peak(start, 0))
         return self.context.has_time() and ideal < min(goal.rank(start.usage), to_beat) - _NEGLIGIBLE
+
+    def _at_floor(self, start: Candidate, goal: Goal) -> Usage:
+        """What no plan without further tiles can beat."""
+        return self._with_peak(start, self._scene(start, goal).floor)
+
+    def _with_peak(self, start: Candidate, peak: int) -> Usage:
+        graph = start.graph
+        outputs = sum(graph.type_of(name).nbytes for name in set(graph.outputs) if name in graph.producers)
+        working = self.context.meter.working_bytes(max(peak, outputs), max(peak - outputs, 0))
+        return replace(start.usage, peak_bytes=max(peak, outputs), working_bytes=working)
 
     def _scene(self, start: Candidate, goal: Goal) -> Scene:
         # An arena holds outputs apart from intermediates, so those are worth lowering even beneath them.
         with_outputs = goal.budget is not None or not self.context.runtime.arena_overhead
-        return Scene(start.planned, self.context, with_outputs, self._all_bits)
-
-    def _realizer(self, start: Candidate) -> Callable[[Graph, Sequence[Decision]], Candidate]:
-        def realize(planned: Graph, decisions: Sequence[Decision]) -> Candidate:
-            self.seen.append(self._candidate(start, planned, decisions))
-            return self.seen[-1]
-
-        return realize
+        if (start, with_outputs) not in self._scenes:
+            self._scenes[start, with_outputs] = Scene(
+                start.planned, self.context, with_outputs, self._all_bits
+            )
+        return self._scenes[start, with_outputs]
 
     def _candidate(self, parent: Candidate, planned: Graph, decisions: Sequence[Decision]) -> Candidate:
         """Lists the graph as planned, or mirrored if that makes the runtime's own search follow the plan."""
@@ -237,9 +302,3 @@ class Planner:
     def _packed_weights(self) -> set[Constant]:
         packed = self.context.runtime.packed
         return {part.constants[node.inputs[0]] for part in self._original.walk() for node, _ in packed(part)}
-
-
-def _without_intermediates(candidate: Candidate) -> Usage:
-    graph = candidate.graph
-    outputs = sum(graph.type_of(name).nbytes for name in set(graph.outputs) if name in graph.producers)
-    return replace(candidate.usage, peak_bytes=outputs, working_bytes=outputs)

@@ -56,9 +56,7 @@ class Recomputer:
         self._aliases: dict[str, list[str]] = {}
         for name, buffer in self._plan.home.items():
             self._aliases.setdefault(buffer.name, []).append(name)
-        # Nothing gets below the largest single step.
-        floor = max(scene.own_bytes.values(), default=0)
-        above = np.concatenate([[0], np.cumsum(scene.profile > floor)])
+        above = np.concatenate([[0], np.cumsum(scene.profile > scene.floor)])
         choices = [
             stages
             for buffer in self._plan.buffers
@@ -73,7 +71,7 @@ class Recomputer:
             sorted(menu, key=lambda e: (e.work / e.gain, -e.gain * (e.before - e.after)))
             for menu in ([thrifty] if thrifty == thorough else [thrifty, thorough])
         ]
-        self._lowest = [self._greedy(menu, floor)[0] for menu in self._menus]
+        self._lowest = [self._greedy(menu, scene.floor)[0] for menu in self._menus]
         self.levels: Sequence[float] = [*self._lowest, scene.profile.max(initial=0) - 1]
 
     def _steps(self, name: str) -> Iterator[int]:
@@ -91,7 +89,7 @@ class Recomputer:
         pending = [n for n in self._aliases[buffer.name] if plan.position[graph.producers[n]] < before]
         recipe: dict[Node, None] = {}
         while pending and len(recipe) < MAX_RECIPE_NODES:
-            if not all(self._may_copy(graph.producers[name]) for name in pending):
+            if not all(self._scene.may_copy(graph.producers[name]) for name in pending):
                 return
             recipe.update(dict.fromkeys(graph.producers[name] for name in pending))
             reads = (name for node in recipe for name in node.reads if name in plan.home)
@@ -104,11 +102,6 @@ class Recomputer:
             if sum(need.size for need in needs if need.end <= before) < buffer.size:
                 yield self._eviction(buffer, after, before, list(recipe), needs)
             pending = gone[:1]
-
-    def _may_copy(self, node: Node) -> bool:
-        return self._scene.context.may_recompute(node) and self._scene.welded.isdisjoint(
-            (*node.reads, *node.writes)
-        )
 
     def _eviction(
         self, buffer: Buffer, after: int, before: int, recipe: list[Node], needs: list[Buffer]

@@ -73,6 +73,12 @@ class Plan:
     def _spans(self) -> NDArray[np.intp]:
         return np.array([[b.start for b in self.buffers], [b.end for b in self.buffers]], np.intp)
 
+    @property
+    def carried(self) -> NDArray[np.float64]:
+        """The bytes that are live just before each step."""
+        fresh = np.bincount(self._spans[0], [float(b.size) for b in self.buffers], len(self.live))
+        return self.live - fresh - [self.inside.get(step, 0) for step in range(len(self.live))]
+
     def during(self, first: int, last: int) -> list[Buffer]:
         """The buffers that are live at any of these steps."""
         starts, ends = self._spans
