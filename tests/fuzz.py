@@ -1,0 +1,204 @@
+"""Optimizes random graphs under random options, and compares each result with its original.
+
+`python tests/fuzz.py [FIRST [COUNT]]` tries a range of seeds. With a count of 1 it prints both models.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import random
+import re
+import sys
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from case_checks import interface, session
+from random_graphs import OPSETS, ROUNDING, Draft, Value
+from random_steps import DTYPES, grow, narrow, widen
+
+import eopt
+from eopt.cost_models import FlopsCost, MemoryCost, SizeCost
+
+SEEDS = 10_000
+_SUGGESTED = re.compile(r"--budget (\S+)\)")
+RULES = [rule.name for rule in eopt.list_rules() if rule.contract != "opt-in"]
+
+
+@dataclass
+class Trial:
+    """`runs` pairs inputs with the original's results, with the runtime's optimizations off."""
+
+    model: onnx.ModelProto
+    outputs: list[Value]
+    options: dict
+    runs: list[tuple[dict, list[np.ndarray]]]
+
+    @staticmethod
+    def of(draft: Draft, outputs: list[Value], options: dict, other_sizes: list[dict]) -> Trial:
+        """Raises unless the model is valid. It need not run at `other_sizes`."""
+        model = draft.model(outputs)
+        onnx.checker.check_model(model, full_check=True)
+        run = session(model).run
+        feeds = [{x.name: x.samples[i] for x in draft.inputs} for i in range(len(draft.sizes))]
+        runs = [(feed, run(None, feed)) for feed in feeds]
+        for feed in map(draft.feeds, other_sizes):
+            with suppress(Exception):
+                runs.append((feed, run(None, feed)))
+        return Trial(model, outputs, options, runs)
+
+
+def random_options(rng: random.Random, symbols: set[str], exact: bool) -> dict:
+    machine = {"ns_per_node": rng.choice([0, 1, 700]), "bytes_per_ns": rng.choice([1, 35, 1000])}
+    weights = {"work_weight": rng.choice([0, 0.05, 0.8, 5]), "file_weight": rng.choice([0, 0.25, 10])}
+    costs = "memory", MemoryCost(**machine, **weights), MemoryCost(**weights), FlopsCost(**machine), SizeCost()
+    share_skipped = rng.choice([0, 0, 0, 0.1, 0.4])
+    return {
+        "cost": rng.choice(costs),
+        "dims": {symbol: rng.choice([1, 23, 23, 29, 300, 20_000]) for symbol in sorted(symbols)},
+        "skip": [name for name in RULES if rng.random() < share_skipped],
+        "exact": exact,
+        "runtime": rng.choice(["onnxruntime", "onnxruntime", "plain"]),
+        "trust_dim_names": rng.random() < 0.9,
+        "budget": rng.choice([None] * 5 + [0.1, 0.6]),
+    }
+
+
+def random_draft(rng: random.Random) -> Draft:
+    sizes = [{"n": 5, "m": 7}, {"n": rng.choice([1, 2]), "m": 3}, {"n": 3, "m": rng.choice([1, 4])}]
+    draft = Draft(rng, rng.choice([*OPSETS, 11, 13, 17, 18, 21]), sizes, exact=rng.random() < 0.3)
+    dims = rng.choice([[1, 2, 3, 4, 6], ["n", "m", 4, 4, 2, 1], ["n", "n", "m", 4, 6, 32]])
+    shape = rng.choices(dims, k=rng.choice([1, 2, 2, 3, 3, 4]))
+    if rng.random() < 0.3:
+        draft.input([], np.bool_)
+    for _ in range(rng.randrange(3)):
+        other = [rng.choice([dim, dim, 1]) for dim in shape[rng.randrange(len(shape)) :]]
+        draft.input(other, rng.choice(DTYPES))
+    if rng.random() < 0.3:  # starts a subgraph that can be folded
+        draft.main.values.append(draft.main.weight(rng.choices([1, 2, 4, 24], k=2), rng.choice(DTYPES)))
+    draft.input(shape, rng.choice([np.float32] * 20 + DTYPES))
+    has_bulge = rng.random() < 0.4
+    if has_bulge:
+        widen(draft.main)
+    grow(draft.main, rng.randint(2, 14))
+    if has_bulge:
+        narrow(draft.main)
+    return draft
+
+
+def random_trial(seed: int) -> Trial:
+    rng = random.Random(seed)
+    while True:
+        draft = random_draft(rng)
+        ends, made = draft.main.unread(), [x for x in draft.main.values if not x.stored]
+        outputs = [*ends[-1:], *(x for x in ends[:-1] if rng.random() < 0.8), *rng.sample(made, rng.randrange(2))]
+        symbols = {dim for shape in draft.inputs.values() for dim in shape if isinstance(dim, str)}
+        options = random_options(rng, symbols, draft.exact)
+        empty = rng.choice([{"n": 0, "m": 2}, {"n": 2, "m": 0}])
+        others = [empty, {"n": 29, "m": 23}] if symbols else []
+        with suppress(Exception):  # shape inference refuses some graphs whose nodes all ran
+            if ends:
+                return Trial.of(draft, list(dict.fromkeys(outputs)), options, others)
+
+
+def optimized(model: onnx.ModelProto, options: dict) -> tuple[onnx.ModelProto, eopt.Stats]:
+    """A budget is a share of the original's peak. If nothing fits, the one that eopt suggests must."""
+    with warnings.catch_warnings(action="ignore"):
+        if share := options.get("budget"):
+            peak = eopt.inspect(model, dims=options["dims"]).peak_bytes
+            options = options | {"budget": int(peak * share) + 1}
+        try:
+            return eopt.optimize_with_stats(model, **options)
+        except eopt.BudgetError as refusal:
+            return eopt.optimize_with_stats(model, **options | {"budget": _SUGGESTED.search(str(refusal))[1]})
+
+
+def differences(trial: Trial, model: onnx.ModelProto, *, defaults: bool) -> Iterator[str]:
+    """The runtime's own rewrites round too, so they get a tolerance under --exact as well."""
+    run = session(model, defaults=defaults).run
+    for feed, results in trial.runs:
+        for output, wanted, got in zip(trial.outputs, results, run(None, feed), strict=True):
+            where = f"{output.name!r} at {[x.shape for x in feed.values()]}, defaults={defaults}"
+            noise = max(output.noise, ROUNDING.get(wanted.dtype, 0) * defaults)
+            if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+                yield f"{where}: {got.dtype}{got.shape} instead of {wanted.dtype}{wanted.shape}"
+                continue
+            scale = np.abs(wanted.astype(float)).max(initial=1, where=np.isfinite(wanted))
+            if not np.allclose(got, wanted, 0, noise * scale, equal_nan=True):
+                yield f"{where}: off by {np.abs(got.astype(float) - wanted).max():.2g} of {scale:.2g}"
+
+
+def check_result(trial: Trial, result: onnx.ModelProto) -> None:
+    onnx.checker.check_model(result, full_check=True)
+    version = trial.model.ir_version
+    assert interface(result, version) == interface(trial.model, version), "the interface changed"
+    assert not (found := next(differences(trial, result, defaults=False), "")), found
+    try:
+        assert not (found := next(differences(trial, result, defaults=True), "")), found
+    except Exception:
+        if _runtime_keeps_original(trial):
+            raise
+
+
+def _runtime_keeps_original(trial: Trial) -> bool:
+    try:
+        return not any(differences(trial, trial.model, defaults=True))
+    except Exception:
+        return False
+
+
+def check(seed: int, show=lambda model: None) -> set[str]:
+    """Raises at any fault. Returns the rules that matched and the kinds of decision taken."""
+    trial = random_trial(seed)
+    show(trial.model)
+    result, stats = optimized(trial.model, trial.options)
+    show(result)
+    check_result(trial, result)
+    if seed % 4 == 0:
+        again, _ = optimized(result, trial.options)
+        show(again)
+        check_result(trial, again)
+    matched = {name for name, record in stats.egraph.rules.items() if record.matches}
+    return matched | {decision.kind for decision in stats.decisions}
+
+
+def _outcome(seed: int) -> set[str] | str:
+    try:
+        return check(seed)
+    except Exception as problem:
+        place = traceback.extract_tb(problem.__traceback__)[-1]
+        return f"{place.name}:{place.lineno} {problem!r:.400}"
+
+
+def main(first: int = 0, count: int = SEEDS) -> int:
+    if count == 1:
+        print(random_trial(first).options)
+        check(first, lambda model: print(onnx.printer.to_text(model)))
+        return 0
+    failures, seen, pool = 0, Counter(), None
+    for done, seed in enumerate(range(first, first + count), 1):
+        # A child runs the graphs, so that a crash of the runtime is reported as well.
+        pool = pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        try:
+            outcome = pool.submit(_outcome, seed).result()
+        except BrokenExecutor:
+            outcome, pool = "the process crashed", None
+        if isinstance(outcome, str):
+            failures += 1
+            print(f"seed {seed}: {outcome}", flush=True)
+        else:
+            seen.update(outcome)
+        if done % 500 == 0 or done == count:
+            print(f"{done} graphs, {failures} failed", flush=True)
+    print("graphs by rule and by decision:", dict(seen.most_common()))
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

@@ -1,0 +1,7 @@
+import fuzz
+import pytest
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_a_random_graph_keeps_its_results(seed):
+    fuzz.check(seed)

@@ -1,0 +1,132 @@
+"""Tiled random graphs equal their originals at sizes other than the one that they were planned for."""
+
+import random
+from contextlib import suppress
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from fuzz import Trial, check_result, optimized
+from random_graphs import OPSETS, Draft, Refused
+from random_steps import one
+
+from eopt.cost_models import MemoryCost
+
+PLANNED = {"n": 6, "m": 96}
+OTHER_SIZES = [(0, 5), (2, 0), (1, 1), (1, 2), (7, 97), (6, 96), (2, 211)]
+
+
+def pointwise(g, x):
+    return one(g, lambda: g.op(one(g, "Relu", "Tanh", "Erf"), x), lambda: g.op("Mul", x, g.op("Sigmoid", x)))()
+
+
+def dense(g, x, columns):
+    weights = g.draft.array([x.shape[-1], columns], np.float32) / np.float32(x.shape[-1] ** 0.5)
+    return g.op("Add", g.op("MatMul", x, weights), g.weight([columns], np.float32))
+
+
+def attention(g):
+    x, heads = g.draft.input(["n", "m", 12]), one(g, 1, 2, 3)
+    mask = g.draft.input(one(g, ["n", 1, 1, "m"], ["m", "m"], ["n", 1, "m", "m"][2:]))
+    split = [g.op("Reshape", dense(g, x, 12), [0, 0, heads, 12 // heads]) for _ in range(3)]
+    perms = [0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]
+    q, k, v = (g.op("Transpose", part, perm=perm) for part, perm in zip(split, perms, strict=True))
+    scores = g.op("Softmax", g.op("Add", g.op("Div", g.op("MatMul", q, k), 4), mask), axis=3)
+    mixed = g.op("Transpose", g.op("MatMul", scores, v), perm=[0, 2, 1, 3])
+    return g.op("Add", x, g.op("Reshape", mixed, [0, 0, 12]))
+
+
+def mlp(g):
+    x = g.draft.input(["n", "m", 8])
+    hidden = pointwise(g, dense(g, x, 256))
+    return g.op("Add", x, dense(g, one(g, hidden, g.op("Mul", hidden, dense(g, x, 256))), 8))
+
+
+def reduction(g):
+    x = g.draft.input(["n", "m", 4])
+    gaps = g.op("Sub", g.op("Unsqueeze", x, axes=[1]), g.op("Unsqueeze", x, axes=[2]))
+    kind = one(g, "ReduceSum", "ReduceMax", "ReduceL1", "ReduceSumSquare")
+    return g.op(kind, pointwise(g, gaps), axes=one(g, [1], [2], [2, 3], [3, 1]), keepdims=one(g, 0, 1))
+
+
+def windows(g):
+    """With a batch of one, only a spatial axis is left to tile."""
+    space = one(g, ["m"], ["m", 3], [3, "m"])
+    x = g.op("Conv", g.draft.input([1, 2, *space]), g.weight([64, 2] + [1] * len(space), np.float32))
+    for _ in range(g.rng.randint(1, 3)):
+        kernel = [one(g, 1, 2, 3, 5) if size == "m" else 1 for size in space]
+        strides, dilations = ([one(g, 1, 1, 2, 3) if size == "m" else 1 for size in space] for _ in range(2))
+        pads, weights = [g.rng.randrange(k) for k in kernel * 2], g.weight([64, 1, *kernel], np.float32)
+        with suppress(Refused):
+            if (kind := one(g, "Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool")).startswith("Conv"):
+                x = g.op(kind, x, weights, group=64, pads=pads, strides=strides, dilations=dilations)
+            else:
+                x = g.op(kind, x, kernel_shape=kernel, pads=pads, strides=strides, ceil_mode=one(g, None, 1))
+        x = g.op("Tanh", x)
+    return g.op("Conv", x, g.weight([1, 64] + [1] * len(space), np.float32))
+
+
+def batched_convolutions(g):
+    """The kernels are too large to copy, so the loop borrows them."""
+    x = g.op("Conv", g.draft.input(["m", 4, 4, 4]), g.weight([96, 4, 2, 2], np.float32))
+    return g.op("GlobalAveragePool", g.op("Conv", g.op("Tanh", x), g.weight([4, 96, 2, 2], np.float32)))
+
+
+def merged_axes(g):
+    x = g.draft.input(["n", "m", 8])
+    rows = g.op("Reshape", x, [-1, 8])
+    return g.op("Reshape", dense(g, pointwise(g, dense(g, rows, 256)), 8), g.op("Shape", x))
+
+
+def dequantization(g):
+    x = g.draft.input(["n", "m", 32])
+    for shape in ([32, 256], [256, 16]):
+        dtype = one(g, ml_dtypes.int4, ml_dtypes.uint4) if g.opset >= 21 else np.int8
+        stored = g.constant(np.abs(g.draft.array(shape, np.int8)).astype(dtype))
+        if g.opset >= 21:
+            block = one(g, 8, 16)
+            scales = g.draft.array([shape[0] // block, shape[1]], np.float32) / np.float32(20)
+            weights = g.op("DequantizeLinear", stored, scales, axis=0, block_size=block)
+        elif g.opset >= 10 and one(g, 0, 1):
+            weights = g.op("DequantizeLinear", stored, np.float32(0.01))
+        else:
+            weights = g.op("Mul", g.op("Cast", stored, to=1), 0.01)
+        x = g.op("Tanh", g.op("MatMul", x, weights))
+    return x
+
+
+FAMILIES = attention, mlp, reduction, windows, batched_convolutions, merged_axes, dequantization
+
+
+def check_tiled(family, opset, seed):
+    rng = random.Random(f"{family.__name__} {opset} {seed}")
+    draft = Draft(rng, opset, [{"n": 2, "m": 13}, {"n": 3, "m": 17}], exact=False)
+    result = family(draft.main)
+    dims = {dim: PLANNED[dim] for shape in draft.inputs.values() for dim in shape if dim in PLANNED}
+    options = {"dims": dims, "runtime": rng.choice(["onnxruntime", "plain"])}
+    options |= rng.choice([{"budget": 0.5}, {"budget": 0.25}, {"cost": MemoryCost(work_weight=0.05)}])
+    trial = Trial.of(draft, [result], options, [{"n": n, "m": m} for n, m in OTHER_SIZES])
+    tiled, stats = optimized(trial.model, options)
+    assert "tiled" in {decision.kind for decision in stats.decisions}
+    assert stats.after.peak_bytes < stats.before.peak_bytes
+    check_result(trial, tiled)
+    return trial, tiled
+
+
+@pytest.mark.parametrize("opset", [9, 11, 13, 17, 21, OPSETS[-1]])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_tiles_change_no_result(family, opset):
+    check_tiled(family, opset, 0)
+
+
+@pytest.mark.parametrize(("family", "opset"), [(batched_convolutions, 13), (dequantization, 21)])
+def test_lent_weights_are_stored_once_and_survive_a_second_run(family, opset):
+    trial, tiled = check_tiled(family, opset, 1)
+    again, _ = optimized(tiled, trial.options | {"budget": None})
+    check_result(trial, again)
+    for model in (tiled, again):
+        (loop,) = (node for node in model.graph.node if node.op_type == "Loop")
+        stored = {tensor.name for tensor in model.graph.initializer}
+        assert any(stored.intersection(node.input) for node in onnx.helper.get_node_attr_value(loop, "body").node)
+        assert model.ByteSize() < trial.model.ByteSize() + 4000
