@@ -63,27 +63,35 @@ class RuntimeEvaluator:
         except Exception:  # the runtime's errors share no narrower base
             return None
 
+    def widens(self, op: Op, inputs: Sequence[int]) -> bool:
+        if TensorProto.FLOAT16 not in inputs:
+            return False
+        return not self._has_native(op, inputs, ()) and self._has_native(op, _widened(inputs), ())
+
     def _has_kernel(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         schema = forms.schema_of(op, self._opsets)
         if schema is None:
             return self._loads(op, inputs, outputs)
-        written = forms.written_operands(op, inputs, self._opsets)
-        uses = [*_uses(schema.inputs, written), *_uses(schema.outputs, outputs)]
-        if not _fits_schema(uses):
+        if not _fits_schema(self._uses(op, schema, inputs, outputs)):
             return False
-        # A kernel with no last opset serves only the version of the operator that it was written for.
-        version = schema.since_version
-        kernels = [
-            allowed
-            for (first, last), allowed in _kernels().get((op.domain, op.name), ())
-            if first == version or first < version <= last < NEWEST
-        ]
-        # Where float16 has no kernel, the runtime casts to float32 and back.
-        widened = [(formal, name.replace("(float16)", "(float)")) for formal, name in uses]
-        if any(_fits_kernel(uses, allowed) or _fits_kernel(widened, allowed) for allowed in kernels):
+        if self._has_native(op, inputs, outputs) or self._has_native(op, _widened(inputs), _widened(outputs)):
             return True
         is_function = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
         return bool(is_function) and self._loads(op, inputs, outputs)
+
+    def _has_native(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
+        if (schema := forms.schema_of(op, self._opsets)) is None:
+            return False
+        uses, version = self._uses(op, schema, inputs, outputs), schema.since_version
+        # A kernel with no last opset serves only the version of the operator that it was written for.
+        return any(
+            (first == version or first < version <= last < NEWEST) and _fits_kernel(uses, allowed)
+            for (first, last), allowed in _kernels().get((op.domain, op.name), ())
+        )
+
+    def _uses(self, op: Op, schema: defs.OpSchema, inputs: Sequence[int], outputs: Sequence[int]) -> _Uses:
+        written = forms.written_operands(op, inputs, self._opsets)
+        return [*_paired(schema.inputs, written), *_paired(schema.outputs, outputs)]
 
     def _loads(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         try:
@@ -134,6 +142,10 @@ def _traps(op: Op, inputs: Sequence[Array | None]) -> bool:
     return op.kind == "ReduceMean" and first.size == 0
 
 
+def _widened(dtypes: Sequence[int]) -> list[int]:
+    return [TensorProto.FLOAT if dtype == TensorProto.FLOAT16 else dtype for dtype in dtypes]
+
+
 def _dtype(array: Array) -> int:
     return TensorProto.STRING if array.dtype.kind in "OSU" else helper.np_dtype_to_tensor_dtype(array.dtype)
 
@@ -164,7 +176,7 @@ def _from_runtime(value: Any) -> Array:
 _Uses = Sequence[tuple[defs.OpSchema.FormalParameter, str]]
 
 
-def _uses(formals: Sequence[defs.OpSchema.FormalParameter], dtypes: Sequence[int]) -> _Uses:
+def _paired(formals: Sequence[defs.OpSchema.FormalParameter], dtypes: Sequence[int]) -> _Uses:
     """Each given operand's parameter, of which the last may be variadic, and the name of its type."""
     return [
         (formals[min(position, len(formals) - 1)], f"tensor({TensorProto.DataType.Name(dtype).lower()})")

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+from onnx import TensorProto
+
 from eopt.ir.constants import Array, Constant, FileRange
 from eopt.ir.errors import OutputError
-from eopt.ir.graph import Evaluator, Graph
+from eopt.ir.graph import Evaluator, Graph, Node, TensorType
 
 
 class Folder:
@@ -25,20 +28,29 @@ class Folder:
         for node in recipe.nodes:
             too_large = any(tensor.nbytes > self.max_bytes for tensor in recipe.types_of(node.writes))
             if not too_large and all(name in held or name in recipe.constants for name in node.reads):
-                inputs = [
-                    held[name] if name in held else recipe.constants[name].array() if name else None
-                    for name in node.inputs
-                ]
-                values = self._evaluator.run(node.op, inputs, [bool(name) for name in node.outputs]) or ()
-                for name, value in zip(node.writes, (v for v in values if v is not None), strict=False):
+                for name, value in self._results(node, recipe, held):
                     if name in recipe.consumers:
                         held[name] = value
                     if name in wanted:
-                        results[name] = self._kept(Constant.of(value))
+                        results[name] = self._kept(Constant.of(_as_typed(value, recipe.type_of(name))))
             for name in node.reads:
                 if recipe.consumers[name][-1] is node:
                     held.pop(name, None)
         return results
+
+    def _results(self, node: Node, recipe: Graph, held: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+        """A float16 result stays float32 for as long as the runtime would leave it so."""
+        widens = self._evaluator.widens(node.op, [tensor.dtype for tensor in recipe.types_of(node.inputs)])
+
+        def operand(name: str) -> Array:
+            array = held[name] if name in held else recipe.constants[name].array()
+            if not widens:
+                return _as_typed(array, recipe.type_of(name))
+            return array.astype(np.float32) if array.dtype == np.float16 else array
+
+        inputs = [operand(name) if name else None for name in node.inputs]
+        values = self._evaluator.run(node.op, inputs, [bool(name) for name in node.outputs]) or ()
+        return zip(node.writes, (value for value in values if value is not None), strict=False)
 
     def _kept(self, constant: Constant) -> Constant:
         if constant.is_small or not isinstance(constant.source, bytes):
@@ -51,3 +63,8 @@ class Folder:
                 f"cannot write to the temporary folder {self._scratch.parent}: {problem.strerror}"
             ) from None
         return replace(constant, source=place)
+
+
+def _as_typed(array: Array, tensor: TensorType) -> Array:
+    with np.errstate(over="ignore"):
+        return array.astype(np.float16, copy=False) if tensor.dtype == TensorProto.FLOAT16 else array

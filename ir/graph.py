@@ -289,6 +289,9 @@ class Evaluator(Protocol):
     def supports(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         """Whether there is a kernel for these element types; 0 marks an omitted operand."""
 
+    def widens(self, op: Op, inputs: Sequence[int]) -> bool:
+        """Whether float16 is computed as float32, which is not rounded on its way to the next such node."""
+
     def run(
         self, op: Op, inputs: Sequence[Array | None], outputs: Sequence[bool]
     ) -> list[Array | None] | None:

@@ -77,6 +77,7 @@ class Draft:
         self.ir_version = 3 if opset < 10 and rng.random() < 0.5 else 10
         self.functions: list[onnx.FunctionProto] = []
         self.inputs: dict[Value, list[int | str]] = {}
+        self.fixed: dict[str, int] = {}
         self.main = Scope(self)
         self._count, self._awkward = itertools.count(), rng.random() < 0.1
 
@@ -93,6 +94,7 @@ class Draft:
         return tuple(self.array([at.get(dim, dim) for dim in shape], dtype) for at in sizes)
 
     def input(self, shape, dtype=np.float32) -> Value:
+        shape = [self.fixed.get(dim, dim) for dim in shape]
         value = Value(self.name(), self.arrays(shape, dtype, self.sizes))
         self.inputs[value] = list(shape)
         self.main.values.append(value)

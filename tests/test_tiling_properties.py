@@ -8,12 +8,13 @@ import numpy as np
 import onnx
 import pytest
 from fuzz import Trial, check_result, optimized
-from random_graphs import OPSETS, Draft, Refused
+from random_graphs import Draft, Refused
 from random_steps import one
 
 from eopt.cost_models import MemoryCost
 
 PLANNED = {"n": 6, "m": 96}
+GOALS = [{"cost": MemoryCost(work_weight=0.05)}, {"budget": 0.5}, {"budget": 0.25}]
 OTHER_SIZES = [(0, 5), (2, 0), (1, 1), (1, 2), (7, 97), (6, 96), (2, 211)]
 
 
@@ -99,13 +100,15 @@ def dequantization(g):
 FAMILIES = attention, mlp, reduction, windows, batched_convolutions, merged_axes, dequantization
 
 
-def check_tiled(family, opset, seed):
+def check_tiled(family, opset, seed, goals=GOALS):
     rng = random.Random(f"{family.__name__} {opset} {seed}")
     draft = Draft(rng, opset, [{"n": 2, "m": 13}, {"n": 3, "m": 17}], exact=False)
+    if opset < 10:  # Slice takes no computed bounds yet, so only a fixed size can be tiled
+        draft.fixed = {"m": 24}
     result = family(draft.main)
     dims = {dim: PLANNED[dim] for shape in draft.inputs.values() for dim in shape if dim in PLANNED}
     options = {"dims": dims, "runtime": rng.choice(["onnxruntime", "plain"])}
-    options |= rng.choice([{"budget": 0.5}, {"budget": 0.25}, {"cost": MemoryCost(work_weight=0.05)}])
+    options |= rng.choice(goals)
     trial = Trial.of(draft, [result], options, [{"n": n, "m": m} for n, m in OTHER_SIZES])
     tiled, stats = optimized(trial.model, options)
     assert "tiled" in {decision.kind for decision in stats.decisions}
@@ -114,7 +117,7 @@ def check_tiled(family, opset, seed):
     return trial, tiled
 
 
-@pytest.mark.parametrize("opset", [9, 11, 13, 17, 21, OPSETS[-1]])
+@pytest.mark.parametrize("opset", [9, 11, 13, 17, 21, 23])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiles_change_no_result(family, opset):
     check_tiled(family, opset, 0)
@@ -122,8 +125,8 @@ def test_tiles_change_no_result(family, opset):
 
 @pytest.mark.parametrize(("family", "opset"), [(batched_convolutions, 13), (dequantization, 21)])
 def test_lent_weights_are_stored_once_and_survive_a_second_run(family, opset):
-    trial, tiled = check_tiled(family, opset, 1)
-    again, _ = optimized(tiled, trial.options | {"budget": None})
+    trial, tiled = check_tiled(family, opset, 1, GOALS[:1])
+    again, _ = optimized(tiled, trial.options)
     check_result(trial, again)
     for model in (tiled, again):
         (loop,) = (node for node in model.graph.node if node.op_type == "Loop")

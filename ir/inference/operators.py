@@ -136,6 +136,9 @@ class Operators:
         is_constant = all(operand is None or operand.constant for operand in site.inputs)
         types = [self._with_value(site, index, tensor, is_constant) for index, tensor in enumerate(types)]
         open_types = [t for t, wanted in zip(types, site.outputs, strict=True) if wanted and not t.constant]
+        # Only a Folder, which sees the readers, can round these as the runtime does.
+        if self._evaluator.widens(site.op, [operand.dtype if operand else 0 for operand in site.inputs]):
+            return types
         if is_constant and open_types and (site.op.kind in _SELECTIONS or all(map(_is_small, open_types))):
             arrays = [site.array(slot) if site.has(slot) else None for slot in range(len(site.inputs))]
             wanted = [index for index, present in enumerate(site.outputs) if present]
