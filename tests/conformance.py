@@ -20,6 +20,8 @@ from eopt.executor.evaluator import _from_runtime, _to_runtime
 from eopt.ir.errors import ModelError
 from eopt.ir.load import MIN_OPSET
 
+FAILED = "FAILED"
+
 
 def node_tests() -> list[TestCase]:
     with warnings.catch_warnings(action="ignore"):  # the cases overflow on purpose
@@ -94,19 +96,22 @@ def check(case: TestCase, model: onnx.ModelProto, feeds: dict) -> str:
     return "passed"
 
 
-def main(pattern: str = "") -> int:
-    counts = Counter()
-    for case in node_tests():
-        for form, model, feeds in variants(case) if re.search(pattern, case.name) else ():
+def outcomes(cases: list[TestCase]) -> Iterator[tuple[str, str]]:
+    for case in cases:
+        for form, model, feeds in variants(case):
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    counts[form, check(case, model, feeds)] += 1
+                    outcome = check(case, model, feeds)
             except Exception as problem:
-                counts[form, "FAILED"] += 1
-                print(f"{case.name}, {form}: {problem!r:.300}", flush=True)
+                outcome = f"{FAILED} {case.name}: {problem!r:.300}"
+            yield form, outcome
+
+
+def main(pattern: str = "") -> int:
+    counts = Counter(outcomes([case for case in node_tests() if re.search(pattern, case.name)]))
     for (form, outcome), count in sorted(counts.items()):
         print(f"{count:5}  {form}: {outcome}")
-    return any(outcome == "FAILED" for _, outcome in counts)
+    return any(outcome.startswith(FAILED) for _, outcome in counts)
 
 
 if __name__ == "__main__":

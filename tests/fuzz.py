@@ -19,6 +19,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx
+import random_control  # noqa: F401  (registers its steps)
+import random_layers  # noqa: F401
 from case_checks import interface, session
 from random_graphs import OPSETS, ROUNDING, Draft, Value
 from random_steps import DTYPES, grow, narrow, widen
@@ -57,7 +59,13 @@ class Trial:
 def random_options(rng: random.Random, symbols: set[str], exact: bool) -> dict:
     machine = {"ns_per_node": rng.choice([0, 1, 700]), "bytes_per_ns": rng.choice([1, 35, 1000])}
     weights = {"work_weight": rng.choice([0, 0.05, 0.8, 5]), "file_weight": rng.choice([0, 0.25, 10])}
-    costs = "memory", MemoryCost(**machine, **weights), MemoryCost(**weights), FlopsCost(**machine), SizeCost()
+    costs = (
+        "memory",
+        MemoryCost(**machine, **weights),
+        MemoryCost(**weights),
+        FlopsCost(**machine),
+        SizeCost(),
+    )
     share_skipped = rng.choice([0, 0, 0, 0.1, 0.4])
     return {
         "cost": rng.choice(costs),
@@ -97,7 +105,11 @@ def random_trial(seed: int) -> Trial:
     while True:
         draft = random_draft(rng)
         ends, made = draft.main.unread(), [x for x in draft.main.values if not x.stored]
-        outputs = [*ends[-1:], *(x for x in ends[:-1] if rng.random() < 0.8), *rng.sample(made, rng.randrange(2))]
+        outputs = [
+            *ends[-1:],
+            *(x for x in ends[:-1] if rng.random() < 0.8),
+            *rng.sample(made, rng.randrange(2)),
+        ]
         symbols = {dim for shape in draft.inputs.values() for dim in shape if isinstance(dim, str)}
         options = random_options(rng, symbols, draft.exact)
         empty = rng.choice([{"n": 0, "m": 2}, {"n": 2, "m": 0}])

@@ -22,8 +22,9 @@ ROUNDING = {np.dtype(np.float16): 2e-2, np.dtype(np.float32): 1e-4, np.dtype(np.
 LARGEST_VALUE, MOST_ELEMENTS = 300, 20_000
 
 _KEEP_VALUES = {
-    "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Slice", "Gather",
-    "Concat", "Split", "Pad", "Where", "Neg", "Abs", "Relu", "Max", "Min", "Clip", "ConstantOfShape", "Dropout",
+    "Identity", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Expand", "Tile", "Slice",
+    "Gather", "Concat", "Split", "Pad", "Where", "Neg", "Abs", "Relu", "Max", "Min", "Clip",
+    "ConstantOfShape", "Dropout",
 }  # fmt: skip
 _JUMPS = {"Floor", "Ceil", "Round", "Sign", "Mod", "Hardmax", "ThresholdedRelu", "Shrink", "Unique"}
 _QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
@@ -106,7 +107,9 @@ class Draft:
     def wrap(self, graph: onnx.GraphProto, ir_version: int = 10) -> onnx.ModelProto:
         domains = [("", self.opset), *[("local", 1)] * bool(self.functions)]
         imports = [helper.make_opsetid(*domain) for domain in domains]
-        return helper.make_model(graph, opset_imports=imports, ir_version=ir_version, functions=self.functions)
+        return helper.make_model(
+            graph, opset_imports=imports, ir_version=ir_version, functions=self.functions
+        )
 
     def model(self, outputs: list[Value]) -> onnx.ModelProto:
         inputs = [helper.make_tensor_value_info(x.name, x.code, shape) for x, shape in self.inputs.items()]
@@ -184,10 +187,12 @@ class Scope:
             return operand
         if isinstance(operand, np.ndarray | np.generic):
             return self.constant(operand)
-        return self.constant(np.array(operand, np.int64) if isinstance(operand, list) else np.array(operand).astype(dtype))
+        return self.constant(
+            np.array(operand, np.int64) if isinstance(operand, list) else np.array(operand).astype(dtype)
+        )
 
     def add(self, node: onnx.NodeProto, noise: float = 0.0) -> list[Value]:
-        names = set(_names_read(node))
+        names = set(names_read(node))
         read = [value for value in (*self.values, *self.constants) if value.name in names]
         noise = max([noise, *(value.noise for value in read)])
         results = [
@@ -220,7 +225,12 @@ class Scope:
             return Value(name, samples)
         if noise and (dtype.kind != "f" or kind in _JUMPS):
             raise Refused
-        if dtype == np.float16 or not (self.draft.exact or kind in _KEEP_VALUES):
+        # Even with --exact, a product takes another kernel once its weight has been folded.
+        if (
+            dtype == np.float16
+            or kind in ("MatMul", "Gemm")
+            or not (self.draft.exact or kind in _KEEP_VALUES)
+        ):
             noise = max(noise, ROUNDING.get(dtype, 0.0))
         return Value(name, samples, noise)
 
@@ -235,7 +245,7 @@ class Scope:
 
     def unread(self) -> list[Value]:
         made = {name for node in self.nodes for name in node.output}
-        read = {name for node in self.nodes for name in _names_read(node)}
+        read = {name for node in self.nodes for name in names_read(node)}
         return [value for value in self.values if value.name in made - read]
 
     def pick(self, kinds: str = "fiub", ranks=range(6), where=lambda value: True) -> Value:
@@ -246,8 +256,8 @@ class Scope:
         return fitting[-1] if self.rng.random() < 0.6 else self.rng.choice(fitting)
 
 
-def _names_read(node: onnx.NodeProto):
+def names_read(node: onnx.NodeProto):
     yield from node.input
     for attribute in node.attribute:
         for inner in attribute.g.node:
-            yield from _names_read(inner)
+            yield from names_read(inner)

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import math
 
-import ml_dtypes
 import numpy as np
-from onnx import AttributeProto, helper, numpy_helper
-from random_graphs import ROUNDING, Refused, Scope, Value
+from onnx import helper, numpy_helper
+from random_graphs import Refused, Scope, Value
 
-DTYPES = [np.float32] * 5 + [np.float64, np.float16, np.int64, np.int64, np.int32, np.int8, np.uint8, np.bool_]
+DTYPES = [np.float32] * 5 + [
+    np.float64,
+    np.float16,
+    np.int64,
+    np.int64,
+    np.int32,
+    np.int8,
+    np.uint8,
+    np.bool_,
+]
 LAST = 2**63 - 1
 STEPS = []
 
@@ -25,9 +32,10 @@ def step(weight: int):
 
 def grow(g: Scope, count: int) -> None:
     """A step often follows itself, as many rules merge two of a kind."""
-    chosen = g.rng.choice(STEPS)
+    steps = sorted(STEPS, key=lambda function: function.__name__)  # whatever the order of imports
+    chosen = g.rng.choice(steps)
     for _ in range(count * 5):
-        chosen = chosen if g.rng.random() < 0.25 else g.rng.choice(STEPS)
+        chosen = chosen if g.rng.random() < 0.25 else g.rng.choice(steps)
         with contextlib.suppress(Refused):
             chosen(g)
             if not (count := count - 1):
@@ -73,7 +81,9 @@ def partner(g: Scope, x: Value, dtype=None) -> Value:
     others = [y for y in g.values if y.dtype == dtype and broadcasts(x, y)]
     if others and g.rng.random() < 0.45:
         return g.rng.choice(others)
-    shape = [one(g, size, size, 1) if size and size > 1 else one(g, 1, 1, size and 3) or 1 for size in x.shape]
+    shape = [
+        one(g, size, size, 1) if size and size > 1 else one(g, 1, 1, size and 3) or 1 for size in x.shape
+    ]
     shape = one(g, [], [1], shape[g.rng.randint(0, x.rank) :], shape, [1, *shape])
     if g.rng.random() < 0.5:
         return g.weight(shape, dtype)
@@ -98,7 +108,9 @@ def size_of(g: Scope, x: Value, axis: int) -> Value:
 
 @step(6)
 def unary(g):
-    kinds = "Neg Neg Abs Relu Relu Identity Sigmoid Tanh Exp Erf Sin Cos Softplus Softsign HardSigmoid HardSwish"
+    kinds = (
+        "Neg Neg Abs Relu Relu Identity Sigmoid Tanh Exp Erf Sin Cos Softplus Softsign HardSigmoid HardSwish"
+    )
     kinds += " Elu Selu Gelu Mish Floor Ceil Round Sign Not Not Dropout IsNaN LeakyRelu BitwiseNot"
     kind = g.rng.choice(kinds.split())
     x = g.op(kind, g.pick("b" if kind == "Not" else "fi"))
@@ -120,7 +132,11 @@ def of_positive(g):
 @step(12)
 def binary(g):
     x = g.pick()
-    kinds = "And Or Xor Equal" if x.dtype == bool else "Add Add Add Sub Sub Mul Mul Mul Div Div Max Min Mod Pow PRelu"
+    kinds = (
+        "And Or Xor Equal"
+        if x.dtype == bool
+        else "Add Add Add Sub Sub Mul Mul Mul Div Div Max Min Mod Pow PRelu"
+    )
     kind, y = g.rng.choice(kinds.split()), partner(g, x)
     if kind in ("Div", "Mod"):
         y = y if y.stored and np.abs(y.samples[0]).min() > 0.3 else positive(g, y)
@@ -250,7 +266,10 @@ def unit_axes(g):
 def slice_(g):
     x = g.pick(ranks=range(1, 6))
     axes = axes_of(g, x.rank, one(g, 1, 1, min(2, x.rank)))
-    forward = [(one(g, 0, 0, 1, -1, -2, -9), one(g, LAST, LAST, 2**31 - 1, 1, 2, 4, -1), one(g, 1, 1, 2)) for _ in axes]
+    forward = [
+        (one(g, 0, 0, 1, -1, -2, -9), one(g, LAST, LAST, 2**31 - 1, 1, 2, 4, -1), one(g, 1, 1, 2))
+        for _ in axes
+    ]
     bounds = [one(g, *[ahead] * 4, (one(g, -1, 2, LAST), one(g, -LAST, -9, 0), -1)) for ahead in forward]
     starts, ends, steps = map(list, zip(*bounds, strict=True))
     steps = None if set(steps) == {1} and one(g, 0, 1, 1) else steps
@@ -337,137 +356,6 @@ def rarer(g):
     )()
 
 
-def matrix(g: Scope, rows: int | None, dtype) -> Value:
-    """A weight, as it is stored or computed from what is stored."""
-    columns = one(g, 1, 2, 4, 6, 32)
-    match g.rng.randrange(6):
-        case 0:
-            return g.op("Transpose", g.weight([columns, rows], dtype))
-        case 1:
-            stored = g.weight([rows, columns], np.int8)
-            return g.op("Mul", g.op("Cast", stored, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype))), 0.25)
-        case 2 if g.opset >= 10:
-            return dequantized(g, [rows, columns])
-    return g.weight([rows, columns], dtype)
-
-
-def dequantized(g: Scope, shape) -> Value:
-    dtype = one(g, np.int8, np.uint8, *[ml_dtypes.int4, ml_dtypes.uint4] * (g.opset >= 21))
-    stored = g.constant(np.abs(g.weight(shape, np.int8).samples[0]).astype(dtype))
-    axis, block = one(g, (None, None), *[(1, None), (0, None)] * (g.opset >= 13), *[(0, 2), (0, 16)] * (g.opset >= 21))
-    scales = [math.ceil(shape[0] / block), *shape[1:]] if block else [] if axis is None else [shape[axis]]
-    scale = np.asarray(g.draft.numbers.uniform(0.05, 0.2, scales), np.float32)
-    zero = one(g, None, np.ones(scales).astype(dtype))
-    return g.op("DequantizeLinear", stored, scale, zero, axis=axis, block_size=block)
-
-
-@step(6)
-def product(g):
-    x = g.pick("fi", range(1, 5))
-    if x.rank > 1 and g.rng.random() < 0.3:
-        swapped = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
-        y = g.op("MatMul", x, g.op("Transpose", g.pick(where=lambda y: y.shapes == x.shapes), perm=swapped))
-    elif x.rank == 2 and g.rng.random() < 0.4:
-        w = matrix(g, x.shape[1], x.dtype)
-        bias = g.weight(one(g, [1], w.shape[1:]), x.dtype)
-        flip = one(g, 0, 1)
-        w = g.op("Transpose", w) if flip else w
-        y = g.op("Gemm", x, w, one(g, bias, None), transB=flip, alpha=one(g, 1.0, 0.5), beta=one(g, 1.0, 2.0))
-    else:
-        y = g.op("MatMul", x, matrix(g, x.shape[-1], x.dtype))
-    for _ in range(g.rng.randrange(3)):
-        y = g.op(one(g, "Add", "Add", "Mul"), y, partner(g, y))
-
-
-@step(2)
-def normalize(g):
-    x = g.pick("f", range(2, 5), lambda x: (x.shape[-1] or 0) > 2 and x.noise < ROUNDING[np.dtype(np.float16)])
-    scale, bias = (g.weight(x.shape[-1:], x.dtype) for _ in range(2))
-    if g.rng.random() < 0.4:
-        y = g.op(*one(g, ("LayerNormalization", x, scale, bias), ("RMSNormalization", x, scale)), epsilon=0.01)
-    else:
-        axes = [one(g, x.rank - 1, x.rank - 1, axis_of(g, x))]
-        x = one(g, x, g.op("Sub", x, g.op("ReduceMean", x, axes=axes)))
-        variance = g.op("ReduceMean", g.op(*one(g, ("Pow", x, 2), ("Mul", x, x))), axes=axes)
-        y = g.op("Div", x, g.op("Sqrt", g.op("Add", variance, 0.01)))
-    g.op("Add", g.op("Mul", y, scale), bias)
-
-
-@step(1)
-def activation(g):
-    x = g.pick("f")
-    one(
-        g,
-        lambda: g.op("Mul", g.op("Mul", x, g.op("Add", g.op("Erf", g.op("Div", x, math.sqrt(2))), 1)), 0.5),
-        lambda: g.op("Mul", x, g.op(one(g, "Sigmoid", "HardSigmoid"), x)),
-        lambda: g.op("Div", g.op("Mul", x, g.op("Clip", g.op("Add", x, 3), min=0.0, max=6.0)), 6),
-        lambda: g.op("Div", 1, g.op("Add", g.op("Exp", g.op("Neg", x)), 1)),
-    )()
-
-
-@step(5)
-def window(g):
-    x = g.pick("f", (3, 4), lambda x: x.shape[1] and x.dtype == np.float32)
-    space, channels = x.rank - 2, x.shape[1]
-
-    def each(*options, times=1):
-        return [one(g, *options) for _ in range(space * times)]
-
-    if g.rng.random() < 0.3:
-        x = g.op("Pad", x, pads=[0, 0, *each(0, 1), 0, 0, *each(0, 1, 2)], mode=one(g, None, None, "edge"))
-    kernel, group = each(1, 2, 3), one(g, 1, 1, channels)
-    pads = [g.rng.randrange(size) for size in kernel * 2]
-    shared = one(g, {"pads": pads}, {"pads": pads}, {"auto_pad": one(g, "SAME_UPPER", "SAME_LOWER")})
-    shared["strides"] = one(g, None, each(1, 2))
-    match kind := one(g, "Conv", "Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool"):
-        case "Conv" | "ConvTranspose":
-            made = group * one(g, 1, 2, 3)
-            layout = [made, channels // group] if kind == "Conv" else [channels, made // group]
-            weights, bias = g.weight([*layout, *kernel], x.dtype), one(g, None, g.weight([made], x.dtype))
-            y = g.op(kind, x, weights, bias, group=group, dilations=one(g, None, None, each(1, 2)), **shared)
-        case _:
-            counted = one(g, None, 1) if kind == "AveragePool" else None
-            y = g.op(kind, x, kernel_shape=kernel, ceil_mode=one(g, None, None, 1), count_include_pad=counted, **shared)
-    for _ in range(g.rng.randrange(3)):
-        y = per_channel(g, y)
-
-
-@step(1)
-def per_channel(g, x=None):
-    x = x or g.pick("f", (2, 3, 4))
-    if g.rng.random() < 0.5:
-        return g.op(one(g, "Add", "Mul", "Sub"), x, g.weight([x.shape[1]] + [1] * (x.rank - 2), x.dtype))
-    scale, bias, mean, variance = (g.weight([x.shape[1]], x.dtype) for _ in range(4))
-    return g.op("BatchNormalization", x, scale, bias, mean, positive(g, variance))
-
-
-@step(1)
-def image(g):
-    x = g.pick("f", (3, 4))
-    scales = np.array([1, 1, *(one(g, 1, 2, 1.5) for _ in x.shape[2:])], np.float32)
-    roi = np.zeros(0, np.float32) if g.opset in (11, 12) else None
-    one(
-        g,
-        lambda: g.op("Resize", x, roi=roi, scales=scales, mode=one(g, "nearest", "linear")),
-        lambda: g.op(one(g, "GlobalAveragePool", "GlobalMaxPool"), x),
-        lambda: g.op("DepthToSpace", x, blocksize=2),
-        lambda: g.op("InstanceNormalization", x, *[g.weight([x.shape[1]], x.dtype)] * 2, epsilon=0.1),
-    )()
-
-
-@step(3)
-def quantize(g):
-    x = g.pick("f", where=lambda x: x.dtype == np.float32)
-    if g.rng.random() < 0.6:
-        scale, zero = np.float32(one(g, 0.05, 0.125)), one(g, None, np.uint8(128), np.int8(0), np.int8(3))
-        q = g.op("QuantizeLinear", x, scale, zero)
-        g.op("DequantizeLinear", q, one(g, scale, scale, np.float32(0.1)), zero)
-    else:
-        q, scale, zero = g.ops("DynamicQuantizeLinear", 3, x)
-        weights = g.constant(np.sign(g.weight([*x.shape[-1:], 4], np.int8).samples[0]))
-        g.op("Mul", g.op("Cast", g.op("MatMulInteger", q, weights, zero), to=1), scale)
-
-
 @step(3)
 def repeat(g):
     """The same node again, with its operands perhaps swapped or an attribute dropped."""
@@ -481,90 +369,3 @@ def repeat(g):
     elif node.op_type in ("Transpose", "Softmax", "Gather", "Flatten") and one(g, 0, 1):
         del node.attribute[:]
     g.add(node)
-
-
-def body_of(g: Scope) -> Scope:
-    if g.depth >= 2:
-        raise Refused
-    return Scope(g.draft, g)
-
-
-def varying(body: Scope, x: Value, samples=None) -> Value:
-    """An input of a body. Later trips bring other values, which may be rounded."""
-    noise = max(x.noise, 0 if body.draft.exact else ROUNDING.get(x.dtype, 0))
-    return body.parameter(samples or x.samples, noise)
-
-
-def result_like(body: Scope, x: Value) -> Value:
-    return body.own(body.pick(where=lambda y: (y.dtype, y.shapes) == (x.dtype, x.shapes)))
-
-
-@step(2)
-def branch(g):
-    x = g.pick(ranks=range(1, 6))
-    condition = one(
-        g,
-        lambda: g.constant(one(g, True, False)),
-        lambda: g.op(one(g, "Equal", "Greater"), size_of(g, x, g.rng.randrange(x.rank)), one(g, 1, 3, 4)),
-        lambda: g.pick("b", [0]),
-    )()
-    first, second = body_of(g), body_of(g)
-    for body in (first, second):
-        grow(body, g.rng.randint(1, 3))
-    then = first.own(first.pick())
-    other = second.own(second.pick(where=lambda y: (y.dtype, y.rank) == (then.dtype, then.rank)))
-    bodies = {"then_branch": first.graph([], [then]), "else_branch": second.graph([], [other])}
-    g.add(helper.make_node("If", [condition.name], [g.draft.name()], **bodies), max(then.noise, other.noise))
-
-
-@step(1)
-def loop(g):
-    x, count = g.pick("fi", range(1, 4)), len(g.draft.sizes)
-    trips = one(g, g.constant(np.int64(one(g, 1, 2, 3))), g.op("Gather", g.op("Shape", x), np.int64(0)))
-    go, body = g.constant(True), body_of(g)
-    index, more = body.parameter([np.int64(0)] * count), body.parameter([True] * count)
-    state = varying(body, x)
-    if g.rng.random() < 0.5:
-        body.op("Add", state, body.op("Gather", x, index))
-    grow(body, g.rng.randint(1, 4))
-    results = [result_like(body, x), body.op("Identity", body.pick())]
-    scalars = [index.declared(), more.declared()]
-    graph = body.graph([*scalars, state.declared(one(g, 0, 1))], [body.op("Identity", more), *results])
-    node = helper.make_node("Loop", [trips.name, go.name, x.name], [g.draft.name() for _ in results], body=graph)
-    g.add(node, max(result.noise for result in results))
-
-
-@step(1)
-def scan(g):
-    x, body = g.pick("fi", range(1, 4)), body_of(g)
-    axis = g.rng.randrange(x.rank)
-    first = g.op("Gather", x, np.int64(0), axis=axis)
-    state, row = varying(body, first), varying(body, first)
-    body.op("Add", state, row)
-    grow(body, g.rng.randint(1, 3))
-    results = [result_like(body, first), body.op("Identity", body.pick())]
-    graph = body.graph([state.declared(), row.declared()], results)
-    settings = {"scan_input_axes": [axis], "scan_input_directions": [one(g, 0, 1)], "num_scan_inputs": 1}
-    node = helper.make_node("Scan", [first.name, x.name], [g.draft.name() for _ in results], body=graph, **settings)
-    g.add(node, max(result.noise for result in results))
-
-
-@step(1)
-def call(g):
-    """A new local function, called twice with other operands and attributes."""
-    if g.depth >= 2 or g.opset < 10:
-        raise Refused
-    x, body = g.pick("f"), Scope(g.draft, in_function=True)
-    given = varying(body, x)
-    body.op("LeakyRelu", given, alpha=0.5)
-    body.nodes[-1].attribute[0].CopyFrom(helper.make_attribute_ref("alpha", AttributeProto.FLOAT))
-    body.nodes[-1].attribute[0].ref_attr_name = "slope"
-    leaky = body.nodes.pop()
-    grow(body, g.rng.randint(1, 4))
-    result, name = body.own(body.pick()), f"f{len(g.draft.functions)}"
-    imports = [helper.make_opsetid("", g.opset), helper.make_opsetid("local", 1)]
-    nodes = [leaky, *body.nodes]
-    g.draft.functions.append(helper.make_function("local", name, [given.name], [result.name], nodes, imports, ["slope"]))
-    for operand in (x, g.pick(ranks=[x.rank], where=lambda y: y.dtype == x.dtype and y.noise <= given.noise)):
-        node = helper.make_node(name, [operand.name], [g.draft.name()], domain="local", slope=one(g, 0.5, 0.25))
-        g.add(node, result.noise)

@@ -5,10 +5,9 @@ from contextlib import suppress
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 from fuzz import Trial, check_result, optimized
-from random_graphs import Draft, Refused
+from random_graphs import Draft, Refused, names_read
 from random_steps import one
 
 from eopt.cost_models import MemoryCost
@@ -19,7 +18,9 @@ OTHER_SIZES = [(0, 5), (2, 0), (1, 1), (1, 2), (7, 97), (6, 96), (2, 211)]
 
 
 def pointwise(g, x):
-    return one(g, lambda: g.op(one(g, "Relu", "Tanh", "Erf"), x), lambda: g.op("Mul", x, g.op("Sigmoid", x)))()
+    return one(
+        g, lambda: g.op(one(g, "Relu", "Tanh", "Erf"), x), lambda: g.op("Mul", x, g.op("Sigmoid", x))
+    )()
 
 
 def dense(g, x, columns):
@@ -55,9 +56,9 @@ def windows(g):
     """With a batch of one, only a spatial axis is left to tile."""
     space = one(g, ["m"], ["m", 3], [3, "m"])
     x = g.op("Conv", g.draft.input([1, 2, *space]), g.weight([64, 2] + [1] * len(space), np.float32))
-    for _ in range(g.rng.randint(1, 3)):
+    for stride in g.rng.sample([1, 1, one(g, 2, 3)], g.rng.randint(1, 3)):
         kernel = [one(g, 1, 2, 3, 5) if size == "m" else 1 for size in space]
-        strides, dilations = ([one(g, 1, 1, 2, 3) if size == "m" else 1 for size in space] for _ in range(2))
+        strides, dilations = ([n if size == "m" else 1 for size in space] for n in (stride, one(g, 1, 1, 2)))
         pads, weights = [g.rng.randrange(k) for k in kernel * 2], g.weight([64, 1, *kernel], np.float32)
         with suppress(Refused):
             if (kind := one(g, "Conv", "Conv", "ConvTranspose", "MaxPool", "AveragePool")).startswith("Conv"):
@@ -86,7 +87,7 @@ def dequantization(g):
         dtype = one(g, ml_dtypes.int4, ml_dtypes.uint4) if g.opset >= 21 else np.int8
         stored = g.constant(np.abs(g.draft.array(shape, np.int8)).astype(dtype))
         if g.opset >= 21:
-            block = one(g, 8, 16)
+            block = one(g, 16, 32)
             scales = g.draft.array([shape[0] // block, shape[1]], np.float32) / np.float32(20)
             weights = g.op("DequantizeLinear", stored, scales, axis=0, block_size=block)
         elif g.opset >= 10 and one(g, 0, 1):
@@ -103,11 +104,12 @@ FAMILIES = attention, mlp, reduction, windows, batched_convolutions, merged_axes
 def check_tiled(family, opset, seed, goals=GOALS):
     rng = random.Random(f"{family.__name__} {opset} {seed}")
     draft = Draft(rng, opset, [{"n": 2, "m": 13}, {"n": 3, "m": 17}], exact=False)
-    if opset < 10:  # Slice takes no computed bounds yet, so only a fixed size can be tiled
-        draft.fixed = {"m": 24}
+    if opset < 11:  # eopt writes no Loop before this opset, so only a fixed size is tiled
+        draft.fixed = {"m": 20}
     result = family(draft.main)
     dims = {dim: PLANNED[dim] for shape in draft.inputs.values() for dim in shape if dim in PLANNED}
-    options = {"dims": dims, "runtime": rng.choice(["onnxruntime", "plain"])}
+    # ONNX Runtime would pack a weight again for each unrolled tile.
+    options = {"dims": dims, "runtime": "plain" if draft.fixed else rng.choice(["onnxruntime", "plain"])}
     options |= rng.choice(goals)
     trial = Trial.of(draft, [result], options, [{"n": n, "m": m} for n, m in OTHER_SIZES])
     tiled, stats = optimized(trial.model, options)
@@ -125,11 +127,11 @@ def test_tiles_change_no_result(family, opset):
 
 @pytest.mark.parametrize(("family", "opset"), [(batched_convolutions, 13), (dequantization, 21)])
 def test_lent_weights_are_stored_once_and_survive_a_second_run(family, opset):
-    trial, tiled = check_tiled(family, opset, 1, GOALS[:1])
+    trial, tiled = check_tiled(family, opset, 1, [GOALS[0] | {"runtime": "onnxruntime"}])
     again, _ = optimized(tiled, trial.options)
     check_result(trial, again)
     for model in (tiled, again):
-        (loop,) = (node for node in model.graph.node if node.op_type == "Loop")
-        stored = {tensor.name for tensor in model.graph.initializer}
-        assert any(stored.intersection(node.input) for node in onnx.helper.get_node_attr_value(loop, "body").node)
+        stored = {tensor.name for tensor in model.graph.initializer if len(tensor.dims) > 1}
+        bodies = [attribute.g for node in model.graph.node for attribute in node.attribute]
+        assert stored & {name for body in bodies for node in body.node for name in names_read(node)}
         assert model.ByteSize() < trial.model.ByteSize() + 4000

@@ -167,6 +167,9 @@ class _Wary:
     def supports(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         return self._evaluator.supports(op, inputs, outputs)
 
+    def widens(self, op: Op, inputs: Sequence[int]) -> bool:
+        return self._evaluator.widens(op, inputs)
+
     def run(
         self, op: Op, inputs: Sequence[Array | None], outputs: Sequence[bool]
     ) -> list[Array | None] | None:
