@@ -71,7 +71,8 @@ SCOPES = {
             on = Identity (go) {wasteful("v", "r")} }}>
     }}""",
     "Scan": f"""g (float[2,3] x) => (float[2,3] y) {{
-        y = Scan (x) <num_scan_inputs = 1, body = b (float[3] row) => (float[3] r) {{ {wasteful("row", "r")} }}>
+        y = Scan (x) <num_scan_inputs = 1, body = b (float[3] row) => (float[3] r) {{
+            {wasteful("row", "r")} }}>
     }}""",
     "SequenceMap": f"""g (float[2,3] x) => (float[2,3] y) {{
         rows = SplitToSequence (x)
@@ -239,7 +240,8 @@ def test_any_text_can_name_a_tensor_a_node_or_a_size(name, tmp_path):
 def question_answering(words):
     """Vocabularies, a recurrent layer, a Scan and a size that depends on the data, at opset 9."""
     model = model_of(
-        """g (string[n] context, string[m] query) => (float[k,4] y) <float zero = {0}, float[4] start = {0,0,0,0}> {
+        """g (string[n] context, string[m] query) => (float[k,4] y)
+        <float zero = {0}, float[4] start = {0,0,0,0}> {
         ids = ai.onnx.ml.CategoryMapper <default_int64 = 0> (context)
         again = ai.onnx.ml.CategoryMapper <default_int64 = 0> (context)
         asked = ai.onnx.ml.CategoryMapper <default_int64 = 0> (query)
