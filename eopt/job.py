@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,11 +17,11 @@ from eopt.ir import interface
 from eopt.ir.constants import Pool
 from eopt.ir.graph import Graph, Model
 from eopt.ir.inference import Inference, Sizes
-from eopt.ir.limits import Caps
 from eopt.ir.load import load
 from eopt.ir.ownership import has_tiles, reclaimed
 from eopt.options import PathLike, Settings
 from eopt.rules.engine.mirror import Services
+from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Rulebook
 from eopt.stats import Progress
 
@@ -38,7 +39,7 @@ class Job:
     settings: Settings
     services: Services
     meter: Meter
-    caps: Caps
+    watchdog: Watchdog
     progress: Progress
 
 
@@ -71,6 +72,8 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         graph = interface.with_outputs(graph, settings.outputs)
     roots = [graph, *(function.body for function in model.functions)]
     caps = settings.limits.for_model(sum(len(part.nodes) for root in roots for part in root.walk()))
+    warn = None if settings.strict else progress.warn
+    watchdog = Watchdog(caps, time.monotonic() + caps.seconds, progress.stats.egraph, warn)
     services = Services(inference, evaluator, pool, model.opsets)
     meter = Meter(settings.cost, settings.runtime)
     return Job(
@@ -80,7 +83,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         settings,
         services,
         meter,
-        caps,
+        watchdog,
         progress,
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -69,27 +68,26 @@ class Extraction:
 @contextmanager
 def extraction(source: Source, settings: Settings, progress: Progress) -> Iterator[Extraction]:
     warm_up()
-    began = time.monotonic()
     book = read_rulebook(settings.rules)
     instances = samples(book.chosen(settings.skip, settings.enable, settings.exact))
     with _collector_paused(), scratch_folder() as scratch:
         job = open_job(source, settings, book, progress)
         before = progress.stats.before = job.meter.usage(job.whole)
         folder = Folder(
-            job.services.evaluator, Path(scratch, "folded"), job.caps.memory_bytes // _COPIES_IN_A_FOLD
+            job.services.evaluator,
+            Path(scratch, "folded"),
+            job.watchdog.limits.memory_bytes // _COPIES_IN_A_FOLD,
         )
         names = job.model.names()
 
         prices = Prices.around(before, job.meter)
         simplifier = Simplifier(job, book, needed_for(instances, REWRITING), prices, folder, names)
         simplified = simplifier.model()
-        for stop in progress.stats.egraph.stops:
-            progress.warn(str(stop))
 
-        tile_rules = TileRules(book, needed_for(instances, TILING), job.services, job.caps)
+        tile_rules = TileRules(book, needed_for(instances, TILING), job.services, job.watchdog)
         context = Context(
             job.meter, prices, job.services.evaluator, job.model.opsets.get("", 0), names, folder, tile_rules,
-            simplifier.selections, settings.effort, settings.exact, began + job.caps.seconds, settings.strict,
+            simplifier.selections, settings.effort, settings.exact, job.watchdog.deadline, settings.strict,
         )  # fmt: skip
         wanted = before if settings.outputs is None else job.meter.usage(job.model.graph.pruned())
         goal = Goal(settings.cost, before.stored_bytes, work_before=wanted.work)

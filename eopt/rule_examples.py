@@ -127,7 +127,7 @@ def _simplified(
     job = open_job(model, Settings.of({"cost": "size", "strict": True}), book, progress)
     prices = Prices.around(job.meter.usage(job.whole), job.meter)
     with scratch_folder() as scratch:
-        folder = Folder(job.services.evaluator, Path(scratch, "folded"), job.caps.memory_bytes)
+        folder = Folder(job.services.evaluator, Path(scratch, "folded"), job.watchdog.limits.memory_bytes)
         result = to_proto(Simplifier(job, book, rules, prices, folder, job.model.names()).model())
     watcher = progress.stats.egraph.rules.get(_FIRED)
     return result, bool(watcher and watcher.matches)

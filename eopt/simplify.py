@@ -22,9 +22,7 @@ class Simplifier:
         self, job: Job, book: Rulebook, rules: Sequence[Rule], prices: Prices, folder: Folder, names: Names
     ) -> None:
         settings, self._job = job.settings, job
-        self._saturator = Saturator(
-            book, rules, job.services, job.caps, job.progress.stats.egraph, settings.strict
-        )
+        self._saturator = Saturator(book, rules, job.services, job.watchdog)
         self._chooser = Chooser(job.meter, prices, folder, names, settings.effort)
         self.selections: list[Selection] = []
 
@@ -61,5 +59,5 @@ class Simplifier:
         if egraph is None:
             return graph
         with self._job.progress.stage("select"):
-            self.selections.append(self._chooser.choose(egraph, graph, self._job.caps.seconds))
+            self.selections.append(self._chooser.choose(egraph, graph, self._job.watchdog.seconds_left / 2))
         return self.selections[-1].graph

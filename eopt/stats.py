@@ -14,7 +14,7 @@ import psutil
 
 from eopt.cost_models import Usage
 from eopt.extract.decisions import Decision, Step
-from eopt.rules.engine.saturate import Trace
+from eopt.rules.engine.trace import Trace
 
 FORMAT_VERSION = 1
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, fields
 
 from eopt.ir.errors import OptionError
 
+_MOST = 10**15
+
 
 @dataclass(frozen=True)
 class Caps:
@@ -28,8 +30,13 @@ class Limits:
 
     def __post_init__(self) -> None:
         for limit in fields(self):
-            if (value := getattr(self, limit.name)) is not None and not value > 0:
-                raise OptionError(f"the limit on {limit.name} must be above 0, not {value}")
+            value, is_time = getattr(self, limit.name), limit.name == "time"
+            is_number = hasattr(value, "__index__") or (is_time and isinstance(value, float))
+            if value is not None and not (is_number and 0 < value < _MOST):
+                wanted = "a number of seconds" if is_time else "a whole number"
+                raise OptionError(
+                    f"the limit on {limit.name} must be {wanted} above 0 and below {_MOST:.0e}, not {value!r}"
+                )
 
     def for_model(self, size: int) -> Caps:
         """With the defaults for a model of `size` nodes where none is set."""

@@ -5,6 +5,7 @@ A wrong rule then spoils no other instance in the e-graph, and both sides stay t
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -14,14 +15,18 @@ from eopt.ir.egraph import OMITTED, Apply, Pick, Stored
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.limits import Caps
 from eopt.rules.engine import codec
+from eopt.rules.engine.database import Database
 from eopt.rules.engine.mirror import Mirror, Services
 from eopt.rules.engine.program import Program
-from eopt.rules.engine.saturate import open_database
+from eopt.rules.engine.rounds import Overrun, Rounds
+from eopt.rules.engine.trace import Trace
+from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Rule, Rulebook, Table
 from eopt.rules.language.terms import OUT, VALUE, Call, Instance, Stage, Term, Variable, table_name
 
 # Limits that protect the checker from a rule that never ends.
-CAPS = Caps(nodes=30_000, iterations=24, seconds=30, memory_bytes=1 << 30)
+_CAPS = Caps(nodes=30_000, iterations=24, seconds=120, memory_bytes=1 << 30)
+EXPLODED = "the e-graph explodes, even on small cases"
 
 # No rule file can declare these names.
 _CLAIMED, _LOADED = Table("_claimed", ("i64", "Tensor", "Tensor")), Table("_loaded", ("Tensor",))
@@ -47,6 +52,10 @@ class Claim:
     reads: list[str] = field(default_factory=list)
 
 
+def strict_watchdog() -> Watchdog:
+    return Watchdog(_CAPS, time.monotonic() + _CAPS.seconds)
+
+
 def find_claims(
     book: Rulebook,
     tested: Sequence[Rule],
@@ -69,15 +78,23 @@ def find_claims(
         instances.append(instance)
         return _recording(instance, len(instances) - 1, only_loaded)
 
-    with open_database(book) as database:
-        database.process.limit(CAPS.seconds, CAPS.memory_bytes)
+    def attempt(database: Database) -> tuple[_Terms, list[tuple[int, ...]]]:
         mirror = _Terms(database, services)
         mirror.load(graph, (), ())
         for number in range(mirror.loaded):
             database.add(table_name(_LOADED.name), number)
         database.flush()
-        Program(database, [*helpers, *tested], services.opsets[""], edit=recording).run(mirror, CAPS)
-        rows = database.dump([table_name(_CLAIMED.name)])[1].get(table_name(_CLAIMED.name), [])
+        program = Program(database, [*helpers, *tested], services.opsets[""], edit=recording)
+        try:
+            Rounds(program, mirror, _CAPS, Trace(), {}).run()
+        except Overrun as overrun:  # a rule that never ends may still be right
+            if not overrun.survived:
+                raise
+        return mirror, database.dump([table_name(_CLAIMED.name)])[1].get(table_name(_CLAIMED.name), [])
+
+    found = strict_watchdog().guard(book, attempt)
+    assert found
+    mirror, rows = found
     claims, dropped = [], []
     holders: dict[int, int] = {}
     for _, index, *pair in rows:

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from eopt.ir.errors import LimitError
 from eopt.rules.checking.cases import Case
-from eopt.rules.checking.claims import Claim, find_claims
+from eopt.rules.checking.claims import EXPLODED, Claim, find_claims
 from eopt.rules.checking.mutate import mutated
 from eopt.rules.checking.results import Counterexample, RuleResult, Verdict
 from eopt.rules.checking.trials import Judge
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
-from eopt.rules.engine.process import Killed
 from eopt.rules.engine.program import needed_for
 from eopt.rules.language.rulebook import Contract, Rule
 from eopt.rules.language.terms import Instance
@@ -58,8 +58,8 @@ class EqualityCheck:
             return replace(
                 result, verdict=Verdict.FAILED, detail=detail, counterexample=refuted.counterexample
             )
-        except Killed as killed:
-            return replace(result, detail=f"the engine stopped at the limit on {killed.reason}")
+        except LimitError:
+            return replace(result, detail=EXPLODED)
         result = replace(result, instances=self._passed.total())
         for form in self._untried():
             unmatched = "no random instance met its conditions; add an example on which it fires"

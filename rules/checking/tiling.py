@@ -9,16 +9,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from eopt.ir.errors import LimitError
 from eopt.ir.graph import Graph, Node
 from eopt.ir.tiles import Passage, TileFacts
 from eopt.rules.checking.cases import Bench, Case
-from eopt.rules.checking.claims import CAPS
+from eopt.rules.checking.claims import EXPLODED, strict_watchdog
 from eopt.rules.checking.data import Data, type_of
 from eopt.rules.checking.results import Counterexample, RuleResult, Verdict
 from eopt.rules.checking.slices import Mismatch, compare_order, compare_slices
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.mirror import Services
-from eopt.rules.engine.process import Killed
 from eopt.rules.engine.program import TILING, needed_for
 from eopt.rules.engine.tile_facts import ask
 from eopt.rules.language.rulebook import Rule
@@ -44,9 +44,9 @@ class TilingCheck:
         try:
             for opset in (newest_opset(self._instances), OLDER_OPSETS[0]):
                 self._try(self._shop.bench(opset))
-        except Killed as killed:
+        except LimitError:
             self._passed.clear()
-            reason = f"the engine stopped at the limit on {killed.reason}"
+            reason = EXPLODED
         results = []
         for name, rule in self._checked.items():
             result = RuleResult(
@@ -71,7 +71,14 @@ class TilingCheck:
     def _try(self, bench: Bench) -> None:
         cases, graph, services = batch(bench, sorted(self._cases(bench), key=lambda case: case.weight))
         cases = [case for case in cases if case.nodes and is_valid(case, graph)]
-        answers = ask(self._shop.book, self._rules, services, CAPS, graph, [case.nodes[-1] for case in cases])
+        answers = ask(
+            self._shop.book,
+            self._rules,
+            services,
+            strict_watchdog(),
+            graph,
+            [case.nodes[-1] for case in cases],
+        )
         for case, (facts, applied) in zip(cases, answers, strict=True):
             suspects = [name for name in self._checked if name in applied]
             if suspects and self._failed.keys().isdisjoint(suspects):
@@ -126,7 +133,7 @@ class TilingCheck:
 
         def without(name: str) -> TileFacts:
             rules: list[Rule] = [rule for rule in self._rules if rule.name != name]
-            return ask(self._shop.book, rules, services, CAPS, graph, [node])[0][0]
+            return ask(self._shop.book, rules, services, strict_watchdog(), graph, [node])[0][0]
 
         needed = [name for name in suspects if fact(without(name)) != fact(facts)] or suspects
         naming = {i.rule.name for i in self._instances if f"op.{node.op.kind}" in i.reads}

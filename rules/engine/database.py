@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from eopt.ir.errors import OutputError
-from eopt.rules.engine.process import EgglogProcess
+from eopt.ir.files import scratch_folder
+from eopt.rules.engine.process import EgglogProcess, borrowed
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.rulebook import Rulebook
 from eopt.rules.language.terms import STRUCTURES, Call, Instance, Term, Variable, heads
@@ -63,6 +65,7 @@ class Database:
         return forms
 
     def add(self, table: str, *row: Cell) -> None:
+        self.process.require_time()  # typing what one round built can take longer than the round
         self._pending.setdefault(table, []).append(row)
 
     def flush(self) -> bool:
@@ -131,6 +134,12 @@ class Database:
         """The classes that merged into lower ones, and the rows of the tables that are in use."""
         merged, rows = self.process.call("dump", [table for table in tables if table in self._declared])
         return merged, rows
+
+
+@contextmanager
+def open_database(book: Rulebook) -> Iterator[Database]:
+    with scratch_folder() as folder, borrowed() as process:
+        yield Database(process, book, Path(folder))
 
 
 def _text(term: Term, names: dict[Variable, str]) -> str:

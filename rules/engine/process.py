@@ -20,10 +20,12 @@ import psutil
 
 _POLL_SECONDS = 0.02
 _ENDED = object()
+# A process that holds more is not kept for the next e-graph, whose memory it would count against.
+_MAX_IDLE_BYTES = 128 << 20
 
 
 class Killed(Exception):
-    """The process is gone. `reason` is "time", "memory" or "crash"."""
+    """The process must go. `reason` is "time", "memory", "nodes" or "crash"."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -32,8 +34,8 @@ class Killed(Exception):
 
 class EgglogProcess:
     def __init__(self) -> None:
-        self.deadline = self.memory_limit = math.inf
-        self.peak_bytes = 0
+        self.deadline = self.memory_limit = self._ceiling = math.inf
+        self.peak_bytes = self._bytes = 0
         self.owner = os.getpid()
         self._child = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
@@ -43,6 +45,7 @@ class EgglogProcess:
             env=os.environ
             | {"RAYON_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
         )
+        self._usage = psutil.Process(self._child.pid)
         self._replies: SimpleQueue[Any] = SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -53,32 +56,61 @@ class EgglogProcess:
                 self._replies.put(pickle.load(replies))
         self._replies.put(_ENDED)
 
-    def limit(self, seconds: float, memory_bytes: float) -> None:
-        self.deadline, self.memory_limit = time.monotonic() + seconds, memory_bytes
-
     @property
     def alive(self) -> bool:
         return self._child.poll() is None
 
     def call(self, method: str, *arguments: object) -> Any:
+        self._send(method, arguments)
+        reply = self._receive()
+        self._watch()
+        return reply
+
+    def stream(self, method: str, *arguments: object) -> Iterator[Any]:
+        """The items of a generator method as they come. It must be read to its end."""
+        self._send(method, arguments)
+        while (item := self._receive()) is not None:
+            yield item
+        self._watch()
+
+    @contextlib.contextmanager
+    def growing_at_most(self, size: int) -> Iterator[None]:
+        """Growth by more bytes than this counts as too many nodes."""
+        self._ceiling = self._bytes + size
+        try:
+            yield
+        finally:
+            self._ceiling = math.inf
+
+    def require_time(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise Killed("time")
+
+    def _send(self, method: str, arguments: object) -> None:
         assert self._child.stdin
         try:
             pickle.dump((method, arguments), self._child.stdin)
             self._child.stdin.flush()
-            while True:
-                with contextlib.suppress(Empty):
-                    if (reply := self._replies.get(timeout=_POLL_SECONDS)) is _ENDED:
-                        raise Killed("crash")
-                    return reply
-                self._watch()
-        except (OSError, psutil.Error):
+        except OSError:
             raise Killed("crash") from None
 
+    def _receive(self) -> Any:
+        while True:
+            with contextlib.suppress(Empty):
+                if (reply := self._replies.get(timeout=_POLL_SECONDS)) is _ENDED:
+                    raise Killed("crash")
+                return reply
+            self._watch()
+
     def _watch(self) -> None:
-        used = psutil.Process(self._child.pid).memory_info().rss
-        self.peak_bytes = max(self.peak_bytes, used)
-        if used > self.memory_limit or time.monotonic() > self.deadline:
-            raise Killed("memory" if used > self.memory_limit else "time")
+        try:
+            self._bytes = self._usage.memory_info().rss
+        except psutil.Error:
+            raise Killed("crash") from None
+        self.peak_bytes = max(self.peak_bytes, self._bytes)
+        if self._bytes > min(self.memory_limit, self._ceiling):
+            raise Killed("memory" if self._bytes > self.memory_limit else "nodes")
+        self.require_time()
 
     def kill(self) -> None:
         assert self._child.stdin
@@ -111,9 +143,12 @@ def borrowed() -> Iterator[EgglogProcess]:
     except BaseException:
         process.kill()
         raise
-    process.limit(math.inf, math.inf)
-    process.peak_bytes = 0
-    _idle.append(process)
+    if process.peak_bytes > _MAX_IDLE_BYTES:
+        process.kill()
+    else:
+        process.deadline = process.memory_limit = math.inf
+        process.peak_bytes = 0
+        _idle.append(process)
 
 
 @atexit.register

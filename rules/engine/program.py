@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from onnx import defs
 
-from eopt.ir.limits import Caps
 from eopt.rules.engine.database import Database
-from eopt.rules.engine.mirror import Mirror
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.rulebook import BUILT_IN, Rule, Rulebook
 from eopt.rules.language.syntax import Errors
@@ -61,19 +59,19 @@ class Program:
     ) -> None:
         """The rule checker passes `edit`, to learn where each rule applies."""
         self._edit = edit
-        self._database, self._rules, self._opset, self._guard_bits = database, rules, opset, guard_bits
+        self._database, self.rules, self._opset, self._guard_bits = database, rules, opset, guard_bits
         self._present: set[str] | None = None
         self._seen: set[tuple[Rule, tuple[str, ...]]] = set()
         self.builds: dict[str, set[str]] = {}  # the tables that each loaded rule adds to
 
-    def extend(self) -> None:
+    def extend(self, sizes: Mapping[str, int]) -> None:
+        """`sizes` has the rows in each table."""
         database = self._database
-        sizes = database.process.call("sizes")
         present = {table[3:] for table, size in sizes.items() if size and table.startswith("op.")}
         if present == self._present:
             return
         self._present, instances = present, []
-        for rule in self._rules:
+        for rule in self.rules:
             for operators in bindings(database.book, rule, present):
                 if (key := (rule, tuple(operators.values()))) not in self._seen:
                     self._seen.add(key)
@@ -82,20 +80,6 @@ class Program:
                         instances.append(self._edit(instance))
                         self.builds.setdefault(rule.name, set()).update(instance.builds)
         database.add_rules(instances)
-
-    def run(self, mirror: Mirror, limits: Caps) -> None:
-        """Runs the rules until nothing changes or a limit is reached. It backs none of them off."""
-        database = self._database
-        for _ in range(limits.iterations):
-            self.extend()
-            rulesets = list(database.rulesets.values())
-            reports = database.process.call("iterate", rulesets, database.constructors, limits.nodes)
-            sizes = [after for *_, after in reports if after is not None]
-            if not sizes or max(sizes) > limits.nodes:
-                return
-            if built := sorted(set().union(*self.builds.values())):
-                mirror.adopt(built)
-                database.flush()
 
     def _exists(self, kind: str) -> bool:
         return kind in self._database.book.operators or defs.has(kind, self._opset)

@@ -13,14 +13,14 @@ from fractions import Fraction
 from typing import Any
 
 from eopt.ir.egraph import Given
-from eopt.ir.errors import RuleError
 from eopt.ir.graph import Graph, Node
-from eopt.ir.limits import Caps
+from eopt.ir.limits import Limits
 from eopt.ir.tiles import Passage, TileFacts, Window
+from eopt.rules.engine.database import Database
 from eopt.rules.engine.mirror import Mirror, Services
-from eopt.rules.engine.process import Killed
 from eopt.rules.engine.program import TILING, Program
-from eopt.rules.engine.saturate import open_database
+from eopt.rules.engine.trace import Trace
+from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Rule, Rulebook, Table
 from eopt.rules.language.terms import OUT, Call, Instance, Stage, table_name
 
@@ -30,19 +30,17 @@ _APPLIED = Table("_applied", ("Tensor", "i64"))  # no rule file can declare this
 class TileRules:
     """A `TileOracle`."""
 
-    def __init__(self, book: Rulebook, rules: Sequence[Rule], services: Services, limits: Caps) -> None:
-        self._book, self._rules, self._services, self._limits = book, rules, services, limits
+    def __init__(self, book: Rulebook, rules: Sequence[Rule], services: Services, watchdog: Watchdog) -> None:
+        self._book, self._rules, self._services, self._watchdog = book, rules, services, watchdog
         self._known: dict[Hashable, TileFacts] = {}
 
     def __call__(self, graph: Graph, nodes: Sequence[Node]) -> dict[Node, TileFacts]:
         keys = {node: (node.op, graph.types_of(node.inputs), graph.types_of(node.outputs)) for node in nodes}
         asked = {key: node for node, key in keys.items() if key not in self._known and not node.op.graphs}
         if asked and self._rules:
-            try:
-                found = ask(self._book, self._rules, self._services, self._limits, graph, [*asked.values()])
-            except Killed as killed:
-                raise RuleError(f"the tiling rules did not end within the limit on {killed.reason}") from None
-            self._known.update(zip(asked, (facts for facts, _ in found), strict=True))
+            found = ask(self._book, self._rules, self._services, self._watchdog, graph, [*asked.values()])
+            answers = [facts for facts, _ in found] or [TileFacts({})] * len(asked)
+            self._known.update(zip(asked, answers, strict=True))
         return {node: self._known[key] for node, key in keys.items() if key in self._known}
 
 
@@ -50,19 +48,18 @@ def ask(
     book: Rulebook,
     rules: Sequence[Rule],
     services: Services,
-    limits: Caps,
+    watchdog: Watchdog,
     graph: Graph,
     nodes: Sequence[Node],
 ) -> list[tuple[TileFacts, set[str]]]:
-    """Each node's facts, and the names of the rules that applied to it."""
+    """Each node's facts and the names of the rules that applied to it, or nothing at a limit."""
     book = replace(book, tables=book.tables | {_APPLIED.name: _APPLIED})
     names, applied = list(dict.fromkeys(rule.name for rule in rules)), table_name(_APPLIED.name)
-    with open_database(book) as database:
-        database.process.limit(limits.seconds, limits.memory_bytes)
-        mirror = Mirror(database, services)
-        loaded = dict(_load(mirror, graph, node) for node in nodes)
-        database.flush()
+    # The user's counts are for the model's e-graph. Cut short here, a fact might lack its `rounds`.
+    limits = Limits(memory=watchdog.limits.memory_bytes).for_model(len(nodes))
+    watchdog = replace(watchdog, limits=limits, trace=Trace(stops=watchdog.trace.stops))
 
+    def attempt(database: Database) -> tuple[dict[int, list[int]], Mapping[str, Sequence[tuple[Any, ...]]]]:
         def noting(instance: Instance) -> Instance:
             *early, last = instance.stages
             notes = [
@@ -73,8 +70,15 @@ def ask(
             ]
             return replace(instance, stages=(*early, Stage(last.facts, (*last.actions, *notes))))
 
-        Program(database, rules, services.opsets.get("", 0), edit=noting).run(mirror, limits)
-        _, tables = database.dump([*sorted(TILING), applied])
+        mirror = Mirror(database, services)
+        loaded = dict(_load(mirror, graph, node) for node in nodes)
+        database.flush()
+        watchdog.saturate(Program(database, rules, services.opsets.get("", 0), edit=noting), mirror)
+        return loaded, database.dump([*sorted(TILING), applied])[1]
+
+    if not (found := watchdog.guard(book, attempt)):
+        return []
+    loaded, tables = found
     stated: dict[int, dict[str, list[tuple[Any, ...]]]] = {}
     for table, rows in tables.items():
         for _, number, *rest in rows:

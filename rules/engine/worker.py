@@ -14,8 +14,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -31,7 +30,6 @@ class Worker:
     def reset(self, folder: str) -> None:
         self.egraph = bindings.EGraph(fact_directory=folder)
         self.parsed: dict[str, list[Any]] = {}
-        self.running = Path(folder, "running")
 
     def execute(self, forms: Sequence[str]) -> tuple[int, str] | None:
         """Runs one form at a time, as egglog 13 parses in quadratic memory. Returns the first error."""
@@ -51,26 +49,20 @@ class Worker:
         return dict(self._run("(print-size)").sizes)
 
     def iterate(
-        self, rulesets: Sequence[str], constructors: Sequence[str], limit: int
-    ) -> list[tuple[str, int, float, int | None]]:
-        """Runs each ruleset once, until there are too many e-nodes.
+        self, rulesets: Sequence[str], constructors: Sequence[str], max_nodes: int, max_rows: int
+    ) -> Iterator[tuple[int, float, tuple[int, int] | None]]:
+        """Runs each ruleset once, until the e-graph is too large.
 
-        Gives its matches, its seconds, and the e-nodes after it if it changed anything.
+        Gives its matches, its seconds, and the e-nodes and rows after it if it changed anything.
         """
-        reports = []
-        with self.running.open("wb", buffering=0) as running:
-            for ruleset in rulesets:
-                running.seek(0)
-                running.write(ruleset.encode().ljust(16))
-                began = time.perf_counter()
-                report = self._run(f"(run {ruleset} 1)").report
-                seconds, sizes = time.perf_counter() - began, self.sizes() if report.updated else None
-                nodes = sum(sizes[table] for table in constructors) if sizes else None
-                reports.append((ruleset, sum(report.num_matches_per_rule.values()), seconds, nodes))
-                if nodes and nodes > limit:
-                    break
-            running.truncate(0)
-        return reports
+        for ruleset in rulesets:
+            began = time.perf_counter()
+            report = self._run(f"(run {ruleset} 1)").report
+            seconds, sizes = time.perf_counter() - began, self.sizes() if report.updated else None
+            after = (sum(sizes[table] for table in constructors), sum(sizes.values())) if sizes else None
+            yield sum(report.num_matches_per_rule.values()), seconds, after
+            if after and (after[0] > max_nodes or after[1] > max_rows):
+                return
 
     def _freeze(self) -> tuple[dict[str, Any], dict[Any, int], list[tuple[int, Any]]]:
         tables = self.egraph.freeze().functions
@@ -136,12 +128,20 @@ def serve() -> None:
         finally:
             os._exit(0)  # the parent is gone, perhaps in the middle of a runaway rule
 
+    def reply(message: object) -> None:
+        pickle.dump(message, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
     threading.Thread(target=listen, daemon=True).start()
     worker = Worker()
     while True:
         method, arguments = requests.get()
-        pickle.dump(getattr(worker, method)(*arguments), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+        result = getattr(worker, method)(*arguments)
+        if isinstance(result, Iterator):
+            for item in result:
+                reply(item)
+            result = None
+        reply(result)
 
 
 if __name__ == "__main__":
