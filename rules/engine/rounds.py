@@ -39,7 +39,8 @@ class Rounds:
         self._order = list(dict.fromkeys(rule.name for rule in program.rules))
         self._own = {rule.name for rule in program.rules if not rule.built_in}
         self._turns: Counter[str] = Counter()
-        self._growth: Counter[str] = Counter()
+        self._nodes_by: Counter[str] = Counter()
+        self._rows_by: Counter[str] = Counter()
         self._nodes = self._rows = 0
         self._began = time.monotonic()
         self._running: tuple[str, float] | None = None  # a rule, and since when
@@ -99,7 +100,8 @@ class Rounds:
                 record.matches, record.seconds = record.matches + matches, record.seconds + seconds
                 if after:
                     record.nodes_added += max(after[0] - self._nodes, 0)
-                    self._growth[name] += after[1] - self._rows
+                    self._nodes_by[name] += after[0] - self._nodes
+                    self._rows_by[name] += after[1] - self._rows
                     self._nodes, self._rows = after
                     changed.append(name)
         self._running = None
@@ -109,12 +111,14 @@ class Rounds:
         return self._trace.rules.setdefault(name, RuleRecord())
 
     def _require_room(self) -> None:
-        if self._nodes > self._limits.nodes or self._rows > self._limits.nodes * _ROWS_PER_NODE:
-            raise Overrun(Stop("nodes", self._foremost(self._growth)), survived=True)
+        if self._nodes > self._limits.nodes:
+            raise Overrun(Stop("nodes", self._foremost(self._nodes_by)), survived=True)
+        if self._rows > self._limits.nodes * _ROWS_PER_NODE:
+            raise Overrun(Stop("nodes", self._foremost(self._rows_by)), survived=True)
 
     def _blamed(self, limit: str) -> tuple[str, ...]:
         """The rule that was running, unless it merely happened to be, or choked on what others built."""
-        growers, now = self._foremost(self._growth), time.monotonic()
+        growers, now = self._foremost(self._rows_by), time.monotonic()
         if not self._running:
             return growers
         name, since = self._running

@@ -1,0 +1,186 @@
+"""Rules that never end: the result is still right and tiled, the rule is named, and nothing is left behind."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import onnx
+import onnx.parser
+import psutil
+import pytest
+
+import eopt
+from eopt.executor.compare import verify
+from eopt.ir.errors import LimitError, OptionError
+from eopt.rules.engine import readback, saturate
+from eopt.rules.engine.trace import Stop
+
+pytestmark = pytest.mark.filterwarnings("ignore:the limit on")
+
+ADDS = 40
+MODEL = onnx.parser.parse_model(
+    f"""<ir_version: 10, opset_import: ["" : 21]>
+    g (float[n,8] s0, float[8,n] k, float[n,8] v) => (float[n,8] y) {{
+      {" ".join(f"s{i + 1} = Add(s{i}, v)" for i in range(ADDS))}
+      q = Identity(s{ADDS})
+      scores = MatMul(q, k)
+      weights = Softmax(scores)
+      y = MatMul(weights, v)
+    }}"""
+)
+DIMS = {"n": 2048}
+SCORES_BYTES = 4 * 2048 * 2048
+
+DEEPENING = '(rewrite (Add a b) (Neg (Add (Neg a) (Neg b))) :name "runaway")'
+REGROUPING = '(birewrite (Add (Add a b) c) (Add a (Add b c)) :name "runaway")'
+# Its first round alone has 40 ** 6 matches.
+CROSSING = """(rule ((= u (Add _ _)) (= v (Add _ _)) (= w (Add _ _)) (= x (Add _ _)) (= y (Add _ _)) (= z (Add _ _)))
+                    ((union u (Where (And (Equal v w) (Less x (Where (Less y z) y z))) u u))) :name "runaway")"""
+NUMBERING = """(relation numbered (Tensor i64))
+    (rule ((= e (Softmax ...))) ((numbered e 1)) :name "start")
+    (rule ((numbered e n)) ({grow}) :name "runaway")
+    (rule ((numbered e n) (< n 0)) ({use}) :name "use")"""
+DOUBLE = "(numbered e (* 2 n)) (numbered e (+ 1 (* 2 n)))"
+BYSTANDER = '(rewrite (Softmax x a) (Softmax (Identity x) a) :name "bystander")'
+
+
+def optimized(tmp_path, text, **options):
+    (tmp_path / "own.egg").write_text(text)
+    return eopt.optimize_with_stats(MODEL, dims=DIMS, rules=[tmp_path / "own.egg"], **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "limit"),
+    [
+        (DEEPENING + BYSTANDER, {"max_nodes": 1000}, "nodes"),
+        (REGROUPING, {"max_nodes": 1000}, "nodes"),
+        (CROSSING, {"max_nodes": 1000}, "nodes"),
+        (CROSSING, {"max_nodes": 10**9, "memory_limit": "90MiB"}, "memory"),
+        (
+            NUMBERING.format(grow="(numbered e (+ n 1))", use="(foldable e)"),
+            {"max_iterations": 20},
+            "iterations",
+        ),
+        (NUMBERING.format(grow=DOUBLE, use="(foldable e)"), {"max_nodes": 1000}, "nodes"),
+        (NUMBERING.format(grow="(numbered e (+ n 1))", use="(rounds e 0)"), {}, "iterations"),
+    ],
+    ids=["terms", "associativity", "one round", "memory", "integers", "facts", "tiling"],
+)
+def test_a_runaway_rule_is_named_and_the_result_is_right_and_tiled(tmp_path, text, options, limit):
+    with pytest.warns(UserWarning, match=f"limit on {limit} .* by the rule 'runaway', which"):
+        result, stats = optimized(tmp_path, text, **options)
+    assert stats.egraph.stops == [Stop(limit, ("runaway",))]
+    assert stats.stop_reason == "limit"
+    assert stats.egraph.peak_bytes < 200 << 20
+    assert stats.after.peak_bytes < SCORES_BYTES / 4
+    assert verify(MODEL, result, dims={"n": 300}).ok
+
+
+def test_the_time_limit_holds_inside_one_round(tmp_path):
+    began = time.monotonic()
+    with pytest.raises(LimitError, match="time"):
+        optimized(tmp_path, CROSSING, max_nodes=10**9, time_limit=2, strict=True)
+    assert time.monotonic() - began < 6
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_nodes": 1}, {"memory_limit": "1MB"}, {"time_limit": 1e-6}], ids=str
+)
+def test_a_limit_with_no_room_for_the_model_blames_no_rule(options):
+    result, stats = eopt.optimize_with_stats(MODEL, dims=DIMS, **options)
+    assert [stop.rules for stop in stats.egraph.stops] == [()]
+    assert verify(MODEL, result, dims={"n": 5}).ok
+
+
+@pytest.mark.parametrize("keyword", ["max_nodes", "max_iterations", "time_limit", "memory_limit"])
+@pytest.mark.parametrize("value", [0, -1, float("nan"), float("inf"), "many", 10**30])
+def test_a_bad_limit_is_refused(keyword, value):
+    with pytest.raises(OptionError, match="limit"):
+        eopt.optimize(MODEL, **{keyword: value})
+
+
+def arguments(tmp_path, text, *flags):
+    onnx.save(MODEL, tmp_path / "in.onnx")
+    (tmp_path / "own.egg").write_text(text)
+    return ["extract", "in.onnx", "--dim", "n=64", "--rules", "own.egg", "--stats", "stats.json", *flags]
+
+
+def started(tmp_path, text, *flags):
+    """Its temporary files go to the same folder, where leftovers show."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "eopt", *arguments(tmp_path, text, *flags)],
+        cwd=tmp_path,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def only_statistics(tmp_path):
+    assert {path.name for path in tmp_path.iterdir()} == {"in.onnx", "own.egg", "stats.json"}
+    return json.loads((tmp_path / "stats.json").read_text())
+
+
+def test_strict_exits_1_and_writes_only_the_statistics(tmp_path):
+    process = started(tmp_path, DEEPENING, "--strict", "--max-nodes", "1000")
+    assert "'runaway'" in process.communicate()[1]
+    assert process.returncode == 1
+    stats = only_statistics(tmp_path)
+    assert stats["stop_reason"] == "limit"
+    assert stats["egraph"]["sizes"][0] < 1000 < stats["egraph"]["sizes"][-1]
+    assert stats["egraph"]["rules"]["runaway"]["matches"] > ADDS
+
+
+def test_a_crash_leaves_statistics(tmp_path, monkeypatch):
+    from typer.testing import CliRunner
+
+    from eopt.cli.commands import app
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(saturate, readback.read_back.__name__, lambda mirror: 1 / 0)
+    assert CliRunner().invoke(app, arguments(tmp_path, "")).exit_code
+    stats = only_statistics(tmp_path)
+    assert stats["stop_reason"] == "crash"
+    assert stats["egraph"]["rules"]["drop-identity"]["matches"] >= 1
+
+
+def runaway_child(process):
+    """egglog's process, once the runaway round has begun to fill its memory."""
+    while True:
+        assert process.poll() is None
+        for child in psutil.Process(process.pid).children():
+            if "worker.py" in child.cmdline()[-1] and child.memory_info().rss > 55 << 20:
+                return child
+        time.sleep(0.02)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+@pytest.mark.parametrize("send", ["kill", "killpg"])
+def test_ctrl_c_stops_a_runaway_round_at_once(tmp_path, send):
+    process = started(tmp_path, CROSSING, "--max-nodes", "1000000000")
+    child = runaway_child(process)
+    getattr(os, send)(process.pid, signal.SIGINT)
+    assert "Traceback" not in process.communicate(timeout=3)[1]
+    assert process.returncode == 130
+    assert not child.is_running()
+    stats = only_statistics(tmp_path)
+    assert stats["stop_reason"] == "interrupted"
+    assert stats["egraph"]["rules"]["runaway"]["seconds"] > 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+def test_egglog_does_not_outlive_a_killed_parent(tmp_path):
+    process = started(tmp_path, CROSSING, "--max-nodes", "1000000000")
+    child = runaway_child(process)
+    process.kill()
+    process.communicate()
+    try:
+        child.wait(3)
+    except psutil.TimeoutExpired:
+        status = child.status()
+        child.kill()
+        assert status == psutil.STATUS_ZOMBIE
