@@ -29,7 +29,9 @@ def pinnable_slot(node: Node, graph: Graph, context: Context) -> int | None:
     slots = [1, 0] if node.op.name == "DequantizeLinear" else range(len(node.inputs))
     for slot in slots:
         tensor = graph.type_of(node.inputs[slot])
-        if slot not in fixed and tensor.shape is not None and context.can_run("Reshape", tensor.dtype):
+        if slot in fixed or _is_dequantized(node.inputs[slot], graph):
+            continue
+        if tensor.shape is not None and context.can_run("Reshape", tensor.dtype):
             return slot
     return None
 
@@ -62,7 +64,8 @@ def with_pins(graph: Graph, context: Context, packed_weights: Collection[Constan
         if not depends.isdisjoint(marked.reads):
             depends.update(node.writes)
             if node.op.kind not in (*VIEWS, "Shape", "Size") and not _only_sizes(node, graph):
-                activations += [name for name in node.writes if _can_anchor(graph.type_of(name), context)]
+                plain = [name for name in node.writes if not _is_dequantized(name, graph)]
+                activations += [name for name in plain if _can_anchor(graph.type_of(name), context)]
     return builder.graph()
 
 
@@ -75,6 +78,12 @@ def _met_by(node: Node, graph: Graph, depends: Collection[str]) -> list[str]:
         if met := [name for name in node.reads if name in depends]:
             return met
     return []
+
+
+def _is_dequantized(name: str, graph: Graph) -> bool:
+    """The runtime quantizes a Reshape of such an activation again, and may then fail to load."""
+    node = graph.producers.get(name)
+    return node is not None and node.op.name == "DequantizeLinear" and node.inputs[0] not in graph.constants
 
 
 def _only_sizes(node: Node, graph: Graph) -> bool:

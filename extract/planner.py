@@ -59,7 +59,9 @@ class Planner:
         return self._search(replace(self.goal, budget=budget))
 
     def within(self, budget: int) -> Candidate:
-        best = self.nearest(budget)
+        if self.goal.need((best := self.nearest(budget)).usage) > budget:
+            # The leanest plan is the same for every budget, so the one that the error names will do.
+            best = Planner(self.context, self._original, self._simplified, self.goal).nearest(0)
         if (need := self.goal.need(best.usage)) <= budget:
             return best
         plan = as_run(best.graph, self.context.runtime)

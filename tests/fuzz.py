@@ -113,7 +113,7 @@ def random_trial(seed: int) -> Trial:
         symbols = {dim for shape in draft.inputs.values() for dim in shape if isinstance(dim, str)}
         options = random_options(rng, symbols, draft.exact)
         empty = rng.choice([{"n": 0, "m": 2}, {"n": 2, "m": 0}])
-        others = [empty, {"n": 29, "m": 23}] if symbols else []
+        others = [*[empty] * draft.may_be_empty, {"n": 29, "m": 23}] if symbols else []
         with suppress(Exception):  # shape inference refuses some graphs whose nodes all ran
             if ends:
                 return Trial.of(draft, list(dict.fromkeys(outputs)), options, others)

@@ -79,6 +79,7 @@ class Draft:
         self.functions: list[onnx.FunctionProto] = []
         self.inputs: dict[Value, list[int | str]] = {}
         self.fixed: dict[str, int] = {}
+        self.may_be_empty = True
         self.main = Scope(self)
         self._count, self._awkward = itertools.count(), rng.random() < 0.1
 

@@ -215,6 +215,7 @@ def computed_reshape(g):
         g.rng.shuffle(sizes)
     if g.rng.random() < 0.4:
         sizes[g.rng.randrange(len(sizes))] = [-1]
+        g.draft.may_be_empty = False  # see "What eopt assumes" in docs/limits.md
     sizes.insert(g.rng.randint(0, len(sizes)), [1]) if g.rng.random() < 0.3 else None
     g.op("Reshape", x, g.op("Concat", *sizes, axis=0), allowzero=one(g, None, None, 1))
 
