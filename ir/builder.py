@@ -35,15 +35,23 @@ class Sources:
                 if not isinstance(dim, int):
                     self.axes.setdefault(dim, (name, axis))
 
-    def multiple_of(self, atom: Atom) -> tuple[Dim, int] | None:
-        ratios = ((dim, dims.divide(dim, dims.from_atom(atom))) for dim in self.axes)
-        return next(((dim, ratio) for dim, ratio in ratios if isinstance(ratio, int)), None)
+    def linear_in(self, atom: Atom) -> tuple[Dim, int, int] | None:
+        """A size at hand that is `ratio * atom + offset`, with the two numbers."""
+        for dim in self.axes:
+            offset = dims.terms(dim).get((), 0)
+            if isinstance(ratio := dims.divide(dim - offset, dims.from_atom(atom)), int):
+                return dim, ratio, offset
+        return None
 
     def can_spell(self, dim: Dim) -> bool:
-        return dim in self.axes or all(self._can_spell_atom(a) for atoms in dims.terms(dim) for a in atoms)
+        return dim in self.axes or self.can_compute_with(dim)
+
+    def can_compute_with(self, dim: Dim) -> bool:
+        """Arithmetic multiplies a size out, so it takes every part of it, not only the whole."""
+        return all(self._can_spell_atom(atom) for atoms in dims.terms(dim) for atom in atoms)
 
     def _can_spell_atom(self, atom: Atom) -> bool:
-        if self.multiple_of(atom):
+        if self.linear_in(atom):
             return True
         if isinstance(atom, Symbol) or not (self.can_spell(atom.left) and self.can_spell(atom.right)):
             return False
@@ -123,8 +131,12 @@ class Builder:
         return reduce(lambda left, right: self.add(kind, [left, right], SIZE), operands)
 
     def _atom(self, atom: Atom) -> str:
-        if found := self.sources.multiple_of(atom):
-            return self.add("Div", [self.size(found[0]), self.ints(found[1])], SIZE)
+        if found := self.sources.linear_in(atom):
+            dim, ratio, offset = found
+            multiple = (
+                self.add("Sub", [self.size(dim), self.ints(offset)], SIZE) if offset else self.size(dim)
+            )
+            return multiple if ratio == 1 else self.add("Div", [multiple, self.ints(ratio)], SIZE)
         assert isinstance(atom, Call)
         left, right = self.size(atom.left), self.size(atom.right)
         if atom.function == "broadcast":

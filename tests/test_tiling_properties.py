@@ -98,10 +98,22 @@ def dequantization(g):
     return x
 
 
+def chosen_rows(g, change):
+    """The number of rows depends on the data, and only a size computed from it is at hand."""
+    rows = g.op("Reshape", g.draft.input(["n", "m", 8]), [-1, 8])
+    rows = g.op("Compress", rows, g.op("Greater", g.op("ReduceMax", rows, axes=[1], keepdims=0), 1), axis=0)
+    rows = g.op("Softmax", change(g, rows), axis=0)
+    return dense(g, pointwise(g, dense(g, rows, 96)), 4)
+
+
+def doubled_rows(g):
+    return chosen_rows(g, lambda g, rows: g.op("Concat", rows, rows, g.weight([1, 8], np.float32), axis=0))
+
+
 FAMILIES = attention, mlp, reduction, windows, batched_convolutions, merged_axes, dequantization
 
 
-def check_tiled(family, opset, seed, goals=GOALS):
+def planned(family, opset, seed, goals=GOALS):
     rng = random.Random(f"{family.__name__} {opset} {seed}")
     draft = Draft(rng, opset, [{"n": 2, "m": 13}, {"n": 3, "m": 17}], exact=False)
     if opset < 11:  # eopt writes no Loop before this opset, so only a fixed size is tiled
@@ -113,9 +125,14 @@ def check_tiled(family, opset, seed, goals=GOALS):
     options |= rng.choice(goals)
     trial = Trial.of(draft, [result], options, [{"n": n, "m": m} for n, m in OTHER_SIZES])
     tiled, stats = optimized(trial.model, options)
+    check_result(trial, tiled)
+    return trial, tiled, stats
+
+
+def check_tiled(*arguments):
+    trial, tiled, stats = planned(*arguments)
     assert "tiled" in {decision.kind for decision in stats.decisions}
     assert stats.after.peak_bytes < stats.before.peak_bytes
-    check_result(trial, tiled)
     return trial, tiled
 
 
@@ -135,3 +152,18 @@ def test_lent_weights_are_stored_once_and_survive_a_second_run(family, opset):
         bodies = [attribute.g for node in model.graph.node for attribute in node.attribute]
         assert stored & {name for body in bodies for node in body.node for name in names_read(node)}
         assert model.ByteSize() < trial.model.ByteSize() + 4000
+
+
+def test_a_size_that_is_linear_in_a_count_of_the_data_is_tiled():
+    check_tiled(doubled_rows, 17, 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda g, rows: g.op("Slice", rows, starts=[0], ends=[2**62], axes=[0], steps=[2]),
+        lambda g, rows: g.op("Concat", rows, g.op("Compress", rows, np.array([True, False]), axis=0), axis=0),
+    ],
+)
+def test_a_size_whose_parts_are_not_at_hand_is_no_fault(change):
+    planned(lambda g: chosen_rows(g, change), 17, 0)

@@ -13,7 +13,7 @@ from eopt.extract.moves import Scene
 from eopt.extract.tiling.cuts import Cut
 from eopt.extract.tiling.region import Region
 from eopt.ir import dims
-from eopt.ir.builder import resized
+from eopt.ir.builder import Sources, resized
 from eopt.ir.constants import BITS
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.plan import plan_of
@@ -127,7 +127,7 @@ class Quote:
         crops = trips * copying(self.results / trips) if region.halo else 0
         peak = self.results + max(self._inner_peak * share, self.results)
         tiling = Tiling(size, trips, False, peak, 0, 0)
-        if self._can_loop:
+        if self._can_loop and self._can_count(size):
             is_ragged = dims.divide(region.units, size) is None
             moves = [1 + 2 * is_ragged + (cut.axis > 0) for _, cut in region.outputs]
             joins = sum(
@@ -154,6 +154,16 @@ class Quote:
         return self._scene.context.opset >= LOOP_SINCE and not any(
             self._is_split(n) for n, _ in self.region.inputs
         )
+
+    def _can_count(self, size: int) -> bool:
+        """Whether a loop can compute its trips and the widths of its tiles."""
+        units, widest = self.region.units, size + 2 * self.region.halo
+        needed = dims.ceildiv(units, size), dims.minimum(size, units), dims.minimum(widest, units)
+        return all(map(self._sources.can_compute_with, needed))
+
+    @cached_property
+    def _sources(self) -> Sources:
+        return Sources(self.region.sources)
 
     @cached_property
     def _can_unroll(self) -> bool:

@@ -82,13 +82,10 @@ def region_of(
     sources = {name: graph.type_of(name) for name in outside if name not in scene.welded} | dict(ambient)
     spelled = [name for node, slicing in members.items() if slicing.shape_operand for name in node.writes]
     shapes = graph.types_of([*spelled, *(name for name, _ in (*inputs, *outputs))])
-    needed = {
-        units,
-        *steps.values(),
-        *(cut.outer for _, cut in made),
-        *(d for t in shapes for d in t.shape or ()),
-    }
-    if not all(map(Sources(sources).can_spell, needed)):
+    extents = [(graph.type_of(name).shape or ())[cut.axis] for name, cut in (*inputs, *made)]
+    scaled = {units, *steps.values(), *extents, *(cut.outer for _, cut in made)}
+    at_hand, copied = Sources(sources), {dim for tensor in shapes for dim in tensor.shape or ()}
+    if not (all(map(at_hand.can_compute_with, scaled)) and all(map(at_hand.can_spell, copied))):
         return None
     halo = _halo(members, outputs, steps) if windowed else 0
     return Region(graph, members, companions, inputs, outputs, units, steps, halo, sources)
