@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from eopt.ir.constants import BITS
-from eopt.ir.graph import Graph, Node
+from eopt.ir.graph import Graph, Node, TensorType
 
 _DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 _QUANTIZERS = {
@@ -93,6 +93,38 @@ def ahead_of_quantizers(
         if quantizes or holds_one or not names.isdisjoint(node.writes):
             names.update(node.reads)
     return names
+
+
+def computed_scales(graph: Graph) -> set[Node]:
+    """Nodes that compute a product's scale from a shape, ahead of a quantizer.
+
+    The runtime moves a constant scale into the product, which rounds differently.
+    """
+    pending = []
+    for product in graph.nodes:
+        if product.op.kind == "MatMul":
+            before = filter(None, map(graph.producers.get, product.inputs))
+            for node in (*before, *graph.consumers.get(product.outputs[0], ())):
+                scales = [name for name in node.inputs if name in graph.producers]
+                if node.op.kind in ("Mul", "Div"):
+                    pending += [(node, name) for name in scales if _is_known_scalar(graph.type_of(name))]
+    if not pending:
+        return set()
+    keep_bits, computed = ahead_of_quantizers(graph, packed_products(graph)), _activations(graph)
+    names, nodes = [name for node, name in pending if node.outputs[0] in keep_bits], set[Node]()
+    while names:
+        if (
+            (name := names.pop()) in computed
+            and (source := graph.producers.get(name))
+            and source not in nodes
+        ):
+            nodes.add(source)
+            names += () if source.op.kind in ("Shape", "Size") else source.reads
+    return nodes
+
+
+def _is_known_scalar(tensor: TensorType) -> bool:
+    return tensor.constant is not None and tensor.constant.size == 1
 
 
 def fused_tensors(graph: Graph) -> set[str]:

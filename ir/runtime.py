@@ -9,7 +9,7 @@ from typing import NoReturn
 from eopt.ir.constants import Constant
 from eopt.ir.errors import OptionError
 from eopt.ir.forms import is_pure
-from eopt.ir.fusions import packed_products, quantized_groups
+from eopt.ir.fusions import computed_scales, packed_products, quantized_groups
 from eopt.ir.graph import Graph, Node
 
 
@@ -32,7 +32,9 @@ class Runtime:
 
     def sealed(self, graph: Graph) -> set[Node]:
         """Nodes that must reach the runtime as they are."""
-        return quantized_groups(graph).union(*self.packed(graph))
+        return quantized_groups(graph).union(
+            *self.packed(graph), computed_scales(graph) if self.optimizes else ()
+        )
 
     def folded(self, graph: Graph) -> set[str]:
         """Tensors that are computed once at load, and then stay in memory."""

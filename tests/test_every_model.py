@@ -298,3 +298,20 @@ def test_light_networks_stay_light(path):
     assert image.type.tensor_type.elem_type == TensorProto.FLOAT
     result = checked(model, {image.name: np.random.default_rng(0).random((1, 3, 224, 224), np.float32)})
     assert result.ByteSize() < 3 * model.ByteSize()
+
+
+def test_a_scale_read_off_a_shape_is_not_fused_ahead_of_a_quantizer():
+    """As PyTorch exports attention. Were the scale folded, the runtime would move it into the product."""
+    model = model_of("""g (float[n,6] x) => (float[n,n] scores, uint8[n,n] y) <int64 last = {1}> {
+        shape = Shape (x)
+        width = Gather (shape, last)
+        real = Cast <to = 1> (width)
+        scale = Sqrt (real)
+        queries = Div (x, scale)
+        keys = Transpose (x)
+        scores = MatMul (queries, keys)
+        y, step, zero = DynamicQuantizeLinear (scores)
+    }""")
+    feed = {"x": np.random.default_rng(0).standard_normal((40, 6), np.float32)}
+    wanted, got = (session(m, defaults=True).run(None, feed) for m in (model, eopt.optimize(model)))
+    np.testing.assert_array_equal(got[0], wanted[0])

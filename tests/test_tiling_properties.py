@@ -101,7 +101,7 @@ def dequantization(g):
 def chosen_rows(g, change):
     """The number of rows depends on the data, and only a size computed from it is at hand."""
     rows = g.op("Reshape", g.draft.input(["n", "m", 8]), [-1, 8])
-    rows = g.op("Compress", rows, g.op("Greater", g.op("ReduceMax", rows, axes=[1], keepdims=0), 1), axis=0)
+    rows = g.op("Compress", rows, g.op("Greater", g.op("Gather", rows, np.int64(0), axis=1), 0), axis=0)
     rows = g.op("Softmax", change(g, rows), axis=0)
     return dense(g, pointwise(g, dense(g, rows, 96)), 4)
 

@@ -146,6 +146,8 @@ class Mirror:
             identity = self._opaque.setdefault((node.op, outputs) if pure else node, len(self._opaque))
             row = OPAQUE, (identity, self._list(operands))
         types = graph.types_of(node.outputs[: len(outputs)])
+        if sealed:  # a known value would be folded
+            types = tuple(replace(tensor, items=None, constant=None) for tensor in types)
         apply = Apply(node.op, tuple([OMITTED if o == _ABSENT else o for o in operands]), outputs, node)
         number = self._computed(apply, types, row, pure=pure)
         if len(outputs) == 1 and not (row[0] != OPAQUE and signature and signature.bundles):
