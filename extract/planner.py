@@ -32,6 +32,8 @@ from eopt.ir.units import flag_bytes, format_bytes
 
 # A search is not worth starting if even a peak of zero would improve the rank by less than this.
 _NEGLIGIBLE = 1e-4
+# A plan is lean enough to leave room for weights once it takes one part in this many of the budget.
+_LEAN = 16
 
 _Lowering: TypeAlias = Callable[[Candidate, Goal, float], list[Candidate]]
 
@@ -120,7 +122,7 @@ class Planner:
             best = keeping(kept)
         if goal.budget is not None and weights.derivations:
             # What a lean plan leaves of the budget goes to weights that then need no work.
-            lean = lowered(self._base(start, frozenset()), replace(goal, budget=0), math.inf)
+            lean = lowered(self._base(start, frozenset()), replace(goal, budget=goal.budget // _LEAN), math.inf)
             fitting = [c for c in (*lean, best) if goal.need(c.usage) <= goal.budget]
             rooms = [goal.budget - candidate.usage.peak_bytes for candidate in fitting]
             for kept in dict.fromkeys(map(weights.filling, sorted({*rooms[:1], *rooms[-2:]}))):

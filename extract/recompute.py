@@ -18,6 +18,7 @@ from eopt.extract.moves import Proposal, Scene
 from eopt.ir.graph import Graph, Node
 from eopt.ir.plan import Buffer
 
+# It bounds the operands of a recipe too.
 MAX_RECIPE_NODES = 32
 
 
@@ -39,6 +40,10 @@ class Eviction:
     @property
     def gain(self) -> int:
         return self.buffer.size - sum(need.size for need in self.needs if need.end <= self.before)
+
+    @property
+    def area(self) -> int:
+        return self.gain * (self.before - self.after - 1)
 
     def apply(self, live: NDArray[np.float64], sign: int = 1) -> None:
         live[self.after + 1 : self.before] -= sign * self.buffer.size
@@ -67,12 +72,14 @@ class Recomputer:
         # A short recipe is cheap but keeps its operands alive; a low level needs the long one.
         thrifty = [min(reversed(stages), key=lambda e: e.work / e.gain) for stages in choices]
         thorough = [max(stages, key=lambda e: e.gain) for stages in choices]
+        # Cheap moves can stand in the way of large ones, so the lowest levels take the large ones first.
         self._menus = [
-            sorted(menu, key=lambda e: (e.work / e.gain, -e.gain * (e.before - e.after)))
-            for menu in ([thrifty] if thrifty == thorough else [thrifty, thorough])
+            sorted(thrifty, key=lambda e: (e.work / e.gain, -e.area)),
+            sorted(thrifty, key=lambda e: e.work / e.area),
+            sorted(thorough, key=lambda e: -e.area),
         ]
-        self._lowest = [self._greedy(menu, scene.floor)[0] for menu in self._menus]
-        self.levels: Sequence[float] = [*self._lowest, scene.profile.max(initial=0) - 1]
+        self._lowest = [self._greedy(menu, scene.floor) for menu in self._menus]
+        self.levels: Sequence[float] = [*dict(self._lowest), scene.profile.max(initial=0) - 1]
 
     def _steps(self, name: str) -> Iterator[int]:
         return (self._plan.position[reader] for reader in self._graph.consumers.get(name, ()))
@@ -88,20 +95,19 @@ class Recomputer:
         plan, graph = self._plan, self._graph
         pending = [n for n in self._aliases[buffer.name] if plan.position[graph.producers[n]] < before]
         recipe: dict[Node, None] = {}
+        operands: dict[str, Buffer] = {}
         while pending and len(recipe) < MAX_RECIPE_NODES:
-            if not all(self._scene.may_copy(graph.producers[name]) for name in pending):
-                return
-            recipe.update(dict.fromkeys(graph.producers[name] for name in pending))
-            reads = (name for node in recipe for name in node.reads if name in plan.home)
-            operands = {name: plan.home[name] for name in reads if graph.producers[name] not in recipe}
-            needs = list({need.name: need for need in operands.values()}.values())
-            gone = sorted(
-                (name for name, home in operands.items() if home.end <= before),
-                key=lambda n: -operands[n].size,
-            )
-            if sum(need.size for need in needs if need.end <= before) < buffer.size:
+            for node in dict.fromkeys(graph.producers[name] for name in pending):
+                if not self._scene.may_copy(node) or len(operands) + len(node.reads) > MAX_RECIPE_NODES:
+                    return
+                recipe[node] = None
+                operands |= {name: plan.home[name] for name in node.reads if name in plan.home}
+            operands = {name: home for name, home in operands.items() if graph.producers[name] not in recipe}
+            gone = {name: home for name, home in operands.items() if home.end <= before}
+            if sum({home.name: home.size for home in gone.values()}.values()) < buffer.size:
+                needs = list({need.name: need for need in operands.values()}.values())
                 yield self._eviction(buffer, after, before, list(recipe), needs)
-            pending = gone[:1]
+            pending = [max(gone, key=lambda name: gone[name].size)] if gone else []
 
     def _eviction(
         self, buffer: Buffer, after: int, before: int, recipe: list[Node], needs: list[Buffer]
@@ -159,13 +165,14 @@ class Recomputer:
         return float(live.max()), kept
 
     def at(self, level: float) -> Proposal | None:
-        found = [
-            self._greedy(menu, level)
+        tries = [
+            entry
             for menu, lowest in zip(self._menus, self._lowest, strict=True)
-            if lowest <= level
+            if lowest[0] <= level
+            for entry in (self._greedy(menu, level), lowest)
         ]
         reached, taken = min(
-            found, key=lambda entry: (entry[0] > level, sum(e.work for e in entry[1])), default=(0, [])
+            tries, key=lambda entry: (entry[0] > level, sum(e.work for e in entry[1])), default=(0, [])
         )
         if not taken:
             return None
