@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 from onnx import helper
 from random_graphs import ROUNDING, Scope, Value
-from random_steps import axis_of, one, partner, positive, step
+from random_steps import axis_of, one, partner, positive, slice_, step, transpose
 
 
 def matrix(g: Scope, rows: int | None, dtype) -> Value:
@@ -36,7 +36,33 @@ def dequantized(g: Scope, shape) -> Value:
     scales = [math.ceil(shape[0] / block), *shape[1:]] if block else [] if axis is None else [shape[axis]]
     scale = np.asarray(g.draft.numbers.uniform(0.05, 0.2, scales), np.float32)
     zero = one(g, None, np.ones(scales).astype(dtype))
-    return g.op("DequantizeLinear", stored, scale, zero, axis=axis, block_size=block)
+    # An empty name for the zero point keeps the runtime from packing the weight, and eopt writes none.
+    zeros = [] if zero is None else [zero]
+    return g.op("DequantizeLinear", stored, scale, *zeros, axis=axis, block_size=block)
+
+
+@step(2)
+def look_up(g):
+    table = matrix(g, one(g, 5, 32), np.float32)
+    table = dequantized(g, [one(g, 5, 32), 4]) if g.opset >= 10 and one(g, 0, 1) else table
+    ids = g.op("Mod", g.op("Cast", g.pick("iu", range(3)), to=7), 4) if one(g, 0, 1) else np.array([[1, 0]])
+    one(
+        g, lambda: g.op("Gather", table, ids, axis=one(g, 0, 0, 1, -2)), lambda: one(g, slice_, transpose)(g)
+    )()
+
+
+@step(2)
+def products(g):
+    x = g.pick("f", range(1, 5))
+    w = matrix(g, x.shape[-1], x.dtype)
+    y = g.op("MatMul", one(g, x, g.op("Expand", x, [2, 1, 1])), w)
+    one(
+        g,
+        lambda: g.op("MatMul", y, matrix(g, y.shape[-1], x.dtype)),
+        lambda: g.op("Add", y, g.op("MatMul", x, g.weight(one(g, w.shape, [w.shape[0], 1]), x.dtype))),
+        lambda: g.op("Add", y, g.op("MatMul", g.op("Tanh", x), w)),
+        lambda: g.op("MatMul", g.op("Transpose", y), y),
+    )()
 
 
 @step(6)
@@ -78,8 +104,15 @@ def normalize(g):
 @step(1)
 def activation(g):
     x = g.pick("f")
+
+    def tanh_gelu():
+        cubic = g.op("Add", x, g.op("Mul", g.op("Pow", x, 3), 0.044715))
+        gate = g.op("Add", g.op("Tanh", g.op("Mul", cubic, math.sqrt(2 / math.pi))), 1)
+        g.op("Mul", g.op("Mul", x, 0.5), gate)
+
     one(
         g,
+        tanh_gelu,
         lambda: g.op("Mul", g.op("Mul", x, g.op("Add", g.op("Erf", g.op("Div", x, math.sqrt(2))), 1)), 0.5),
         lambda: g.op("Mul", x, g.op(one(g, "Sigmoid", "HardSigmoid"), x)),
         lambda: g.op("Div", g.op("Mul", x, g.op("Clip", g.op("Add", x, 3), min=0.0, max=6.0)), 6),
@@ -95,8 +128,13 @@ def window(g):
     def each(*options, times=1):
         return [one(g, *options) for _ in range(space * times)]
 
-    if g.rng.random() < 0.3:
-        x = g.op("Pad", x, pads=[0, 0, *each(0, 1), 0, 0, *each(0, 1, 2)], mode=one(g, None, None, "edge"))
+    if g.rng.random() < 0.4:
+        x = g.op(
+            "Pad",
+            g.op("Relu", x) if one(g, 0, 1) else x,
+            pads=[0, 0, *each(0, 1), 0, 0, *each(0, 1, 2)],
+            mode=one(g, None, None, "edge"),
+        )
     kernel, group = each(1, 2, 3), one(g, 1, 1, channels)
     pads = [g.rng.randrange(size) for size in kernel * 2]
     shared = one(g, {"pads": pads}, {"pads": pads}, {"auto_pad": one(g, "SAME_UPPER", "SAME_LOWER")})

@@ -249,6 +249,7 @@ def expand(g):
         g.op(one(g, "Add", "Mul", "Sub"), x, g.op("ConstantOfShape", target, value=fill))
     else:
         g.op("Expand", x, target)
+        one(g, unary, binary, choose, cast, lambda g: None)(g)
 
 
 @step(4)
@@ -275,6 +276,8 @@ def slice_(g):
     starts, ends, steps = map(list, zip(*bounds, strict=True))
     steps = None if set(steps) == {1} and one(g, 0, 1, 1) else steps
     g.op("Slice", x, starts=starts, ends=ends, axes=one(g, axes, axes, axes, None), steps=steps)
+    if g.rng.random() < 0.2:
+        g.op("Squeeze", g.values[-1], axes=axes[:1])
 
 
 @step(3)
@@ -284,7 +287,10 @@ def concat(g):
     rest = [np.delete(shape, axis).tolist() for shape in x.shapes]
     alike = [y for y in g.values if (y.dtype, y.rank) == (x.dtype, x.rank)]
     fitting = [y for y in alike if [np.delete(shape, axis).tolist() for shape in y.shapes] == rest]
-    g.op("Concat", x, *g.rng.choices(fitting, k=g.rng.randrange(3)), axis=axis)
+    joined = g.op("Concat", x, *g.rng.choices(fitting, k=g.rng.randrange(3)), axis=axis)
+    if (size := x.shape[axis]) and g.rng.random() < 0.3:
+        start, end = one(g, (0, size), (size, LAST), (1, size + 1))
+        g.op("Slice", joined, starts=[start], ends=[end], axes=[axis])
 
 
 @step(2)
@@ -323,7 +329,9 @@ def reduce(g):
     x = g.pick("fi", range(1, 6))
     kind = one(g, "Sum", "Sum", "Mean", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp")
     axes, noop = one(g, None, *[axes_of(g, x.rank)] * 4), one(g, *[None] * 6, 1)
-    g.op(f"Reduce{kind}", x, axes=axes, keepdims=one(g, 0, 1), noop_with_empty_axes=noop)
+    y = g.op(f"Reduce{kind}", x, axes=axes, keepdims=one(g, 0, 1), noop_with_empty_axes=noop)
+    if axes and g.rng.random() < 0.3:
+        g.op("Squeeze" if y.rank == x.rank else "Unsqueeze", y, axes=one(g, axes, axes, [0]))
 
 
 @step(2)
