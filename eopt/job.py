@@ -74,7 +74,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     caps = settings.limits.for_model(sum(len(part.nodes) for root in roots for part in root.walk()))
     warn = None if settings.strict else progress.warn
     watchdog = Watchdog(caps, time.monotonic() + caps.seconds, progress.stats.egraph, warn)
-    services = Services(inference, evaluator, pool, model.opsets)
+    services = Services(inference, evaluator, pool, {**book.opsets, **model.opsets})
     meter = Meter(settings.cost, settings.runtime)
     return Job(
         replace(model, graph=graph),

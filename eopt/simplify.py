@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -33,12 +33,21 @@ class Simplifier:
         quantized = bool(model.functions) and any(map(self._keep_bits, graphs))
         functions = [self._function(function, quantized) for function in model.functions]
         inner_quantizer = any(self._keep_bits(body) for body in graphs[1:])
-        return replace(model, graph=self._graph(model.graph, inner_quantizer), functions=functions)
+        graph = self._graph(model.graph, inner_quantizer)
+        opsets = self._imports(model.opsets, graph, *(function.body for function in functions))
+        return replace(model, graph=graph, functions=functions, opsets=opsets)
 
     def _function(self, function: Function, all_bits: bool) -> Function:
         if function.opsets.get("") != self._job.model.opsets.get(""):
             return function
-        return replace(function, body=self._graph(function.body, all_bits))
+        body = self._graph(function.body, all_bits)
+        return replace(function, body=body, opsets=self._imports(function.opsets, body))
+
+    def _imports(self, opsets: Mapping[str, int], *graphs: Graph) -> dict[str, int]:
+        """With the domains that users' rules brought in."""
+        used = {node.op.domain for graph in graphs for part in graph.walk() for node in part.nodes}
+        known = self._job.services.opsets
+        return {**opsets, **{name: known[name] for name in sorted(used - opsets.keys()) if name in known}}
 
     def _keep_bits(self, graph: Graph, all_bits: bool = False) -> set[str]:
         return ahead_of_quantizers(graph, self._job.settings.runtime.packed(graph), all_bits)

@@ -1,4 +1,4 @@
-"""Rules that never end: the result is still right and tiled, the rule is named, and nothing is left behind."""
+"""Rules that never end: the result is right and tiled, the rule is named, and nothing is left behind."""
 
 import json
 import os
@@ -37,8 +37,9 @@ SCORES_BYTES = 4 * 2048 * 2048
 DEEPENING = '(rewrite (Add a b) (Neg (Add (Neg a) (Neg b))) :name "runaway")'
 REGROUPING = '(birewrite (Add (Add a b) c) (Add a (Add b c)) :name "runaway")'
 # Its first round alone has 40 ** 6 matches.
-CROSSING = """(rule ((= u (Add _ _)) (= v (Add _ _)) (= w (Add _ _)) (= x (Add _ _)) (= y (Add _ _)) (= z (Add _ _)))
-                    ((union u (Where (And (Equal v w) (Less x (Where (Less y z) y z))) u u))) :name "runaway")"""
+CROSSING = """(rule ((= u (Add _ _)) (= v (Add _ _)) (= w (Add _ _))
+                    (= x (Add _ _)) (= y (Add _ _)) (= z (Add _ _)))
+    ((union u (Where (And (Equal v w) (Less x (Where (Less y z) y z))) u u))) :name "runaway")"""
 NUMBERING = """(relation numbered (Tensor i64))
     (rule ((= e (Softmax ...))) ((numbered e 1)) :name "start")
     (rule ((numbered e n)) ({grow}) :name "runaway")

@@ -188,7 +188,7 @@ class Bench:
 
     def __init__(self, book: Rulebook, opset: int, evaluator_for: Callable[[Mapping[str, int]], Evaluator]):
         self.opset = opset
-        self.opsets = {"": opset} | {signature.domain: 1 for signature in book.operators.values()}
+        self.opsets = {"": opset} | book.opsets
         self.evaluator = _Wary(evaluator_for(self.opsets))
         self._like = {kind: own.like for kind, own in book.operators.items() if own.like is not None}
         self.inference = self.typed([])[1].inference

@@ -9,7 +9,7 @@ from onnx import defs
 from eopt.rules.engine.database import Database
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.rulebook import BUILT_IN, Rule, Rulebook
-from eopt.rules.language.syntax import Errors
+from eopt.rules.language.syntax import Errors, in_rule
 from eopt.rules.language.terms import Instance
 
 REWRITING = frozenset({"union", "subsume", "t.foldable", "t.recomputable"})
@@ -25,7 +25,9 @@ def samples(book: Rulebook) -> list[Instance]:
     errors.report()
     for rule in (*book.rules, *book.switched_off):
         with errors.gathered():
-            for operators in bindings(book, rule) if added or not rule.built_in else ():
+            with in_rule(rule.name):
+                choices = list(bindings(book, rule)) if added or not rule.built_in else []
+            for operators in choices:
                 if not rule.built_in or not added.isdisjoint(operators.values()):
                     expand(book, rule, operators, checked=True)
     errors.report()

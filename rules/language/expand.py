@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from onnx import TensorProto
-
 from eopt.ir.attributes import single
 from eopt.rules.language.functions import FUNCTIONS
-from eopt.rules.language.habits import ADVICE
+from eopt.rules.language.habits import ADVICE, DTYPES, misspelled_value
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
 from eopt.rules.language.rulebook import Contract, Rule, Rulebook
 from eopt.rules.language.sorts import PRIMITIVES, validate
@@ -48,7 +45,6 @@ from eopt.rules.language.terms import (
 MAX_TERMS, MAX_LIST, MAX_BINDINGS = 2_000, 64, 10_000
 
 _ACTIONS = {"union": 2, "set": 2, "subsume": 1}
-_DTYPES = dict(TensorProto.DataType.items())
 
 
 def bindings(book: Rulebook, rule: Rule, present: Collection[str] | None = None) -> Iterator[dict[str, str]]:
@@ -109,6 +105,8 @@ class _Expander:
             for side in rule.sides:
                 if isinstance(side, Form) and side.head == "list":
                     raise side.place.error("a list is no tensor; it is an operand of Concat and its kin")
+                if isinstance(side, Atom) and side.text == "none":
+                    raise side.place.error("none is no tensor; it stands for an operand that is left out")
             if isinstance(rule.sides[0], Atom):
                 raise rule.sides[0].place.error("the left side must be an operator, not a lone name")
             self.facts.append(Call("=", (ROOT, self.term(rule.sides[0], "Tensor"))))
@@ -225,7 +223,7 @@ class _Expander:
         return vector
 
     def atom(self, atom: Atom, sort: str | None) -> Term:
-        value = string_code(atom.string) if atom.string is not None else _DTYPES.get(atom.text, atom.number)
+        value = string_code(atom.string) if atom.string is not None else DTYPES.get(atom.text, atom.number)
         if value is not None:
             if sort == "Tensor":
                 raise atom.place.error(
@@ -238,10 +236,8 @@ class _Expander:
             return NO_INT if sort == "i64" else Call(ABSENT)
         if atom.text in self.named:
             return self.named[atom.text]
-        if re.fullmatch(r"[A-Z][A-Z0-9]{2,}", atom.text):
-            raise atom.place.error(f"unknown element type {atom}{suggestion(atom.text, _DTYPES)}")
-        if atom.text in ("true", "false"):
-            raise atom.place.error("write 1 for true and 0 for false")
+        if mistake := misspelled_value(atom.text):
+            raise atom.place.error(mistake)
         variable = self.fresh() if atom.text == "_" else Variable(atom.text)
         if self.bound is not None and variable not in self.bound:
             close = suggestion(atom.text, [v.name for v in self.bound if "." not in v.name])
@@ -261,7 +257,7 @@ class _Expander:
             if self.bound is None:
                 raise form.place.error(f"{head} builds a tensor: use it on the right side or in :let")
             head, sorts = f"f.{head}", FUNCTIONS[head].sorts
-        elif signature := self.book.signature(head):
+        elif head not in ADVICE and (signature := self.book.signature(head)):
             return self.operator(form, signature)
         else:
             raise (form.items[0] if form.items else form).place.error(self.unknown(head))
@@ -273,6 +269,8 @@ class _Expander:
             return f"{head} is not allowed: {ADVICE[head]}"
         if head in _ACTIONS:
             return f"{head} is an action: it goes in the second list of a rule"
+        if head.lstrip("-").isdigit():
+            return "write a list of integers as (ints 1 2)"
         if "." in head and not any(kind.lower() == head.lower() for kind in book.operators):
             close = suggestion(head, book.operators)
             return f"unknown operator {head}{close or f'; declare it with (operator {head} (OPERAND...))'}"
@@ -281,7 +279,9 @@ class _Expander:
 
     def arguments(self, form: Form, count: int) -> Sequence[Expression]:
         if len(form.items) - 1 != count:
-            raise form.place.error(f"{form.head} takes {count} arguments, not {len(form.items) - 1}")
+            raise form.place.error(
+                f"{form.head} takes {count} argument{'s' * (count != 1)}, not {len(form.items) - 1}"
+            )
         return form.items[1:]
 
     def macro(self, form: Form) -> list[Expression]:
@@ -306,6 +306,8 @@ class _Expander:
         if len(plain) > 1 and [parameter.kind for parameter in signature.parameters] == [Kind.OPERANDS]:
             plain = [Form((Atom("list", form.place), *plain), form.place)]  # (Max a b)
         if len(plain) > len(signature.positional):
+            for item in plain:  # a misspelled list may be why
+                self.term(item)
             raise form.place.error(f"too many arguments; write {signature}")
         given = dict(zip(signature.positional, plain, strict=False))
         names = [parameter.name for parameter in signature.parameters]
@@ -338,6 +340,8 @@ def _is_let(expression: Expression) -> bool:
 
 def _require_kind(signature: Signature, parameter: Parameter, given: Expression) -> None:
     """Tells apart what shares a sort: a list from a tensor, and a string from an integer."""
+    if parameter.required and isinstance(given, Atom) and given.text == "none":
+        raise given.place.error(f"{signature.kind} needs its {parameter.name}; write {signature}")
     if isinstance(given, Form):
         is_tensor = given.head in standard_names() or given.head == "ints"
         fits = not is_tensor if parameter.kind is Kind.OPERANDS else given.head != "list"

@@ -50,7 +50,7 @@ class Parameter:
 @dataclass(frozen=True)
 class Signature:
     """`bundles` marks an operator with several results. `like` is the operand whose type the result
-    of a user's operator has."""
+    of a user's operator has, and `version` that of its domain."""
 
     name: str
     domain: str
@@ -58,6 +58,7 @@ class Signature:
     positional: tuple[str, ...]
     bundles: bool = False
     like: int | None = None
+    version: int = 1
 
     @cached_property
     def kind(self) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cache, cached_property
-from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +23,7 @@ from eopt.rules.language.syntax import (
     Place,
     as_atom,
     as_form,
+    given_name,
     in_rule,
     read_forms,
     split_options,
@@ -126,6 +126,12 @@ class Rulebook:
     def signature(self, kind: str) -> Signature | None:
         return signature_of(kind, self.operators)
 
+    @property
+    def opsets(self) -> dict[str, int]:
+        """The version at which to import each declared operator's domain, if a model does not."""
+        ordered = sorted(self.operators.values(), key=lambda signature: signature.version)
+        return {signature.domain: signature.version for signature in ordered}
+
     def members(self, names: Iterable[Atom], within: tuple[str, ...] = ()) -> Iterator[str]:
         """The operators that a list of operators and families stands for."""
         for name in names:
@@ -187,7 +193,7 @@ def _read(paths: Sequence[Path]) -> Rulebook:
     book.files = list(files.values())
     for path in book.files:
         for form in (_read_once if path in built_in else read_forms)(path):
-            with errors.gathered(), in_rule(_given_name(form)):
+            with errors.gathered(), in_rule(given_name(form.items)):
                 _add(book, form)
     errors.report()
     first: dict[str, Place] = {}
@@ -198,11 +204,6 @@ def _read(paths: Sequence[Path]) -> Rulebook:
 
 
 _read_once = cache(read_forms)
-
-
-def _given_name(form: Form) -> str | None:
-    values = [value for key, value in pairwise(form.items) if isinstance(key, Atom) and key.text == ":name"]
-    return next((value.string or value.text for value in values if isinstance(value, Atom)), None)
 
 
 def _add(book: Rulebook, form: Form) -> None:
@@ -248,7 +249,7 @@ _USAGE = {
     "function": "(function NAME (SORT...) SORT :merge old)",
     "define": "(define (NAME PARAMETER...) BODY...)",
     "family": "(family NAME OPERATOR...)",
-    "operator": "(operator DOMAIN.NAME (OPERAND...) (ATTRIBUTE KIND DEFAULT)... :like OPERAND)",
+    "operator": "(operator DOMAIN.NAME (OPERAND...) (ATTRIBUTE KIND DEFAULT)... :like OPERAND :opset N)",
 }
 
 
@@ -256,7 +257,9 @@ def _rule(form: Form, options: Sequence[tuple[Atom, Expression]]) -> Rule:
     # A rewrite that promises nothing is kept away from where bits matter.
     contract = Contract.EXACT if _only_states_facts(form) else Contract.ROUNDING
     rule = Rule(f"{form.place.path.stem}:{form.place.line}", contract, form.place, form.comment)
-    for key, value in options:
+    for index, (key, value) in enumerate(options):
+        if key.text in (":name", ":contract") and any(key.text == other.text for other, _ in options[:index]):
+            raise key.place.error(f"{key} is given twice")
         match key.text, value:
             case ":name", Atom() if value.string != "":
                 rule = replace(rule, name=value.string or value.text)
@@ -331,17 +334,24 @@ def _operator(
     if domain in ("", "ai.onnx") or not short:
         raise name.place.error(f"name the domain too, as in com.example.{short}")
     names = [as_atom(operand, "an operand's name").text for operand in operands]
-    like = None
+    like, version = None, 1
     for key, value in options:
-        if key.text != ":like" or str(value) not in names:
-            raise key.place.error("the only option is :like OPERAND, the operand whose type the result has")
-        like = names.index(str(value))
+        if key.text == ":like" and str(value) in names:
+            like = names.index(str(value))
+        elif key.text == ":opset" and re.fullmatch("[1-9][0-9]{0,8}", str(value)):
+            version = int(str(value))
+        else:
+            raise key.place.error(
+                "the options are :like OPERAND, the operand whose type the result has, and :opset VERSION"
+            )
     parameters = [Parameter(operand, Kind.OPERAND, True) for operand in names] + [
         *map(_attribute, attributes)
     ]
     if len({parameter.name for parameter in parameters}) < len(parameters):
         raise name.place.error(f"{name} has two operands or attributes of one name")
-    return Signature(short, domain, tuple(parameters), tuple(p.name for p in parameters), like=like)
+    return Signature(
+        short, domain, tuple(parameters), tuple(p.name for p in parameters), like=like, version=version
+    )
 
 
 def _attribute(expression: Expression) -> Parameter:

@@ -7,8 +7,8 @@ from typing import NoReturn
 
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.rulebook import VOCABULARY, Rulebook
-from eopt.rules.language.syntax import Expression
-from eopt.rules.language.terms import STRUCTURES, Call, Instance, Stage, Term, Variable, subterms
+from eopt.rules.language.syntax import Expression, suggestion
+from eopt.rules.language.terms import STRUCTURES, Call, Instance, Stage, Term, Variable, subterms, variables
 
 _FACT, _NUMBER, _ANY = "fact", "number", "any"
 
@@ -24,6 +24,7 @@ PRIMITIVES: dict[str, tuple[str, ...]] = {
     "to-f64": ("i64", "f64"),
     "to-i64": ("f64", "i64"),
 }
+_PROPERTIES = "t.layout", "t.value-of", "t.age", "t.constant", "t.deterministic"
 _WORDS = {"Tensor": "a tensor", "i64": "an integer", "f64": "a float", _FACT: "a fact", _NUMBER: "a number"}
 
 
@@ -51,6 +52,26 @@ class _Validator:
                 self._action(action)
             else:
                 self._sort(action, "Tensor", action)
+        if is_last and not self._rule.built_in:
+            self._require_meaning(stage)
+
+    def _require_meaning(self, stage: Stage) -> None:
+        """Refuses the conditions that a mistyped variable makes true of anything."""
+        uses: dict[Variable, list[Call]] = {}
+        for call in (term for term in subterms(stage.facts) if isinstance(term, Call)):
+            for argument in call.arguments:
+                if isinstance(argument, Variable) and "." not in argument.name:
+                    uses.setdefault(argument, []).append(call)
+        used = variables(stage.actions)
+        for variable, calls in uses.items():
+            if variable in used or variable.name.startswith("_"):
+                continue
+            name, others = variable.name, [other.name for other in uses if other != variable]
+            if all(call.head in _PROPERTIES for call in calls):
+                self._fail(variable, f"{name} is not bound by the left side{suggestion(name, others)}")
+            if self._sorts.get(variable) != "Tensor" and [call.head for call in calls] == ["="]:
+                close = suggestion(name, others) or "; write _ if that is meant"
+                self._fail(variable, f"{name} is used only here, so it equals anything{close}")
 
     def _action(self, action: Call) -> None:
         target = action.arguments[0] if action.arguments else action

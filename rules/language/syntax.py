@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import TypeAlias
 
@@ -126,6 +127,11 @@ def parse(text: str, path: Path) -> list[Form]:
                 if len(open_lists) > MAX_NESTING:
                     raise place.error(f"lists nest more than {MAX_NESTING} deep")
             elif not open_lists:
+                if forms and (token[0] == ")" or token[0].startswith(":")):
+                    with in_rule(given_name(forms[-1].items)):
+                        raise place.error(
+                            f"one `)` too many: the form of line {forms[-1].place.line} is closed"
+                        )
                 raise place.error(f"expected `(` or a `;` comment, found {token[0]!r}")
             elif token["atom"]:
                 if re.search("[“”‘’]", token[0]) and not token[0].startswith('"'):
@@ -139,7 +145,8 @@ def parse(text: str, path: Path) -> list[Form]:
                     forms.append(Form(tuple(items), start, tuple(comment)))
                     comment = []
     if open_lists:
-        raise open_lists[0][0].error("this `(` is never closed")
+        with in_rule(given_name(part for item in open_lists[0][1] for part in walk(item))):
+            raise open_lists[0][0].error("this `(` is never closed")
     return forms
 
 
@@ -177,7 +184,20 @@ def walk(expression: Expression) -> Iterator[Expression]:
             yield from walk(item)
 
 
+def given_name(items: Iterable[Expression]) -> str | None:
+    """The value of a `:name` among a rule's items."""
+    values = [value for key, value in pairwise(items) if isinstance(key, Atom) and key.text == ":name"]
+    return next((value.string or value.text for value in values if isinstance(value, Atom)), None)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
-    spellings = {name.lower(): name for name in sorted(known)}
-    close = difflib.get_close_matches(word.lower(), spellings, n=1)
-    return f"; did you mean {spellings[close[0]]}?" if close else ""
+    spellings, word = {name.lower(): name for name in sorted(known)}, word.lower()
+
+    def closeness(name: str) -> float:
+        """People seldom get the first letter wrong, and often swap two others."""
+        ratio = 0.99 if sorted(name) == sorted(word) else difflib.SequenceMatcher(None, name, word).ratio()
+        return ratio + 0.1 * (name[:1] == word[:1]) + (name == word)
+
+    close = {name: closeness(name) for name in difflib.get_close_matches(word, spellings, n=20)}
+    best = sorted(spellings[name] for name in close if close[name] == max(close.values()))
+    return f"; did you mean {' or '.join(best[:3])}?" if best else ""
