@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from eopt.cost_models.objectives import CostModel, Usage
@@ -52,6 +53,8 @@ class Meter:
                 flops += trips * max(body[0] for body in bodies)
                 work += trips * (max(body[1] for body in bodies) + TRIP_NODES * self.cost.ns_per_node)
                 weights, nodes = weights + sum(b[2] for b in bodies), nodes + sum(b[3] for b in bodies)
+                for body in node.op.graphs:
+                    weights += unreleased_bytes((weight for weight, _ in self.runtime.packed(body)), body)
         return flops, work, weights, nodes
 
 
@@ -71,6 +74,11 @@ def trip_count(node: Node, graph: Graph) -> int:
     if node.op.kind == "Scan" and (sizes := graph.type_of(node.inputs[-1]).sizes):
         return sizes[(node.op.get("scan_input_axes") or (0,))[-1] % len(sizes)]
     return 1
+
+
+def unreleased_bytes(dequantizations: Iterable[Node], graph: Graph) -> int:
+    """In a subgraph, ONNX Runtime may keep a MatMulNBits weight beside its repacked copy."""
+    return sum(graph.type_of(node.inputs[0]).nbytes for node in dequantizations)
 
 
 def _weight_bytes(graph: Graph) -> int:

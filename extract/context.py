@@ -40,6 +40,7 @@ class Context:
             self.allow(selection)
         # The work that the objective rates like one more node, to weigh unrolling against looping.
         self.work_per_node = prices.node / prices.work
+        self.work_per_loaded_byte = prices.stored_byte / prices.work
         self._deadline, self._strict = deadline, strict
         self._kernels: dict[tuple[str, int], bool] = {}
         self.timed_out = False

@@ -25,6 +25,7 @@ class Proposal:
     work_added: float
     nodes_added: int
     build: Callable[[], tuple[Graph, list[Decision]]]
+    loaded_added: int = 0
 
 
 class Mover(Protocol):

@@ -91,6 +91,7 @@ class Sweep:
             usage,
             peak_bytes=int(peak),
             working_bytes=scene.context.meter.working_bytes(peak, proposal.reached),
+            loaded_bytes=usage.loaded_bytes + proposal.loaded_added,
             work=usage.work + proposal.work_added,
             nodes=usage.nodes + proposal.nodes_added,
             node_bytes=usage.node_bytes + proposal.nodes_added * scene.context.runtime.bytes_per_node,

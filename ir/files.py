@@ -38,7 +38,8 @@ def atomic_writes(paths: Sequence[Path]) -> Iterator[list[BinaryIO]]:
             yield files
             for file, draft, path in zip(files, drafts, paths, strict=True):
                 file.flush()
-                os.fsync(file.fileno())
+                if path.exists():  # a power cut must not lose both the old file and the new
+                    os.fsync(file.fileno())
                 file.close()
                 if path.exists() and not path.is_symlink():
                     shutil.copymode(path, draft)

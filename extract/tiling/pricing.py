@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from eopt.cost_models.meter import TRIP_NODES
+from eopt.cost_models.meter import TRIP_NODES, unreleased_bytes
 from eopt.cost_models.operators import Load, load_of
 from eopt.extract.moves import Scene
 from eopt.extract.tiling.cuts import Cut
@@ -38,6 +38,7 @@ class Tiling:
     peak: float
     work_added: float
     nodes_added: int
+    loaded_added: int = 0
     inner_level: float | None = None
 
 
@@ -140,7 +141,7 @@ class Quote:
             copies = 3 if is_ragged and not self._scene.with_outputs else 2
             padded = max(tiling.peak, copies * self.results * trips * size / units)
             work_added = work + sum(slices.values()) + crops + joins + glue
-            yield replace(tiling, peak=padded, work_added=work_added, nodes_added=nodes)
+            yield Tiling(size, trips, False, padded, work_added, nodes, self._unreleased)
         # Tiles of one size can share one buffer.
         is_even = not units % size or all(units % other for other in range(trips, 2 * trips))
         if trips <= MAX_UNROLLED and is_even and self._can_unroll:
@@ -148,6 +149,11 @@ class Quote:
             work_added = work + sum(slices[name] for name in cut_at_run_time) + crops + copying(self.results)
             nodes = trips * (len(region.members) + len(inputs)) - len(region.members)
             yield replace(tiling, unrolled=True, work_added=work_added, nodes_added=nodes)
+
+    @cached_property
+    def _unreleased(self) -> int:
+        absent = (node for node in self.region.companions if node.outputs[0] in self._scene.absent)
+        return unreleased_bytes((node for node in absent if node.op.name == "DequantizeLinear"), self._graph)
 
     @cached_property
     def _can_loop(self) -> bool:

@@ -14,7 +14,10 @@ from eopt.ir.graph import Node
 def write_tile(
     builder: Builder, region: Region, slices: Mapping[Piece, str], width: Dim
 ) -> tuple[dict[Piece, str], dict[Node, Node]]:
-    """Gives each tensor's name in the tile, and the original of each node that was written."""
+    """Gives each tensor's name in the tile, and the original of each node that was written.
+
+    Copies drop their node's notes: an exporter's stack traces would be held many times over.
+    """
     graph, named, whole, originals = region.graph, dict(slices), dict[str, str](), {}
     for node in region.companions:
         for name in node.writes:
@@ -39,6 +42,6 @@ def write_tile(
         else:
             if slicing.shape_operand is not None:
                 inputs[slicing.shape_operand] = builder.vector(shape)
-            builder.nodes.append(replace(node, inputs=tuple(inputs), outputs=outputs))
+            builder.nodes.append(replace(node, inputs=tuple(inputs), outputs=outputs, notes=b""))
         originals[builder.nodes[-1]] = node
     return named, originals

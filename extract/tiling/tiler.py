@@ -86,6 +86,7 @@ class Tiler:
             work,
             nodes,
             lambda: self._build(tiled, self._context.names_beside(self._graph)),
+            sum(tiling.loaded_added for _, tiling in tiled),
         )
 
     def _cover(self, level: float) -> Sequence[tuple[Site, Tiling]] | None:
@@ -118,7 +119,8 @@ class Tiler:
                     self._sites += [Site(part, band, self._scene) for part in parts_of(band, self._scene)]
 
     def _price(self, tiling: Tiling) -> float:
-        return tiling.work_added + tiling.nodes_added * self._context.work_per_node
+        per_node, per_byte = self._context.work_per_node, self._context.work_per_loaded_byte
+        return tiling.work_added + tiling.nodes_added * per_node + tiling.loaded_added * per_byte
 
     def _region(self, site: Site) -> Region | None:
         return region_of(site.part, site.band, self._scene, self._ambient)
