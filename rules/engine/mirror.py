@@ -15,8 +15,15 @@ from eopt.ir.inference import Inference
 from eopt.rules.engine import codec
 from eopt.rules.engine.database import Cell, Database
 from eopt.rules.engine.facts import Facts
+from eopt.rules.engine.surroundings import (
+    concatenated,
+    drops_nothing,
+    only_first_is_read,
+    only_reader,
+    taken_branch,
+)
 from eopt.rules.language.expand import default_term
-from eopt.rules.language.functions import FUNCTIONS
+from eopt.rules.language.functions import FUNCTIONS, OMITTED as NONE
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, string_code
 from eopt.rules.language.terms import ABSENT, CONS, NIL, OPAQUE, OUT
 
@@ -77,6 +84,8 @@ class Mirror:
             self.database.add(entry.row[0], number, *entry.row[1])
         if entry.is_constant and len(entry.types) == 1 and _can_be_stored(entry.types[0]):
             self.database.add("t.constant", number)
+        elif entry.types and not entry.is_constant:
+            self.database.add("t.varying", number)
         return number
 
     def leaf(self, tensor: TensorType, node: Given | Stored, *, private: bool = False) -> int:
@@ -106,9 +115,9 @@ class Mirror:
         for name, constant in graph.constants.items():
             self._name(name, self.leaf(graph.type_of(name), Stored(constant), private=name in private))
         for node in graph.nodes:
-            if branch := _taken_branch(node, graph):
+            if branch := taken_branch(node, graph):
                 self._load_body(branch, sealed)
-            if node not in sealed and _drops_nothing(node, graph):
+            if node not in sealed and drops_nothing(node, graph):
                 node = replace(
                     node, op=canonical(Op("Dropout")), inputs=node.inputs[:1], outputs=node.outputs[:1]
                 )
@@ -119,6 +128,11 @@ class Mirror:
             for name, number in zip(node.outputs, numbers, strict=False):
                 if name:
                     self._name(name, number)
+                    if only_reader(name, graph):
+                        self.database.add("t.read-once", number)
+            if node not in sealed and (pieces := concatenated(node, graph, sealed)):
+                members = self._list([self.number_of[name] for name in pieces])
+                self.database.add("t.pieces", numbers[0], members, node.op.get("axis"))
             for number, inner in zip(numbers, branch.outputs if branch else (), strict=False):
                 self.database.add("t.taken-branch", number, self.number_of[inner])
 
@@ -139,7 +153,7 @@ class Mirror:
             node.op.kind in self.database.book.operators or is_pure(node.op, node.inputs, node.outputs)
         )
         outputs = tuple(map(bool, node.outputs))
-        if pure and signature and not signature.bundles and _only_first_is_read(node, graph):
+        if pure and signature and not signature.bundles and only_first_is_read(node, graph):
             outputs = outputs[:1]
         row = self._constructor_row(node, operands, outputs, signature) if pure and signature else None
         if row is None:
@@ -246,7 +260,7 @@ class Mirror:
 
     def _with_value(self, number: int) -> TensorType:
         """A function may read a stored tensor of any size."""
-        node, tensor = self.entries[number].node, self.type_of(number)
+        node, tensor = self.entries[number].node, NONE if number == _ABSENT else self.type_of(number)
         return replace(tensor, constant=node.constant) if isinstance(node, Stored) else tensor
 
     def interpret(
@@ -298,27 +312,9 @@ class Mirror:
         self._generation = 0
 
 
-def _only_first_is_read(node: Node, graph: Graph) -> bool:
-    return all(name not in graph.consumers and name not in graph.outputs for name in node.outputs[1:])
-
-
-def _drops_nothing(node: Node, graph: Graph) -> bool:
-    """Whether this is a Dropout outside training with an unread mask, which rules see in its shortest form."""
-    if node.op.kind != "Dropout" or not node.outputs[0] or not _only_first_is_read(node, graph):
-        return False
-    return all(graph.type_of(name).items == (0,) for name in node.inputs[2:] if name)
-
-
 def _can_be_stored(tensor: TensorType) -> bool:
     sized = tensor.static_shape is not None and tensor.dtype not in (
         TensorProto.UNDEFINED,
         TensorProto.STRING,
     )
     return sized or tensor.constant is not None
-
-
-def _taken_branch(node: Node, graph: Graph) -> Graph | None:
-    if node.op.kind != "If" or (known := graph.type_of(node.inputs[0]).constant) is None or known.size != 1:
-        return None
-    branch = node.op.get("then_branch" if known.array().item() else "else_branch")
-    return branch if isinstance(branch, Graph) and not branch.shell.sparse_initializer else None

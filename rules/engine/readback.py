@@ -32,13 +32,16 @@ def read_back(mirror: Mirror) -> EGraph:
             eclass.types = _joined(eclass, entry.types)
         if entry.node is None or number >= mirror.loaded:
             continue
+        node = _renumbered(entry.node, merged)
+        if merged.get(number, number) in node.children:  # it does nothing
+            continue
         if entry.row:
             key = entry.row[0], _canonical(mirror, *entry.row, merged)
             keeps_input &= key in present
             if key in seen or key not in present:
                 continue
             seen.add(key)
-        eclass.nodes.append(_renumbered(entry.node, merged))
+        eclass.nodes.append(node)
     for number, eclass in enumerate(classes):
         mirror.entries[number].types = eclass.types
     had = {_kernel(mirror, node) for eclass in classes for node in eclass.nodes if isinstance(node, Apply)}
@@ -48,6 +51,7 @@ def read_back(mirror: Mirror) -> EGraph:
                 node, types = made
                 if (
                     node
+                    and number not in node.children
                     and _agree(classes[number].types, types)
                     and _can_be_written(mirror, node, types, had)
                 ):

@@ -16,6 +16,9 @@ from eopt.ir.graph import TensorType
 
 Built: TypeAlias = Constant | TensorType | None
 
+# What a function is given for `none`.
+OMITTED = TensorType(shape=(0,), items=())
+
 
 @dataclass(frozen=True)
 class Function:
@@ -76,6 +79,17 @@ def _count_up(count: int) -> Built:
     return ints(range(count)) if 0 <= count <= KNOWN_ELEMENTS else None
 
 
+@_function("joined", "Tensor", "Tensor")
+def _joined(first: TensorType, second: TensorType) -> Built:
+    return None if first.items is None or second.items is None else vector(first.items + second.items)
+
+
+@_function("or-else", "Tensor", "Tensor")
+def _or_else(optional: TensorType, default: TensorType) -> Built:
+    items = (default if optional is OMITTED else optional).items
+    return None if items is None else vector(items)
+
+
 @_function("like", "Tensor", "f64")
 def _like(tensor: TensorType, value: float) -> Built:
     if tensor.dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
@@ -84,14 +98,14 @@ def _like(tensor: TensorType, value: float) -> Built:
         return Constant.of(np.array(value).astype(helper.tensor_dtype_to_np_dtype(tensor.dtype)))
 
 
-@_function("replaced", "Tensor", "f64", "f64")
-def _replaced(tensor: TensorType, old: float, new: float) -> Built:
-    """A stored or known tensor with `new` for each `old`, if it has any."""
+@_function("floored", "Tensor", "f64")
+def _floored(tensor: TensorType, floor: float) -> Built:
+    """A stored or known tensor with `floor` for each -inf, if it has any."""
     if tensor.constant is None or tensor.dtype == TensorProto.STRING:
         return None
     array = tensor.constant.array()
-    found = array == old
-    return Constant.of(np.where(found, np.array(new).astype(array.dtype), array)) if found.any() else None
+    found = array == -np.inf
+    return Constant.of(np.where(found, np.array(floor).astype(array.dtype), array)) if found.any() else None
 
 
 @_function("shape-vector", "Tensor")
@@ -140,6 +154,13 @@ def _inverse(perm: TensorType) -> Built:
     return None if axes is None else ints([axes.index(axis) for axis in range(len(axes))])
 
 
+@_function("permuted", "Tensor", "Tensor")
+def _permuted(tensor: TensorType, perm: TensorType) -> Built:
+    if tensor.items is None or (axes := _axes(perm, len(tensor.items))) is None:
+        return None
+    return vector([tensor.items[axis] for axis in axes])
+
+
 @_function("added-axes", "Tensor", "Tensor")
 def _added_axes(short: TensorType, long: TensorType) -> Built:
     """The axes of size 1 that `long` has beyond those of `short`, if that is all the difference."""
@@ -176,3 +197,30 @@ def _unmerged_perm(source: TensorType, merged: TensorType, perm: TensorType) -> 
         bounds.append(fitting[-1])
     order = [part for axis in axes for part in range(bounds[axis], bounds[axis + 1])]
     return ints(order) if len(order) == len(source.shape) else None
+
+
+@_function("window-pads", "Tensor", "Tensor", "Tensor", "Tensor")
+def _window_pads(source: TensorType, pads: TensorType, axes: TensorType, own: TensorType) -> Built:
+    """A window's `own` pads plus those of a Pad of `source`, if that only widens spatial axes."""
+    if source.shape is None or pads.constant is None or own.items is None:
+        return None
+    rank = len(source.shape)
+    listed = list(range(rank)) if axes is OMITTED else _axes(axes, rank)
+    if listed is None or pads.elements != 2 * len(listed) or len(own.items) not in (0, 2 * (rank - 2)):
+        return None
+    added = np.zeros((2, rank), np.int64)
+    added[:, listed] = pads.constant.array().reshape(2, len(listed))
+    if added[:, :2].any() or (added < 0).any():
+        return None
+    return ints((added[:, 2:].ravel() + np.array(own.items or 0, np.int64)).tolist())
+
+
+@_function("channel-count", "Tensor", "Tensor")
+def _channel_count(operand: TensorType, layer: TensorType) -> Built:
+    """[C] for a layer of C channels, if the operand broadcasts against it and varies along no other axis."""
+    if operand.shape is None or layer.shape is None or len(layer.shape) < max(len(operand.shape), 2):
+        return None
+    count = layer.shape[1]
+    aligned = enumerate(operand.shape, len(layer.shape) - len(operand.shape))
+    fits = all(dim == 1 or (axis, dim) == (1, count) for axis, dim in aligned)
+    return ints([count]) if fits and isinstance(count, int) and count else None

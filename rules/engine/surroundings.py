@@ -1,0 +1,63 @@
+"""What only the input graph can tell of a node: a pattern sees operands, but not who else reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from eopt.ir.graph import Graph, Node
+
+
+def only_reader(name: str, graph: Graph) -> Node | None:
+    """The one node that reads the elements of a tensor that is no output."""
+    readers = {node for node in graph.consumers.get(name, ()) if node.op.kind not in ("Shape", "Size")}
+    return readers.pop() if len(readers) == 1 and name not in graph.outputs else None
+
+
+def only_first_is_read(node: Node, graph: Graph) -> bool:
+    return all(name not in graph.consumers and name not in graph.outputs for name in node.outputs[1:])
+
+
+def drops_nothing(node: Node, graph: Graph) -> bool:
+    """Whether this is a Dropout outside training with an unread mask, which rules see in its shortest form."""
+    if node.op.kind != "Dropout" or not node.outputs[0] or not only_first_is_read(node, graph):
+        return False
+    return all(graph.type_of(name).items == (0,) for name in node.inputs[2:] if name)
+
+
+def taken_branch(node: Node, graph: Graph) -> Graph | None:
+    if node.op.kind != "If" or (known := graph.type_of(node.inputs[0]).constant) is None or known.size != 1:
+        return None
+    branch = node.op.get("then_branch" if known.array().item() else "else_branch")
+    return branch if isinstance(branch, Graph) and not branch.shell.sparse_initializer else None
+
+
+def concatenated(node: Node, graph: Graph, sealed: Collection[Node]) -> list[str] | None:
+    """A Concat's operands, if they differ once inner Concats are opened and empty tensors left out.
+
+    Only the outermost Concat of a nest has them, so that a long nest takes linear time.
+    """
+    if (axis := _concat_axis(node, graph)) is None:
+        return None
+
+    def is_inner(name: str) -> bool:
+        inner, outer = graph.producers.get(name), only_reader(name, graph)
+        if inner is None or outer is None or outer.inputs.count(name) > 1:
+            return False
+        return all(part not in sealed and _concat_axis(part, graph) == axis for part in (inner, outer))
+
+    if is_inner(node.outputs[0]):
+        return None
+    pieces, pending = [], list(reversed(node.inputs))
+    while pending:
+        if is_inner(name := pending.pop()):
+            pending += reversed(graph.producers[name].inputs)
+        elif (graph.type_of(name).shape or ())[axis : axis + 1] != (0,):
+            pieces.append(name)
+    return pieces if tuple(pieces) != node.inputs else None
+
+
+def _concat_axis(node: Node, graph: Graph) -> int | None:
+    if node.op.kind != "Concat" or not isinstance(axis := node.op.get("axis"), int):
+        return None
+    shape = graph.type_of(node.outputs[0]).shape
+    return axis % len(shape) if shape else None
