@@ -122,7 +122,9 @@ class Planner:
             best = keeping(kept)
         if goal.budget is not None and weights.derivations:
             # What a lean plan leaves of the budget goes to weights that then need no work.
-            lean = lowered(self._base(start, frozenset()), replace(goal, budget=goal.budget // _LEAN), math.inf)
+            lean = lowered(
+                self._base(start, frozenset()), replace(goal, budget=goal.budget // _LEAN), math.inf
+            )
             fitting = [c for c in (*lean, best) if goal.need(c.usage) <= goal.budget]
             rooms = [goal.budget - candidate.usage.peak_bytes for candidate in fitting]
             for kept in dict.fromkeys(map(weights.filling, sorted({*rooms[:1], *rooms[-2:]}))):

@@ -69,6 +69,7 @@ class Tiler:
         self._quotes: dict[Hashable, Quote | None] = {}
         self._quote_at: dict[Site, Quote | None] = {}
         self._inside: dict[Quote, Tiler] = {}
+        self._nested: dict[tuple[Quote, float | None], Tiling | None] = {}
         self._proposals: dict[float, Proposal | None] = {}
 
     def at(self, level: float) -> Proposal | None:
@@ -90,12 +91,22 @@ class Tiler:
         )
 
     def _cover(self, level: float) -> Sequence[tuple[Site, Tiling]] | None:
-        """The cheapest sites that span every step above the level and do not overlap."""
+        """Nested tiles are dear to price, so their inner tiles count as free until a cover takes them."""
         if level < self._floor:
             return None
         is_hot = self._scene.profile > level
         self._explore(np.flatnonzero(is_hot).tolist(), level)
         hot_before = [0, *np.cumsum(is_hot).tolist()]
+        while True:
+            tiled = self._spanning(level, hot_before)
+            nested = ((self._quote(site), t) for site, t in tiled or () if t.inner_level is not None)
+            if not (unpriced := [(q, t) for q, t in nested if q and (q, t.inner_level) not in self._nested]):
+                return tiled
+            for quote, tiling in unpriced:
+                self._nested[quote, tiling.inner_level] = self._with_inner_tiles(quote, tiling)
+
+    def _spanning(self, level: float, hot_before: Sequence[int]) -> Sequence[tuple[Site, Tiling]] | None:
+        """The cheapest sites that span every step above the level and do not overlap."""
         covers = {0: [_Cover()]}  # by the number of hot steps that they take care of
         for site in sorted(self._sites, key=lambda site: site.last):
             done, covered = hot_before[site.first], hot_before[site.last + 1]
@@ -141,16 +152,19 @@ class Tiler:
         finest = next((tiling for tiling in quote.tilings if tiling.size == 1 and not tiling.unrolled), None)
         if finest is None or self._depth >= MAX_NESTING:
             return None
+        inner_level = room - quote.results
+        return self._nested.get((quote, inner_level), replace(finest, inner_level=inner_level))
+
+    def _with_inner_tiles(self, quote: Quote, finest: Tiling) -> Tiling | None:
         if quote not in self._inside:
             self._inside[quote] = self._tiler_inside(quote.region, self._context.names_beside(self._graph))
-        if (inner := self._inside[quote].at(room - quote.results)) is None:
+        if (inner := self._inside[quote].at(finest.inner_level or 0)) is None:
             return None
         return replace(
             finest,
             peak=quote.results + inner.reached,
             work_added=finest.work_added + finest.trips * inner.work_added,
             nodes_added=finest.nodes_added + inner.nodes_added,
-            inner_level=room - quote.results,
         )
 
     def _tiler_inside(self, region: Region, names: Names) -> Tiler:
@@ -177,14 +191,22 @@ class Tiler:
                 if tiling.unrolled:
                     unroller.write(region, tiling.trips)
                 else:
-                    write_loop(builder, region, tiling.size, self._body(region, tiling, names, decisions))
+                    write_loop(
+                        builder, region, tiling.size, self._body(site, region, tiling, names, decisions)
+                    )
                 builder.nodes += site.later
         return builder.graph().pruned(), decisions
 
-    def _body(self, region: Region, tiling: Tiling, names: Names, decisions: list[Decision]) -> Graph:
+    def _body(
+        self, site: Site, region: Region, tiling: Tiling, names: Names, decisions: list[Decision]
+    ) -> Graph:
         if tiling.inner_level is None:
             return loop_body(region, tiling.size, names, self._context.opset)[0]
-        inner = self._tiler_inside(region, names)
+        inner, quote = self._tiler_inside(region, names), self._quote(site)
+        assert quote
+        # The body of a like site has been priced already.
+        priced = self._inside[quote]
+        inner._quotes, inner._inside, inner._nested = priced._quotes, priced._inside, priced._nested
         body, nested = inner._build(inner._cover(tiling.inner_level) or (), names)
         for decision in nested:
             detail = f"inside each tile, {decision.detail}"
