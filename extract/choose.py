@@ -18,17 +18,23 @@ from eopt.ir.graph import UNKNOWN, Graph, Names
 
 # Among choices that the objective rates alike, this much of work and of size decides.
 _TIE_BREAK = 1e-5
+# A node that a rule made is dearer by this share, so the input's form, which runtimes know, wins a tie.
+_NOVELTY = 1e-3
 
 Avoided: TypeAlias = frozenset[tuple[int, ENode]]
 
 
 @dataclass(frozen=True)
 class Prices:
-    """The objective's slope: what one more nanosecond, stored byte or node costs."""
+    """The objective's slope: what one more nanosecond, stored byte or node costs.
+
+    A `loaded_byte` is one that the runtime computes at load and keeps.
+    """
 
     work: float
     stored_byte: float
     node: float
+    loaded_byte: float
 
     @staticmethod
     def around(usage: Usage, meter: Meter) -> Prices:
@@ -51,12 +57,15 @@ class Prices:
                     node_bytes=base.node_bytes + nodes * meter.runtime.bytes_per_node,
                 ),
             ),
+            (size, replace(base, loaded_bytes=base.loaded_bytes + size)),
         )
-        per_work, per_byte, per_node = (max(score(moved) - score(base), 0) / step for step, moved in steps)
+        per_work, per_byte, per_node, per_loaded_byte = (
+            max(score(moved) - score(base), 0) / step for step, moved in steps
+        )
         scale = _TIE_BREAK * (per_work * work + per_byte * size + per_node * nodes or 1)
         tie_byte = scale / size
         tie_node = tie_byte * meter.cost.file_bytes_per_node
-        return Prices(per_work + scale / work, per_byte + tie_byte, per_node + tie_node)
+        return Prices(per_work + scale / work, per_byte + tie_byte, per_node + tie_node, per_loaded_byte)
 
 
 @dataclass(frozen=True)
@@ -168,16 +177,19 @@ class Chooser:
             return 0
         inputs = tuple([UNKNOWN if o == OMITTED else classes[o].types[0] for o in node.operands])
         load = load_of(node.op, inputs, classes[number].types)
+        growth = 0
         if node.op.name != "DequantizeLinear" and all(child in at_load for child in node.children):
             load = Load(0, 0, 0)
+            growth = max(sum(t.nbytes for t in classes[number].types) - sum(t.nbytes for t in inputs), 0)
         elif node.op.name in ("Shape", "Size") and isinstance(classes[node.operands[0]].nodes[0], Apply):
             # Asking a computed tensor for its shape keeps it alive, whole and unfused.
             load = Load(0, 0, inputs[0].nbytes)
         inner = [part for body in node.op.graphs for part in body.walk()]
         weights = sum(constant.nbytes for part in inner for constant in part.constants.values())
-        count = 1 + sum(len(part.nodes) for part in inner)
+        count = 1 + sum(len(part.nodes) for part in inner) + (0 if node.origin else _NOVELTY)
         work = self._meter.cost.work(load) + sum(self._meter.usage(body).work for body in node.op.graphs)
-        return work * prices.work + count * prices.node + weights * prices.stored_byte
+        held = weights * prices.stored_byte + growth * prices.loaded_byte
+        return work * prices.work + count * prices.node + held
 
     def _fold(
         self, egraph: EGraph, wanted: Iterable[int], recipes: Mapping[int, ENode], original: Graph
