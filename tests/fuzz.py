@@ -52,7 +52,8 @@ class Trial:
         runs = [(feed, run(None, feed)) for feed in feeds]
         for feed in map(draft.feeds, other_sizes):
             with suppress(Exception):
-                runs.append((feed, run(None, feed)))
+                results = run(None, feed)
+                runs += [(feed, results)] * all(np.isfinite(result).all() for result in results)
         return Trial(model, outputs, options, runs)
 
 

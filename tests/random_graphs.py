@@ -79,7 +79,7 @@ class Draft:
         self.functions: list[onnx.FunctionProto] = []
         self.inputs: dict[Value, list[int | str]] = {}
         self.fixed: dict[str, int] = {}
-        self.may_be_empty = True
+        self.may_be_empty, self.has_value_info = True, rng.random() < 0.4
         self.main = Scope(self)
         self._count, self._awkward = itertools.count(), rng.random() < 0.1
 
@@ -117,7 +117,8 @@ class Draft:
         if self.ir_version < 4:
             stored = self.main.initializers
             inputs += [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in stored]
-        return self.wrap(self.main.graph(inputs, outputs), self.ir_version)
+        model = self.wrap(self.main.graph(inputs, outputs), self.ir_version)
+        return onnx.shape_inference.infer_shapes(model) if self.has_value_info else model
 
 
 class Scope:
@@ -200,6 +201,9 @@ class Scope:
             self._result(node.op_type, name, samples, noise)
             for name, samples in zip(node.output, zip(*self._run(node, read), strict=True), strict=True)
         ]
+        # The runtime divides by zero in these if a tensor is empty, which ends the process.
+        if node.op_type == "GatherND" or (node.op_type == "ReduceMean" and results[0].dtype.kind != "f"):
+            self.draft.may_be_empty = False
         self.nodes.append(node)
         self.values += results
         return results

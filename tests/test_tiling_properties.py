@@ -98,6 +98,25 @@ def dequantization(g):
     return x
 
 
+def large_weights(g):
+    """The peak is a dequantized weight, so its columns or rows are tiled."""
+    x, dtype = (
+        g.draft.input(["n", 128]),
+        one(g, np.int8, *[ml_dtypes.int4, ml_dtypes.uint4] * (g.opset >= 21)),
+    )
+    columns = one(g, 126, 128, 150)
+    stored = g.constant(np.abs(g.draft.array([columns, 128], np.int8)).astype(dtype))
+    if g.opset >= 21:
+        axis, block, scales = one(g, (1, 32, [columns, 4]), (0, 2, [columns // 2, 128]), (0, None, [columns]))
+        scale, zero = g.draft.array(scales, np.float32) / np.float32(20), np.ones(scales).astype(dtype)
+        weights = g.op("DequantizeLinear", stored, scale, zero, axis=axis, block_size=block)
+    else:
+        weights = g.op(
+            "Mul", g.op("Cast", stored, to=1), g.draft.array([columns, 1], np.float32) / np.float32(20)
+        )
+    return g.op("MatMul", x, g.op("Transpose", weights))
+
+
 def chosen_rows(g, change):
     """The number of rows depends on the data, and only a size computed from it is at hand."""
     rows = g.op("Reshape", g.draft.input(["n", "m", 8]), [-1, 8])
@@ -110,7 +129,16 @@ def doubled_rows(g):
     return chosen_rows(g, lambda g, rows: g.op("Concat", rows, rows, g.weight([1, 8], np.float32), axis=0))
 
 
-FAMILIES = attention, mlp, reduction, windows, batched_convolutions, merged_axes, dequantization
+FAMILIES = [
+    attention,
+    mlp,
+    reduction,
+    windows,
+    batched_convolutions,
+    merged_axes,
+    dequantization,
+    large_weights,
+]
 
 
 def planned(family, opset, seed, goals=GOALS):
