@@ -133,6 +133,8 @@ def open_session(model: bytes) -> Any:
 
 def _traps(op: Op, inputs: Sequence[Array | None]) -> bool:
     """Whether an integer division could stop the process, which no exception would report."""
+    if op.kind in ("Einsum", "GatherND"):
+        return any(array is not None and array.size == 0 for array in inputs)
     first, second = [*inputs, None, None][:2]
     if first is None or first.dtype.kind not in "iu":
         return False

@@ -202,7 +202,9 @@ class Scope:
             for name, samples in zip(node.output, zip(*self._run(node, read), strict=True), strict=True)
         ]
         # The runtime divides by zero in these if a tensor is empty, which ends the process.
-        if node.op_type == "GatherND" or (node.op_type == "ReduceMean" and results[0].dtype.kind != "f"):
+        if node.op_type in ("Einsum", "GatherND") or (
+            node.op_type == "ReduceMean" and results[0].dtype.kind != "f"
+        ):
             self.draft.may_be_empty = False
         self.nodes.append(node)
         self.values += results
