@@ -36,14 +36,18 @@ def pinnable_slot(node: Node, graph: Graph, context: Context) -> int | None:
     return None
 
 
+def unpacked(graph: Graph, context: Context, packed_weights: Collection[Constant]) -> Graph:
+    """Marks dequantizations, so that no product but those of `packed_weights` becomes MatMulNBits."""
+    pairs = context.runtime.packed(graph)
+    if not (new := {node for node, _ in pairs if graph.constants[node.inputs[0]] not in packed_weights}):
+        return graph
+    return replace(graph, nodes=[replace(node, pinned=True) if node in new else node for node in graph.nodes])
+
+
 def with_pins(graph: Graph, context: Context, packed_weights: Collection[Constant]) -> Graph:
-    """Replaces marks with pins. No product but those of `packed_weights` may become MatMulNBits."""
-    newly_packed = {
-        node
-        for node, _ in context.runtime.packed(graph)
-        if graph.constants[node.inputs[0]] not in packed_weights
-    }
-    if not newly_packed and not any(node.pinned for part in graph.walk() for node in part.nodes):
+    """Replaces marks with pins."""
+    graph = unpacked(graph, context, packed_weights)
+    if not any(node.pinned for part in graph.walk() for node in part.nodes):
         return graph
     builder, fused = Builder(graph, context.names_beside(graph), context.opset), fused_tensors(graph)
     activations = [
@@ -52,7 +56,7 @@ def with_pins(graph: Graph, context: Context, packed_weights: Collection[Constan
     depends, anchor = {*graph.inputs, *graph.captures}, ""
     for marked in graph.nodes:
         node = marked.with_graphs(lambda body: with_pins(body, context, packed_weights))
-        slot = pinnable_slot(node, graph, context) if node.pinned or marked in newly_packed else None
+        slot = pinnable_slot(node, graph, context) if node.pinned else None
         if slot is not None and activations and context.runtime.reorders:
             # The tiles of one weight all wait for the activation that they meet.
             if anchor not in _met_by(marked, graph, depends):

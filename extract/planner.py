@@ -15,7 +15,7 @@ from eopt.extract.decisions import Candidate, Decision, counted, step_between, s
 from eopt.extract.goals import Goal
 from eopt.extract.moves import Mover, Scene
 from eopt.extract.order import orders
-from eopt.extract.pins import with_pins
+from eopt.extract.pins import unpacked, with_pins
 from eopt.extract.recompute import Recomputer
 from eopt.extract.reschedule import Rescheduler
 from eopt.extract.reselect import changes, try_selections
@@ -89,6 +89,7 @@ class Planner:
         return self._selected(self._simplified, self.context.selections)
 
     def _selected(self, planned: Graph, selections: Sequence[Selection]) -> Candidate:
+        planned = unpacked(planned, self.context, self._packed_weights)
         graph = self._finished(planned)
         usage, before = self.context.meter.usage(graph), self._input.usage
         folded = [

@@ -27,7 +27,11 @@ _WITH_EPILOGUE = {"MatMul", "MatMulInteger", "Gemm", "Conv"}
 def packed_products(graph: Graph) -> Iterator[tuple[Node, Node]]:
     """The dequantizations and products that become MatMulNBits, which rounds differently."""
     for node in graph.nodes:
-        if node.op.name == _DEQUANTIZE and all(name in graph.constants for name in node.reads):
+        if (
+            node.op.name == _DEQUANTIZE
+            and not node.pinned
+            and all(name in graph.constants for name in node.reads)
+        ):
             readers = [graph.consumers.get(name, []) for name in (node.outputs[0], *node.inputs[:2])]
             if all(len(some) == 1 for some in readers) and _packs(node, readers[0][0], graph):
                 yield node, readers[0][0]
