@@ -18,6 +18,7 @@ from eopt.ir.files import scratch_folder
 from eopt.ir.folding import Folder
 from eopt.ir.graph import Model
 from eopt.ir.ownership import lent
+from eopt.ir.reuse import without_reuse
 from eopt.job import Job, Source, open_job
 from eopt.options import Settings
 from eopt.rules.engine.process import warm_up
@@ -62,7 +63,8 @@ class Extraction:
         return sum(len(part.nodes) for part in self.model(plan).graph.walk())
 
     def model(self, plan: Candidate) -> Model:
-        return replace(self.simplified, graph=lent(plan.graph, self.context.names_beside(plan.graph)))
+        graph = without_reuse(plan.graph) if self.context.runtime.optimizes else plan.graph
+        return replace(self.simplified, graph=lent(graph, self.context.names_beside(graph)))
 
 
 @contextmanager

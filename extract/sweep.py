@@ -79,7 +79,21 @@ class Sweep:
             to_beat = min(to_beat, *(goal.rank(self._estimate(other)) for other in proposals))
             if goal.rank(self._estimate(replace(proposal, reached=missed))) >= to_beat:
                 break
-        return proposals
+        return [*proposals, *self._between(proposals, goal)]
+
+    def _between(self, proposals: Sequence[Proposal], goal: Goal) -> list[Proposal]:
+        """The step below the best level may have passed over one that costs far less to reach."""
+
+        def rank(proposal: Proposal) -> float:
+            return goal.rank(self._estimate(proposal))
+
+        best = min(proposals, key=rank, default=None)
+        lower = [other.reached for other in proposals if best and other.reached < best.reached]
+        if not (best and lower and self._scene.context.effort):
+            return []
+        level = max(lower) ** 0.75 * best.reached**0.25
+        is_promising = rank(replace(best, reached=level)) < rank(best) - CLOSE_ENOUGH
+        return [found] if is_promising and (found := self._mover.at(level)) else []
 
     def _estimate(self, proposal: Proposal) -> Usage:
         usage, scene = self._start.usage, self._scene

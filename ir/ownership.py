@@ -22,26 +22,26 @@ _MUST_OWN = "Conv", "DequantizeLinear"
 
 
 def has_tiles(graph: Graph) -> bool:
-    return any(map(_body, graph.nodes))
+    return any(map(tile_body, graph.nodes))
 
 
-def _body(node: Node) -> Graph | None:
+def tile_body(node: Node) -> Graph | None:
     return node.op.graphs[0] if node.op.graphs and node.op.graphs[0].shell.name == TILE_SHELL.name else None
 
 
 def _tree(graph: Graph) -> Iterator[Graph]:
     yield graph
-    for body in filter(None, map(_body, graph.nodes)):
+    for body in filter(None, map(tile_body, graph.nodes)):
         yield from _tree(body)
 
 
 def _read_directly(graph: Graph) -> dict[str, None]:
-    reads = (name for node in graph.nodes for name in (node.inputs if _body(node) else node.reads))
+    reads = (name for node in graph.nodes for name in (node.inputs if tile_body(node) else node.reads))
     return dict.fromkeys([*graph.outputs, *reads])
 
 
 def _in_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> list[Node]:
-    return [node.with_graphs(change) if _body(node) else node for node in graph.nodes]
+    return [node.with_graphs(change) if tile_body(node) else node for node in graph.nodes]
 
 
 def settled(graph: Graph, names: Names) -> Graph:
@@ -52,7 +52,7 @@ def settled(graph: Graph, names: Names) -> Graph:
         direct = _read_directly(part)
         owned = {name: values[name] for name in direct if name in values and name not in above}
         below: set[str] = set()
-        for body in filter(None, map(_body, part.nodes)):
+        for body in filter(None, map(tile_body, part.nodes)):
             read = [
                 n for inner in _tree(body) for n in _read_directly(inner) if n in values and n not in above
             ]
@@ -92,7 +92,8 @@ def lent(graph: Graph, names: Names) -> Graph:
         return replace(body, nodes=nodes, constants=constants)
 
     nodes = [
-        node.with_graphs(borrow if _body(node) else lambda body: lent(body, names)) for node in graph.nodes
+        node.with_graphs(borrow if tile_body(node) else lambda body: lent(body, names))
+        for node in graph.nodes
     ]
     return replace(graph, nodes=nodes, constants={**graph.constants, **lifted})
 
@@ -113,7 +114,7 @@ def reclaimed(graph: Graph, names: Names) -> Graph:
         return replace(body, nodes=[node.reading(original) for node in _in_bodies(body, restore)]).pruned()
 
     nodes = [
-        node.with_graphs(restore if _body(node) else lambda body: reclaimed(body, names))
+        node.with_graphs(restore if tile_body(node) else lambda body: reclaimed(body, names))
         for node in graph.nodes
     ]
     restored = replace(graph, nodes=nodes)

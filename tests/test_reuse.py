@@ -1,0 +1,28 @@
+import onnx
+import onnx.parser
+
+import eopt
+
+LAYER = """
+    h{i} = MatMul(x{i}, up)  r{i} = Relu(h{i})  d{i} = MatMul(r{i}, down)
+    s{i} = Softmax<axis=0>(d{i})  t{i} = Sin(s{i})  c{i} = Softmax<axis=0>(t{i})
+    a{i} = Add(c{i}, x{i})  x{j} = LayerNormalization(a{i}, scale)"""
+
+
+def declared_rows(**options):
+    layers = "".join(LAYER.format(i=i, j=i + 1) for i in range(3))
+    text = f"g (float[n,8] x0, float[8,512] up, float[512,8] down, float[8] scale) => (float[n,8] x3) {{{layers}}}"
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
+    graph = eopt.optimize(onnx.shape_inference.infer_shapes(model), dims={"n": 8192}, **options).graph
+    assert "Loop" in {node.op_type for node in graph.node}
+    return {v.name: v.type.tensor_type.shape.dim[0].dim_param for v in (*graph.value_info, *graph.output)}
+
+
+def test_sizes_get_names_of_their_own_except_in_outputs_and_residual_sums():
+    rows = declared_rows()
+    assert len({rows["t0"], rows["t1"], rows["t2"], "n"}) == 4
+    assert {rows[name] for name in ("c1", "x1", "x3")} == {"n"}
+
+
+def test_a_plain_runtime_keeps_the_names():
+    assert set(declared_rows(runtime="plain").values()) == {"n"}
