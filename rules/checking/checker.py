@@ -14,7 +14,7 @@ from eopt.rules.checking.tiling import TilingCheck
 from eopt.rules.checking.workshop import Workshop
 from eopt.rules.engine.program import REWRITING, TILING, needed_for
 from eopt.rules.language.expand import bindings
-from eopt.rules.language.rulebook import Rulebook
+from eopt.rules.language.rulebook import Rule, Rulebook
 from eopt.rules.language.terms import Instance
 
 
@@ -27,13 +27,14 @@ def check(
 ) -> Iterator[RuleResult]:
     """One result for each named rule in `files`. `examples` has the models on which each must fire.
 
-    A file that adds an operator to a family also answers for what other files' rules do with it.
+    A file that adds to another's family or relation also answers for what the other's rules then do.
     """
     shop = Workshop(book, evaluator_for, seed)
+    rewriting = set(needed_for(shop.instances, REWRITING))
     named: dict[str, list[Instance]] = {rule.name: [] for rule in book.rules if rule.place.path in files}
-    for instance in _concerned(shop, files):
+    for instance in _concerned(shop, files, rewriting):
         named.setdefault(instance.rule.name, []).append(instance)
-    tiling = set(needed_for(shop.instances, TILING)) - set(needed_for(shop.instances, REWRITING))
+    tiling = set(needed_for(shop.instances, TILING)) - rewriting
     tiling |= {instance.rule for instance in shop.instances if not TILING.isdisjoint(instance.writes)}
     of_tiles: dict[str, RuleResult] = {}
     for name, instances in named.items():
@@ -51,24 +52,40 @@ def check(
                 of_tiles = {result.name: result for result in TilingCheck(shop, stating).results()}
             results.append(of_tiles[name])
         file = next(rule.place.path for rule in book.rules if rule.name == name)
-        yield min(
-            results or [_untestable(name, file, instances)], key=lambda r: list(Verdict).index(r.verdict)
-        )
+        results = results or [_untestable(name, file, instances, rewriting)]
+        yield min(results, key=lambda result: list(Verdict).index(result.verdict))
 
 
-def _concerned(shop: Workshop, files: Collection[Path]) -> list[Instance]:
+def _concerned(shop: Workshop, files: Collection[Path], rewriting: Collection[Rule]) -> list[Instance]:
     book = shop.book
     others = {
         name: [m for m in members if m.place.path not in files] for name, members in book.families.items()
     }
     before = replace(book, families=others)
     known = {(rule, tuple(choice.values())) for rule in book.rules for choice in bindings(before, rule)}
-    return [i for i in shop.instances if i.rule.place.path in files or (i.rule, i.operators) not in known]
+    chosen = {
+        id(i) for i in shop.instances if i.rule.place.path in files or (i.rule, i.operators) not in known
+    }
+    # Tiling facts need no such search: a node is cut by whatever all the rules say of it.
+    while True:
+        stated = {head for i in shop.instances if id(i) in chosen for head in _stated(i)}
+        readers = {id(i) for i in shop.instances if i.rule in rewriting and not stated.isdisjoint(i.reads)}
+        if readers <= chosen:
+            return [instance for instance in shop.instances if id(instance) in chosen]
+        chosen |= readers
 
 
-def _untestable(name: str, file: Path, instances: Sequence[Instance]) -> RuleResult:
+def _stated(instance: Instance) -> set[str]:
+    return {head for head in instance.writes if head.startswith("t.")}
+
+
+def _untestable(
+    name: str, file: Path, instances: Sequence[Instance], rewriting: Collection[Rule]
+) -> RuleResult:
     if not instances:
         return RuleResult(name, file, Verdict.NOT_EXERCISED, detail="its families hold no known operator")
+    if not any(instance.rule in rewriting for instance in instances):
+        return RuleResult(name, file, Verdict.NOT_EXERCISED, detail="no rewrite or tiling uses its facts")
     if any(not REWRITING.isdisjoint(instance.writes) for instance in instances):
         return RuleResult(name, file, Verdict.FACTS_ONLY, detail="a permission, with no equality to run")
     return RuleResult(

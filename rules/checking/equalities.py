@@ -11,7 +11,7 @@ from eopt.ir.errors import LimitError
 from eopt.rules.checking.cases import Case
 from eopt.rules.checking.claims import EXPLODED, Claim, find_claims
 from eopt.rules.checking.mutate import mutated
-from eopt.rules.checking.results import Counterexample, RuleResult, Verdict
+from eopt.rules.checking.results import Counterexample, RuleResult, Verdict, missed_operators
 from eopt.rules.checking.trials import Judge
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.program import needed_for
@@ -19,9 +19,9 @@ from eopt.rules.language.rulebook import Contract, Rule
 from eopt.rules.language.terms import Instance
 
 # The effort for one rule at one opset. A rule from a user's file gets more, as there are few of them.
-_CASES, _MUTANTS, _CLAIMS = 48, 24, 24
-_CASES_PER_OPERATOR = 3
-_EFFORT_FOR_OWN_RULES = 2
+_CASES, _MUTANTS, _CLAIMS = 20, 12, 12
+_CASES_PER_OPERATOR = 2
+_EFFORT_FOR_OWN_RULES = 3
 _ROUNDS = 6
 
 _COMPARED = {
@@ -66,9 +66,8 @@ class EqualityCheck:
             return replace(result, detail=f"line {form.place.line}: {self._obstacles.get(form, unmatched)}")
         compared = " or ".join(dict.fromkeys(_COMPARED[form.contract] for form in self._forms))
         tried = {kind for _, kinds in self._passed for kind in kinds}
-        missed = dict.fromkeys(kind for i in self._instances for kind in i.operators if kind not in tried)
-        note = f"; no instance of {', '.join(missed)}" if missed else ""
-        return replace(result, verdict=Verdict.PASSED, detail=compared + note)
+        detail = compared + missed_operators(self._instances, tried)
+        return replace(result, verdict=Verdict.PASSED, detail=detail)
 
     def _untried(self) -> list[Rule]:
         return [form for form in self._forms if all(rule is not form for rule, _ in self._passed)]
@@ -80,10 +79,10 @@ class EqualityCheck:
                 wanted = list(self._instances)
             elif not (wanted := self._wanting()):
                 break
-            self._try(opset, [*self._random_cases(wanted, opset), *self._mutants(self._fired)])
+            harder = index > 1 and bool(self._untried())
+            self._try(opset, [*self._random_cases(wanted, opset, harder), *self._mutants(self._fired)])
         if self._untried() and not self._examples:  # it may need equal constants to be one class
-            cases = self._random_cases(self._wanting(), newest)
-            self._try(newest, self._choices.sample(cases, min(len(cases), _CASES)), among_others=True)
+            self._try(newest, self._random_cases(self._wanting(), newest, harder=True), among_others=True)
         for opset, group in itertools.groupby(sorted(self._examples, key=lambda e: e[0]), lambda e: e[0]):
             examples = [case for _, case in group]
             plain = [case for case in examples if not case.has_subgraphs]
@@ -104,8 +103,8 @@ class EqualityCheck:
             instance for instance in self._instances if counts[instance.rule] * len(self._forms) < _CLAIMS
         ]
 
-    def _random_cases(self, instances: Sequence[Instance], opset: int) -> list[Case]:
-        count = max(_CASES * self._effort // len(instances), _CASES_PER_OPERATOR)
+    def _random_cases(self, instances: Sequence[Instance], opset: int, harder: bool) -> list[Case]:
+        count = max(_CASES * self._effort * (1 + harder) // len(instances), _CASES_PER_OPERATOR)
         bench = self._shop.bench(opset)
         return [case for i in instances for case in self._shop.cases(i, bench, count, self._choices)]
 
@@ -169,7 +168,7 @@ class EqualityCheck:
 
     def _sample(self, found: list[tuple[Claim, tuple[int, ...]]]) -> list[tuple[Claim, tuple[int, ...]]]:
         """A random share of the claims, with each form and operator in it."""
-        share = max(_CLAIMS * self._effort // len(self._instances), _CASES_PER_OPERATOR)
+        share = max(_CLAIMS * self._effort // len(self._instances), self._effort)
         taken: Counter[tuple[Rule, tuple[str, ...]]] = Counter()
         sample = []
         for claim, indices in self._choices.sample(found, len(found)):

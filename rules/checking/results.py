@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
@@ -16,6 +16,7 @@ from eopt.ir.constants import Array
 from eopt.ir.graph import Graph
 from eopt.ir.save import to_proto
 from eopt.rules.checking.cases import Bench
+from eopt.rules.language.terms import Instance
 
 
 class Verdict(Enum):
@@ -80,6 +81,12 @@ class RuleResult:
         )
         line = f"{self.verdict.value:<13} {self.name} ({self.file.name}): {counted}{self.detail}"
         return f"{line}\n{textwrap.indent(str(self.counterexample), '    ')}" if self.counterexample else line
+
+
+def missed_operators(instances: Iterable[Instance], tried: Container[str]) -> str:
+    """A note on the members of a rule's families that no case had."""
+    missed = dict.fromkeys(kind for instance in instances for kind in instance.operators if kind not in tried)
+    return f"; no instance of {', '.join(missed)}" if missed else ""
 
 
 def case_prefix(index: int) -> str:

@@ -15,7 +15,7 @@ from eopt.ir.tiles import Passage, TileFacts
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.claims import EXPLODED, strict_watchdog
 from eopt.rules.checking.data import Data, type_of
-from eopt.rules.checking.results import Counterexample, RuleResult, Verdict
+from eopt.rules.checking.results import Counterexample, RuleResult, Verdict, missed_operators
 from eopt.rules.checking.slices import Mismatch, compare_order, compare_slices
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.mirror import Services
@@ -25,8 +25,8 @@ from eopt.rules.language.rulebook import Rule
 from eopt.rules.language.terms import Instance
 
 # Cases for one form of a rule at one opset. A rule from a user's file gets more, as there are few of them.
-_CASES, _CASES_PER_OPERATOR = 12, 1
-_EFFORT_FOR_OWN_RULES = 6
+_CASES, _CASES_PER_OPERATOR = 6, 1
+_EFFORT_FOR_OWN_RULES = 8
 
 
 class TilingCheck:
@@ -37,39 +37,49 @@ class TilingCheck:
         self._rules = list(dict.fromkeys(needed_for(shop.instances, TILING)))
         self._checked = {instance.rule.name: instance.rule for instance in instances}
         self._passed: Counter[str] = Counter()
+        self._tried: set[tuple[Rule, str]] = set()  # forms, with the operator that each applied to
         self._failed: dict[str, Counterexample] = {}
 
     def results(self) -> list[RuleResult]:
         reason = "its facts let no random node be cut; each operand needs a fact for the axis"
+        newest = newest_opset(self._instances)
         try:
-            for opset in (newest_opset(self._instances), OLDER_OPSETS[0]):
-                self._try(self._shop.bench(opset))
+            for index, opset in enumerate((newest, *OLDER_OPSETS, newest - 1)):
+                if wanted := self._instances if index < 2 else self._untried(self._instances):
+                    self._try(self._shop.bench(opset), wanted, harder=index >= 2)
         except LimitError:
-            self._passed.clear()
+            self._tried.clear()
             reason = EXPLODED
-        results = []
-        for name, rule in self._checked.items():
-            result = RuleResult(
-                name, rule.place.path, Verdict.PASSED, self._passed[name], "slices match the whole"
-            )
-            if found := self._failed.get(name):
-                result = replace(result, verdict=Verdict.FAILED, detail=found.problem, counterexample=found)
-            elif not self._passed[name]:
-                result = replace(result, verdict=Verdict.NOT_EXERCISED, detail=reason)
-            results.append(result)
-        return results
+        return [self._result(name, reason) for name in self._checked]
 
-    def _cases(self, bench: Bench) -> Iterator[Case]:
-        for rule, group in itertools.groupby(self._instances, lambda instance: instance.rule):
+    def _untried(self, instances: Sequence[Instance]) -> list[Instance]:
+        """To say that a slice may round is never wrong, so a form that says no more needs no trial."""
+        tried = {rule for rule, _ in self._tried}
+        return [i for i in instances if i.rule not in tried and i.writes != {"t.rounds"}]
+
+    def _result(self, name: str, reason: str) -> RuleResult:
+        instances = [instance for instance in self._instances if instance.rule.name == name]
+        result = RuleResult(name, self._checked[name].place.path, Verdict.PASSED, self._passed[name])
+        if found := self._failed.get(name):
+            return replace(result, verdict=Verdict.FAILED, detail=found.problem, counterexample=found)
+        for instance in self._untried(instances) or instances * (not result.instances):
+            detail = f"line {instance.rule.place.line}: {reason}"
+            return replace(result, verdict=Verdict.NOT_EXERCISED, detail=detail)
+        tried = {kind for rule, kind in self._tried if rule.name == name}
+        return replace(result, detail="slices match the whole" + missed_operators(instances, tried))
+
+    def _cases(self, bench: Bench, wanted: Sequence[Instance], harder: bool) -> Iterator[Case]:
+        for rule, group in itertools.groupby(wanted, lambda instance: instance.rule):
             instances = list(group)
             count = max(_CASES // len(instances), _CASES_PER_OPERATOR)
-            count *= 1 if rule.built_in else _EFFORT_FOR_OWN_RULES
+            count *= 1 if rule.built_in and not harder else _EFFORT_FOR_OWN_RULES
             choices = self._shop.choices(f"{bench.opset} {' '.join(map(str, rule.expressions))}")
             for instance in instances:
                 yield from self._shop.cases(instance, bench, count, choices)
 
-    def _try(self, bench: Bench) -> None:
-        cases, graph, services = batch(bench, sorted(self._cases(bench), key=lambda case: case.weight))
+    def _try(self, bench: Bench, wanted: Sequence[Instance], harder: bool) -> None:
+        drawn = sorted(self._cases(bench, wanted, harder), key=lambda case: case.weight)
+        cases, graph, services = batch(bench, drawn)
         cases = [case for case in cases if case.nodes and is_valid(case, graph)]
         answers = ask(
             self._shop.book,
@@ -80,11 +90,12 @@ class TilingCheck:
             [case.nodes[-1] for case in cases],
         )
         for case, (facts, applied) in zip(cases, answers, strict=True):
-            suspects = [name for name in self._checked if name in applied]
+            suspects = [name for name in self._checked if name in {rule.name for rule in applied}]
             if suspects and self._failed.keys().isdisjoint(suspects):
                 outcome = self._compare(bench, case, facts)
                 if isinstance(outcome, bool):
                     self._passed.update(suspects * outcome)
+                    self._tried.update((rule, case.nodes[-1].op.kind) for rule in applied if outcome)
                     continue
                 axis, counterexample = outcome
                 for name in self._blamed(suspects, services, graph, case.nodes[-1], facts, axis):

@@ -51,10 +51,10 @@ def ask(
     watchdog: Watchdog,
     graph: Graph,
     nodes: Sequence[Node],
-) -> list[tuple[TileFacts, set[str]]]:
-    """Each node's facts and the names of the rules that applied to it, or nothing at a limit."""
+) -> list[tuple[TileFacts, set[Rule]]]:
+    """Each node's facts and the rules that applied to it, or nothing at a limit."""
     book = replace(book, tables=book.tables | {_APPLIED.name: _APPLIED})
-    names, applied = list(dict.fromkeys(rule.name for rule in rules)), table_name(_APPLIED.name)
+    applied = table_name(_APPLIED.name)
     # The user's counts are for the model's e-graph. Cut short here, a fact might lack its `rounds`.
     limits = Limits(memory=watchdog.limits.memory_bytes).for_model(len(nodes))
     watchdog = replace(watchdog, limits=limits, trace=Trace(stops=watchdog.trace.stops))
@@ -63,7 +63,7 @@ def ask(
         def noting(instance: Instance) -> Instance:
             *early, last = instance.stages
             notes = [
-                Call(applied, (action.arguments[0], names.index(instance.rule.name)))
+                Call(applied, (action.arguments[0], rules.index(instance.rule)))
                 for action in last.actions
                 if isinstance(action, Call) and action.head.startswith("t.")
                 if (database.columns(action.head) or ())[:1] == ("Tensor",)
@@ -86,7 +86,7 @@ def ask(
     return [
         (
             _facts(stated.get(number, {}), operands, len(graph.type_of(node.outputs[0]).shape or ())),
-            {names[i] for n in (number, *operands) if n for (i,) in stated.get(n, {}).get(_APPLIED.name, ())},
+            {rules[i] for n in (number, *operands) if n for (i,) in stated.get(n, {}).get(_APPLIED.name, ())},
         )
         for node, (number, operands) in zip(nodes, loaded.items(), strict=True)
     ]
