@@ -12,7 +12,7 @@ import numpy as np
 from eopt.ir import forms
 from eopt.ir.constants import Array, Constant
 from eopt.ir.graph import Attribute, Node, Op, TensorType
-from eopt.rules.checking import layers  # noqa: F401  (it registers recipes)
+from eopt.rules.checking import layers, layouts  # noqa: F401  (they register recipes)
 from eopt.rules.checking.cases import Bench, Case, Input
 from eopt.rules.checking.data import DTYPES, USUAL_DTYPES, Data, converted, draw, dtype_of
 from eopt.rules.checking.patterns import Hints, Pattern

@@ -80,6 +80,16 @@ def _attention(draft: Draft) -> None:
     draft.operand(3, q.like((*broadcast(draft, (batch, heads * groups), may_grow=False), queries, keys)))
 
 
+@recipe("RotaryEmbedding")
+def _rotary(draft: Draft) -> None:
+    batch, heads, length, half = (size or 1 for size in draft.shape([4]))
+    x = first(draft, shape=(batch, heads, length, 2 * half))
+    places = draft.choices.choices(range(length), k=batch * length)
+    has_ids = draft.operand(3, Wish.of([places[row::batch] for row in range(batch)]))
+    for slot in (1, 2):
+        required(draft, slot, x.like((length, half) if has_ids else (batch, length, half)))
+
+
 def _image(draft: Draft) -> Tensor:
     if len(draft.wish.shape or ()) in (3, 4):
         return first(draft)

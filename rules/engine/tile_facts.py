@@ -101,19 +101,27 @@ def _load(mirror: Mirror, graph: Graph, node: Node) -> tuple[int, list[int]]:
     for operand in filter(None, operands):
         mirror.database.add("t.operand", number, operand)
     if node.op.kind == "Einsum":
-        for axis, slot, own_axis in _subscripts(node.op.get("equation", "")):
-            if slot < len(operands):
-                mirror.database.add("t.subscript", number, axis, operands[slot], own_axis)
+        ranks = [len(graph.type_of(name).shape or ()) for name in (*node.inputs, *node.outputs)]
+        for axis, slot, own_axis in _subscripts(node.op.get("equation", ""), ranks):
+            mirror.database.add("t.subscript", number, axis, operands[slot], own_axis)
     return number, operands
 
 
-def _subscripts(equation: object) -> Iterator[tuple[int, int, int]]:
+def _subscripts(equation: object, ranks: Sequence[int]) -> Iterator[tuple[int, int, int]]:
     """For each axis of the result and each operand, the operand's one axis with that letter, or -1."""
-    if parts := re.fullmatch(r"([A-Za-z,]*)->([A-Za-z]*)", str(equation).replace(" ", "")):
-        for axis, letter in enumerate(parts[2]):
-            for slot, letters in enumerate(parts[1].split(",")):
+    terms = re.split(",|->", str(equation).replace(" ", ""))
+    if "->" not in str(equation) or len(terms) != len(ranks):
+        return
+    spelled = []
+    for term, rank in zip(terms, ranks, strict=True):
+        before, ellipsis, after = term.partition("...")
+        count = rank - len(before) - len(after) if ellipsis else 0
+        spelled.append([*before, *range(-count, 0), *after])  # they broadcast from the right
+    if list(map(len, spelled)) == list(ranks):
+        for axis, letter in enumerate(spelled[-1]):
+            for slot, letters in enumerate(spelled[:-1]):
                 if letters.count(letter) <= 1:
-                    yield axis, slot, letters.find(letter)
+                    yield axis, slot, letters.index(letter) if letter in letters else -1
 
 
 def _facts(stated: Mapping[str, Sequence[tuple[Any, ...]]], operands: Sequence[int], rank: int) -> TileFacts:
