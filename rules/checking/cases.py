@@ -16,7 +16,7 @@ from eopt.ir.graph import Evaluator, Graph, Model, Node, Op
 from eopt.ir.inference import Inference, Sizes
 from eopt.ir.inference.symbols import declared_dtype, declared_shape
 from eopt.rules.checking.data import Data, draw, is_float
-from eopt.rules.checking.undefined import is_undefined
+from eopt.rules.checking.undefined import is_hazardous, is_undefined
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.rulebook import Rulebook
 
@@ -159,7 +159,7 @@ _STEERED_BY_REST: dict[str, int | None] = {
 
 
 class _Wary:
-    """An evaluator that refuses empty images and weights, on which the runtime may hang or give garbage."""
+    """An evaluator that refuses what might not come back."""
 
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator = evaluator
@@ -173,14 +173,7 @@ class _Wary:
     def run(
         self, op: Op, inputs: Sequence[Array | None], outputs: Sequence[bool]
     ) -> list[Array | None] | None:
-        is_empty = any(
-            array is not None and 0 in array.shape[slot == 0 :] for slot, array in enumerate(inputs)
-        )
-        if is_empty and any(
-            word in op.name for word in ("Conv", "Pool", "Normalization", "Attention", "LRN", "Integer")
-        ):
-            return None
-        return self._evaluator.run(op, inputs, outputs)
+        return None if is_hazardous(op, inputs) else self._evaluator.run(op, inputs, outputs)
 
 
 class Bench:

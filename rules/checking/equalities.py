@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +21,6 @@ from eopt.rules.language.terms import Instance
 _CASES, _MUTANTS, _CLAIMS = 20, 12, 12
 _CASES_PER_OPERATOR = 2
 _EFFORT_FOR_OWN_RULES = 3
-_ROUNDS = 6
 
 _COMPARED = {
     Contract.EXACT: "bit for bit",
@@ -73,26 +71,29 @@ class EqualityCheck:
         return [form for form in self._forms if all(rule is not form for rule, _ in self._passed)]
 
     def _search(self) -> None:
-        newest = newest_opset(self._instances)
-        for index, opset in enumerate((newest, *OLDER_OPSETS, newest)[:_ROUNDS]):
-            if index < 2 or not self._first.built_in:
-                wanted = list(self._instances)
-            elif not (wanted := self._wanting()):
-                break
+        newest, examples = newest_opset(self._instances), self._example_batches()
+        for opset, cases in examples:
+            self._try(opset, cases)
+        for index, opset in enumerate((newest, *OLDER_OPSETS, newest)):
+            wanted = self._instances if index <= self._effort else self._wanting()
             harder = index > 1 and bool(self._untried())
+            if not wanted or (index > self._effort + 1 and not harder):
+                break
             self._try(opset, [*self._random_cases(wanted, opset, harder), *self._mutants(self._fired)])
-        if self._untried() and not self._examples:  # it may need equal constants to be one class
+        # It may need other rules to act first, if only to make equal constants one class.
+        for opset, cases in examples:
+            if self._untried():
+                self._try(opset, cases, among_others=True)
+        if self._untried():
             self._try(newest, self._random_cases(self._wanting(), newest, harder=True), among_others=True)
-        for opset, group in itertools.groupby(sorted(self._examples, key=lambda e: e[0]), lambda e: e[0]):
-            examples = [case for _, case in group]
-            plain = [case for case in examples if not case.has_subgraphs]
-            for cases in [
-                [*plain, *self._mutants(plain)],
-                *([case] for case in examples if case not in plain),
-            ]:
-                self._try(opset, cases)
-                if self._untried():  # the example may need other rules to act first
-                    self._try(opset, cases, among_others=True)
+
+    def _example_batches(self) -> list[tuple[int, list[Case]]]:
+        """A case with subgraphs cannot be renamed, so it stands alone."""
+        batches = [(opset, [case]) for opset, case in self._examples if case.has_subgraphs]
+        for opset in sorted({opset for opset, _ in self._examples}):
+            if plain := [case for at, case in self._examples if at == opset and not case.has_subgraphs]:
+                batches.append((opset, [*plain, *self._mutants(plain)]))
+        return batches
 
     def _wanting(self) -> list[Instance]:
         """The instances of the forms that have few matches so far."""
@@ -130,7 +131,7 @@ class EqualityCheck:
 
     def _try(self, opset: int, given: Sequence[Case], among_others: bool = False) -> None:
         if not given:
-            for form in self._forms if not self._fired and not self._obstacles else ():
+            for form in self._forms if not self._passed and not self._obstacles else ():
                 self._obstacles[form] = "no instance of its left side could be made that the runtime can run"
             return
         bench = self._shop.bench(opset)

@@ -5,12 +5,22 @@ Hints only make a match likely. Whether the rule applies is left to the engine.
 
 from __future__ import annotations
 
-import itertools
 import random
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
-from eopt.rules.language.terms import OUT, Call, Instance, Term, Variable, substituted, subterms, variables
+from eopt.rules.language.terms import (
+    OUT,
+    STRUCTURES,
+    Call,
+    Instance,
+    Term,
+    Variable,
+    substituted,
+    subterms,
+    variables,
+)
 
 # A limit that protects the checker: helper rules may be recursive.
 _UNFOLDINGS = 12
@@ -42,49 +52,71 @@ class Patterns:
     """Replaces a helper relation by the conditions of one of the rules that state it."""
 
     def __init__(self, helpers: Iterable[Instance]) -> None:
-        self._sources: dict[str, list[tuple[Sequence[Term], Sequence[Term]]]] = {}
+        self._sources: dict[str, list[tuple[Call, Instance]]] = {}
         for helper in helpers:
             for action in helper.stages[-1].actions:
-                if isinstance(action, Call) and isinstance(target := _stated(action), Call):
-                    row = (*target.arguments, *(action.arguments[1:] if action.head == "set" else ()))
-                    self._sources.setdefault(target.head, []).append((row, helper.stages[0].facts))
+                if (
+                    isinstance(action, Call)
+                    and isinstance(row := _stated(action), Call)
+                    and row.head[:2] == "t."
+                ):
+                    self._sources.setdefault(row.head, []).append((_without_new_terms(row), helper))
+        self._solved_sources = cache(self._solve_sources)
 
     def has_choices(self, instance: Instance) -> bool:
         return not instance.reads.isdisjoint(self._sources)
 
     def of(self, instance: Instance, choices: random.Random) -> Pattern:
-        facts, count = list(instance.stages[0].facts), itertools.count()
-        for index, fact in enumerate(facts):  # it grows as it is read
-            for call, row in _lookups(fact):
-                if call.head in self._sources and next(count) < _UNFOLDINGS:
-                    fitting = [source for source in self._sources[call.head] if _fits(source[0], row)]
-                    stated, conditions = choices.choice(fitting or self._sources[call.head])
-                    own = {
-                        v: Variable(f"{v.name}.{index}.{call.head}")
-                        for v in variables([*stated, *conditions])
-                    }
-                    facts += [Call("=", (substituted(a, own), b)) for a, b in zip(stated, row, strict=False)]
-                    facts += [substituted(condition, own) for condition in conditions]
-        return _pattern(_solved(facts))
+        facts = _solved(instance.stages[0].facts)
+        unfolded: set[Call] = set()
+        for fact in facts:  # it grows as it is read
+            for call in subterms([fact]):
+                if not isinstance(call, Call) or call in unfolded or call.head not in self._sources:
+                    continue
+                fitting = [s for s in self._solved_sources(call.head) if _fits(s[0], call)]
+                if fitting and len(unfolded) < _UNFOLDINGS:
+                    unfolded.add(call)
+                    source = choices.choice(fitting)
+                    own = {v: Variable(f"{v.name}.{len(unfolded)}") for v in variables(source)}
+                    row, *conditions = (substituted(term, own) for term in source)
+                    facts += [*_equated(row, call), *conditions]
+        return _pattern(_solved(facts) if unfolded else facts)
+
+    def _solve_sources(self, table: str) -> list[list[Term]]:
+        """For each rule that adds to the table, the row and then the conditions."""
+        return [_solved([row, *helper.stages[0].facts]) for row, helper in self._sources[table]]
 
 
 def _stated(action: Call) -> Term:
     return action.arguments[0] if action.head == "set" else action
 
 
-def _lookups(fact: Term) -> list[tuple[Call, Sequence[Term]]]:
-    """Each use of a table, with its result where the fact names it."""
-    uses = {t: t.arguments for t in subterms([fact]) if isinstance(t, Call) and t.head.startswith("t.")}
-    if isinstance(fact, Call) and fact.head == "=":
-        for side, other in (fact.arguments, fact.arguments[::-1]):
-            if isinstance(side, Call) and side in uses:
-                uses[side] = (*side.arguments, other)
-    return list(uses.items())
+def _without_new_terms(row: Call) -> Call:
+    """What a rule builds for a row is not in the model that it matches."""
+    cells = [Variable(f"new.{i}") if isinstance(cell, Call) else cell for i, cell in enumerate(row.arguments)]
+    return Call(row.head, tuple(cells))
 
 
-def _fits(stated: Sequence[Term], row: Sequence[Term]) -> bool:
-    pairs = zip(stated, row, strict=False)
-    return all(a == b for a, b in pairs if isinstance(a, int | float) and isinstance(b, int | float))
+def _is_built(term: Term) -> bool:
+    """Whether the term is a constructor's, which only a term of the same form can match."""
+    return isinstance(term, Call) and (term.head.startswith("op.") or term.head in STRUCTURES)
+
+
+def _fits(stated: Term, asked: Term) -> bool:
+    if isinstance(stated, int | float) and isinstance(asked, int | float):
+        return stated == asked
+    if not isinstance(stated, Call) or not isinstance(asked, Call):
+        return True
+    if stated.head != asked.head:
+        return not (_is_built(stated) and _is_built(asked))
+    return all(map(_fits, stated.arguments, asked.arguments))
+
+
+def _equated(first: Term, second: Term) -> list[Term]:
+    """What makes two uses of one table or constructor the same."""
+    if not isinstance(first, Call) or not isinstance(second, Call) or first.head != second.head:
+        return []
+    return [Call("=", pair) for pair in zip(first.arguments, second.arguments, strict=True)]
 
 
 def _solved(facts: Sequence[Term]) -> list[Term]:
@@ -96,14 +128,16 @@ def _solved(facts: Sequence[Term]) -> list[Term]:
             return Call(term.head, tuple([resolved(argument) for argument in term.arguments]))
         return resolved(values[term]) if isinstance(term, Variable) and term in values else term
 
-    left = []
-    for fact in facts:
+    pending, left = list(facts), []
+    for fact in pending:  # it grows as it is read
         if isinstance(fact, Call) and fact.head == "=":
             pair = [resolved(side) for side in fact.arguments]
             for side, other in (pair, pair[::-1]):
                 if isinstance(side, Variable) and side not in variables([other]):
                     values[side], fact = other, other
                     break
+            else:
+                pending += _equated(*pair) if _is_built(pair[0]) and pair[0] != pair[1] else ()
         left.append(fact)
     return list(dict.fromkeys(map(resolved, left)))
 

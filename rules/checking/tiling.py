@@ -27,6 +27,7 @@ from eopt.rules.language.terms import Instance
 # Cases for one form of a rule at one opset. A rule from a user's file gets more, as there are few of them.
 _CASES, _CASES_PER_OPERATOR = 6, 1
 _EFFORT_FOR_OWN_RULES = 8
+_OLDEST_OPSET = 9  # for the operators that were withdrawn
 
 
 class TilingCheck:
@@ -44,7 +45,9 @@ class TilingCheck:
         reason = "its facts let no random node be cut; each operand needs a fact for the axis"
         newest = newest_opset(self._instances)
         try:
-            for index, opset in enumerate((newest, *OLDER_OPSETS, newest - 1)):
+            for index, opset in enumerate(
+                (newest, OLDER_OPSETS[0], _OLDEST_OPSET, newest, *OLDER_OPSETS[1:])
+            ):
                 if wanted := self._instances if index < 2 else self._untried(self._instances):
                     self._try(self._shop.bench(opset), wanted, harder=index >= 2)
         except LimitError:

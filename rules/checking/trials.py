@@ -15,6 +15,7 @@ from eopt.rules.checking.cases import Bench, Case, Values
 from eopt.rules.checking.claims import Claim
 from eopt.rules.checking.data import Data, converted, is_float, type_of
 from eopt.rules.checking.results import Counterexample
+from eopt.rules.checking.undefined import is_hazardous
 from eopt.rules.language.rulebook import Contract
 
 _NUDGES = 4
@@ -61,6 +62,8 @@ class Judge:
             if (values := self._extended(claim, trial.values, trial.sizes)) is None:
                 continue
             stuck = self._bench.run(claim.nodes, values)
+            if stuck and is_hazardous(stuck.op, [values.get(name) for name in stuck.inputs]):
+                continue
             if not stuck and self._bench.is_open(claim.nodes, values) and _are_alike(claim, values):
                 continue
             tried = True

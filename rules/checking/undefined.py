@@ -11,7 +11,14 @@ from eopt.ir.graph import Op
 from eopt.rules.checking.data import is_float
 
 _SMALL_INTEGER = 100
+_LAYERS = "Conv", "Pool", "Normalization", "Attention", "LRN", "Integer"
 _ORDERING = "ArgMax", "ArgMin", "GlobalMaxPool", "Hardmax", "MaxPool", "ReduceMax", "ReduceMin", "TopK"
+
+
+def is_hazardous(op: Op, operands: Sequence[Array | None]) -> bool:
+    """On an empty image or weight, the runtime may hang or give garbage."""
+    is_empty = any(array is not None and 0 in array.shape[slot == 0 :] for slot, array in enumerate(operands))
+    return is_empty and any(word in op.name for word in _LAYERS)
 
 
 def is_undefined(op: Op, operands: Sequence[Array], result: Array) -> bool:

@@ -1,0 +1,85 @@
+"""The checker refutes wrong rules, passes right ones, and owns up to those that it could not try."""
+
+import re
+
+import pytest
+
+from eopt.rule_tools import check_rules
+from eopt.rules.checking.results import Verdict
+from eopt.rules.language.functions import FUNCTIONS
+from eopt.rules.language.rulebook import BUILT_IN, VOCABULARY, read_rulebook
+
+GUIDE = (BUILT_IN / "README.md").read_text(encoding="utf-8")
+
+WRONG = {
+    "times zero": "(rewrite (Mul x z) z :when ((= (fill z) 0.0) (same-shape x z)))",
+    "minus itself": "(rewrite (Sub x x) (Expand (like x 0.0) (Shape x)))",
+    "broadcast": "(rewrite (Mul x one) x :when ((= (fill one) 1.0)))",
+    "signed zero": "(rewrite (Add x z) x :when ((= (fill z) 0.0) (= (rank z) 0)) :contract exact)",
+    "cast chain": "(rewrite (Cast (Cast x _) to) (Cast x to))",
+    "narrow integer": "(rewrite (Cast (Cast x INT32) INT64) x :when ((= (dtype x) INT64)))",
+    "rounds": "(rewrite (Add (Add a b) c) (Add a (Add b c)) :contract exact)",
+    "order with NaN": "(rewrite (Not (Less a b)) (GreaterOrEqual a b))",
+    "zero in a shape": "(rewrite (Reshape (Reshape x _) s) (Reshape x s))",
+    "ill-typed": "(rewrite (Add (MatMul a b) c) (Gemm a b c))",
+    "one of a family": "(rewrite (Op (Op x)) (Op x) :for (Op Relu Abs Neg))",
+    "mixed axis": "(rule ((= e (Softmax x _)) (has-axis e i)) ((carries e i x i)))",
+    "global scale": "(rule ((= e (DynamicQuantizeLinear x)) (has-axis e i)) ((carries e i x i)))",
+    "added to a family": "(family commutative Sub)",
+    "added to a relation": "(rule ((= _ (Cast _ _ ...))) ((widens FLOAT INT32) (widens DOUBLE INT32)))",
+}
+UNTRIED = {
+    "rare guard": "(rewrite (Sign x) x :when ((= (dim x 0) 1234)))",
+    "no kernel": "(operator com.example.F (x) :like x) (rewrite (com.example.F x) x)",
+    "unused facts": "(relation lonely (Tensor)) (rule ((= e (Relu _))) ((lonely e)))",
+    "one form of two": """(rule ((= e (Relu x))) ((regroups e x)) :when ((= (rank x) 9)) :name "r")
+                          (rule ((= e (Identity x))) ((regroups e x)) :name "r")""",
+}
+
+
+def checked(tmp_path, text):
+    (tmp_path / "own.egg").write_text(text)
+    return check_rules([tmp_path / "own.egg"])
+
+
+def test_the_counterexample_is_small_and_real(tmp_path):
+    report = checked(tmp_path, '(rewrite (Relu x) x :name "drop-relu")')
+    (result,) = report.results
+    found = result.counterexample
+    assert not report.ok
+    assert "drop-relu" in str(result)
+    assert found.inputs["x"].size <= 2
+    assert (found.wanted == found.inputs["x"].clip(0)).all()
+    assert (found.got != found.wanted).any()
+
+
+@pytest.mark.parametrize("text", WRONG.values(), ids=WRONG)
+def test_a_wrong_rule_fails(tmp_path, text):
+    assert Verdict.FAILED in [result.verdict for result in checked(tmp_path, text).results]
+
+
+@pytest.mark.parametrize("text", UNTRIED.values(), ids=UNTRIED)
+def test_a_rule_that_was_not_tried_does_not_pass(tmp_path, text):
+    report = checked(tmp_path, text)
+    assert [result.verdict for result in report.results] == [Verdict.NOT_EXERCISED]
+    assert not report.ok
+
+
+def test_an_example_reaches_a_rare_guard(tmp_path):
+    (tmp_path / "own.txt").write_text("=== fires own:1\ng (float[1234] x) => (float[1234] y) {y = Sign(x)}")
+    assert checked(tmp_path, UNTRIED["rare guard"]).results[0].verdict is Verdict.FAILED
+
+
+def test_the_rules_and_examples_in_the_guide_pass(tmp_path):
+    for name, text in re.findall(r"```\w+ (\S+)\n(.*?)```", GUIDE, re.DOTALL):
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    report = check_rules([tmp_path])
+    assert [result.verdict for result in report.results] == [Verdict.PASSED] * 4, str(report)
+    assert (report.examples, report.example_failures, report.findings) == (3, (), ())
+
+
+def test_the_guide_has_the_whole_vocabulary():
+    declared = [name for name, place in read_rulebook().places.items() if place.path == VOCABULARY]
+    families = re.findall(r"^\(family (\S+)", VOCABULARY.read_text(encoding="utf-8"), re.MULTILINE)
+    mentioned = set(re.findall(r"`\(?([\w-]+)", GUIDE))
+    assert {*declared, *families, *FUNCTIONS} - mentioned == set()
