@@ -25,21 +25,31 @@ WRONG = {
     "one of a family": "(rewrite (Op (Op x)) (Op x) :for (Op Relu Abs Neg))",
     "mixed axis": "(rule ((= e (Softmax x _)) (has-axis e i)) ((carries e i x i)))",
     "global scale": "(rule ((= e (DynamicQuantizeLinear x)) (has-axis e i)) ((carries e i x i)))",
-    "added to a family": "(family commutative Sub)",
-    "added to a relation": "(rule ((= _ (Cast _ _ ...))) ((widens FLOAT INT32) (widens DOUBLE INT32)))",
 }
 UNTRIED = {
     "rare guard": "(rewrite (Sign x) x :when ((= (dim x 0) 1234)))",
     "no kernel": "(operator com.example.F (x) :like x) (rewrite (com.example.F x) x)",
     "unused facts": "(relation lonely (Tensor)) (rule ((= e (Relu _))) ((lonely e)))",
-    "one form of two": """(rule ((= e (Relu x))) ((regroups e x)) :when ((= (rank x) 9)) :name "r")
-                          (rule ((= e (Identity x))) ((regroups e x)) :name "r")""",
+    "one form of two": """(rule ((= e (Relu x)) (= (rank x) 9)) ((regroups e x)) :name "one form of two")
+                          (rule ((= e (Identity x))) ((regroups e x)))""",
+}
+# By the built-in rule that each makes wrong.
+ADDITIONS = {
+    "commute": "(family commutative Sub)",
+    "merge-casts": "(rule ((= _ (Cast _ _ ...))) ((widens FLOAT INT8) (widens DOUBLE INT8)))",
 }
 
 
 def checked(tmp_path, text):
     (tmp_path / "own.egg").write_text(text)
     return check_rules([tmp_path / "own.egg"])
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    named = [f'{text[:-1]} :name "{name}")' for name, text in (WRONG | UNTRIED).items()]
+    report = checked(tmp_path_factory.mktemp("rules"), "\n".join([*named, *ADDITIONS.values()]))
+    return {result.name: result for result in report.results}
 
 
 def test_the_counterexample_is_small_and_real(tmp_path):
@@ -53,16 +63,15 @@ def test_the_counterexample_is_small_and_real(tmp_path):
     assert (found.got != found.wanted).any()
 
 
-@pytest.mark.parametrize("text", WRONG.values(), ids=WRONG)
-def test_a_wrong_rule_fails(tmp_path, text):
-    assert Verdict.FAILED in [result.verdict for result in checked(tmp_path, text).results]
+@pytest.mark.parametrize("name", [*WRONG, *ADDITIONS])
+def test_a_wrong_rule_fails(results, name):
+    assert results[name].verdict is Verdict.FAILED
 
 
-@pytest.mark.parametrize("text", UNTRIED.values(), ids=UNTRIED)
-def test_a_rule_that_was_not_tried_does_not_pass(tmp_path, text):
-    report = checked(tmp_path, text)
-    assert [result.verdict for result in report.results] == [Verdict.NOT_EXERCISED]
-    assert not report.ok
+@pytest.mark.parametrize("name", UNTRIED)
+def test_a_rule_that_was_not_tried_does_not_pass(results, name):
+    assert results[name].verdict is Verdict.NOT_EXERCISED
+    assert not results[name].ok
 
 
 def test_an_example_reaches_a_rare_guard(tmp_path):

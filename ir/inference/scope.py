@@ -134,7 +134,7 @@ class Scope:
         # Read as a shape, the items describe a tensor of the usual unknown length.
         guesses = self._at_estimates(name, tensor).items
         if guesses is None:
-            guesses = (round(UNKNOWN_LENGTH ** (1 / tensor.elements)),) * tensor.elements
+            guesses = (round(UNKNOWN_LENGTH ** (1 / max(tensor.elements, 1))),) * tensor.elements
         data = (context.symbols.datum(f"{name}#{i}", dims.estimate(guess)) for i, guess in enumerate(guesses))
         return replace(tensor, items=tuple(data))
 

@@ -17,7 +17,7 @@ from eopt.rules.engine.program import needed_for
 from eopt.rules.language.rulebook import Contract, Rule
 from eopt.rules.language.terms import Instance
 
-# The effort for one rule at one opset. A rule from a user's file gets more, as there are few of them.
+# The effort for one rule at one opset. A user's file gets more, as it has few rules.
 _CASES, _MUTANTS, _CLAIMS = 20, 12, 12
 _CASES_PER_OPERATOR = 2
 _EFFORT_FOR_OWN_RULES = 3
@@ -42,7 +42,7 @@ class EqualityCheck:
         self._forms = list(dict.fromkeys(instance.rule for instance in instances))
         self._first = self._forms[0]
         self._choices = shop.choices(self._first.name)
-        self._effort = 1 if self._first.built_in else _EFFORT_FOR_OWN_RULES
+        self._effort = _EFFORT_FOR_OWN_RULES if shop.has_own_rules else 1
         self._passed: Counter[tuple[Rule, tuple[str, ...]]] = Counter()
         self._fired: list[Case] = []
         self._obstacles: dict[Rule, str] = {}

@@ -75,7 +75,7 @@ class TilingCheck:
         for rule, group in itertools.groupby(wanted, lambda instance: instance.rule):
             instances = list(group)
             count = max(_CASES // len(instances), _CASES_PER_OPERATOR)
-            count *= 1 if rule.built_in and not harder else _EFFORT_FOR_OWN_RULES
+            count *= _EFFORT_FOR_OWN_RULES if harder or self._shop.has_own_rules else 1
             choices = self._shop.choices(f"{bench.opset} {' '.join(map(str, rule.expressions))}")
             for instance in instances:
                 yield from self._shop.cases(instance, bench, count, choices)

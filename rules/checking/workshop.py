@@ -19,7 +19,7 @@ from eopt.rules.checking.results import case_prefix
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.operators import POSITIONAL_OPSET
-from eopt.rules.language.rulebook import Contract, Rulebook
+from eopt.rules.language.rulebook import BUILT_IN, Contract, Rulebook
 from eopt.rules.language.terms import Instance
 
 # Between these, most operators changed their form or their meaning.
@@ -34,6 +34,7 @@ class Workshop:
         self, book: Rulebook, evaluator_for: Callable[[Mapping[str, int]], Evaluator], seed: int
     ) -> None:
         self.book, self._seed = book, seed
+        self.has_own_rules = any(path.parent != BUILT_IN for path in book.files)
         self.bench = cache(lambda opset: Bench(book, opset, evaluator_for))
         self.instances = [
             expand(book, rule, choice, checked=True) for rule in book.rules for choice in bindings(book, rule)
