@@ -31,7 +31,7 @@ from eopt.ir.runtime import depth_first
 from eopt.ir.units import flag_bytes, format_bytes
 
 # A search is not worth starting if even a peak of zero would improve the rank by less than this.
-_NEGLIGIBLE = 1e-4
+_NEGLIGIBLE, _WORTH_TILES = 1e-4, 2e-3
 # A plan is lean enough to leave room for weights once it takes one part in this many of the budget.
 _LEAN = 16
 
@@ -260,16 +260,18 @@ class Planner:
     def _improved(
         self, start: Candidate, mover: Callable[[Scene], Mover], goal: Goal, to_beat: float = math.inf
     ) -> Candidate:
-        if not self._can_gain(start, goal, to_beat):
+        if not self._can_gain(start, goal, to_beat, _WORTH_TILES if mover is Tiler else _NEGLIGIBLE):
             return start
         scene = self._scene(start, goal)
         if (scene, mover) not in self._sweeps:
             self._sweeps[scene, mover] = Sweep(start, scene, mover(scene), partial(self._candidate, start))
         return self._sweeps[scene, mover].best(goal, to_beat)
 
-    def _can_gain(self, start: Candidate, goal: Goal, to_beat: float = math.inf) -> bool:
+    def _can_gain(
+        self, start: Candidate, goal: Goal, to_beat: float = math.inf, least: float = _NEGLIGIBLE
+    ) -> bool:
         ideal = goal.rank(self._with_peak(start, 0))
-        return self.context.has_time() and ideal < min(goal.rank(start.usage), to_beat) - _NEGLIGIBLE
+        return self.context.has_time() and ideal < min(goal.rank(start.usage), to_beat) - least
 
     def _at_floor(self, start: Candidate, goal: Goal) -> Usage:
         """What no plan without further tiles can beat."""

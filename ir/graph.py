@@ -119,6 +119,10 @@ class Op:
         return self._hash
 
 
+def _present(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(filter(None, names)) if "" in names else names
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Node:
     """One application of an operator. `notes` holds its doc string and metadata, serialized.
@@ -132,20 +136,19 @@ class Node:
     name: str = ""
     notes: bytes = b""
     pinned: bool = False
+    reads: tuple[str, ...] = field(init=False, repr=False)
+    writes: tuple[str, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        # Every pass asks for these, so they are no properties.
+        reads = _present(self.inputs)
+        object.__setattr__(self, "reads", reads + self.captures if self.op.graphs else reads)
+        object.__setattr__(self, "writes", _present(self.outputs))
 
     @property
     def captures(self) -> tuple[str, ...]:
         """Outer tensors that the node's subgraphs read."""
         return tuple(dict.fromkeys(name for graph in self.op.graphs for name in graph.captures))
-
-    @property
-    def reads(self) -> tuple[str, ...]:
-        present = tuple(filter(None, self.inputs)) if "" in self.inputs else self.inputs
-        return present + self.captures if self.op.graphs else present
-
-    @property
-    def writes(self) -> tuple[str, ...]:
-        return tuple(filter(None, self.outputs)) if "" in self.outputs else self.outputs
 
     def with_graphs(self, change: Callable[[Graph], Graph]) -> Node:
         if not self.op.graphs:

@@ -111,7 +111,7 @@ class _Expander:
                 raise rule.sides[0].place.error("the left side must be an operator, not a lone name")
             self.facts.append(Call("=", (ROOT, self.term(rule.sides[0], "Tensor"))))
         late = {name.text for name, _ in rule.lets}
-        waiting = [c for c in rule.conditions if any(str(item) in late for item in walk(c))]
+        waiting = [c for c in rule.conditions if late and any(str(item) in late for item in walk(c))]
         self.require([condition for condition in rule.conditions if condition not in waiting])
         stages = []
         if rule.lets:
@@ -193,9 +193,9 @@ class _Expander:
             return self.atom(expression, sort)
         if expression.head in self.book.macros:
             *conditions, value = self.macro(expression)
-            bound, self.bound = self.bound, None
+            bound, self.bound, known = self.bound, None, len(self.facts)
             self.require(conditions)
-            self.bound = None if bound is None else bound | variables(self.facts)
+            self.bound = None if bound is None else bound | variables(self.facts[known:])
             term = self.term(value, sort)
             self.depth -= 1
             return term
@@ -293,9 +293,9 @@ class _Expander:
 
         def filled(item: Expression) -> Expression:
             if isinstance(item, Form):
-                return replace(item, items=(*item.items[:1], *map(filled, item.items[1:])))
+                return Form((*item.items[:1], *map(filled, item.items[1:])), item.place)
             local = item.text.lstrip(".?")[:1].islower() and item.text != "none" and item.number is None
-            return given.get(item.text) or (replace(item, text=f"{item.text}.{use}") if local else item)
+            return given.get(item.text) or (Atom(f"{item.text}.{use}", item.place) if local else item)
 
         return [filled(item) for item in macro.body]
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from eopt.ir.errors import RuleError
 
@@ -17,10 +17,11 @@ MAX_NESTING = 100
 MAX_ERRORS = 10
 
 _TOKEN = re.compile(r'(?P<comment>;.*)|(?P<mark>[()])|(?P<atom>"(?:[^"\\\n]|\\.)*"|[^\s();"]+)|(?P<stray>")')
+_INTEGER = re.compile(r"[-+]?[0-9]{1,40}")
+_REAL = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|inf)")
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(NamedTuple):
     path: Path
     line: int
     column: int
@@ -71,10 +72,9 @@ class Atom:
 
     @property
     def number(self) -> int | float | None:
-        if re.fullmatch(r"[-+]?[0-9]{1,40}", self.text):
-            return int(self.text)
-        real = re.fullmatch(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|inf)", self.text)
-        return float(self.text) if real else None
+        if not _REAL.fullmatch(self.text):
+            return None
+        return int(self.text) if _INTEGER.fullmatch(self.text) else float(self.text)
 
     def __str__(self) -> str:
         return self.text
@@ -134,7 +134,7 @@ def parse(text: str, path: Path) -> list[Form]:
                         )
                 raise place.error(f"expected `(` or a `;` comment, found {token[0]!r}")
             elif token["atom"]:
-                if re.search("[“”‘’]", token[0]) and not token[0].startswith('"'):
+                if not token[0].isascii() and re.search("[“”‘’]", token[0]) and not token[0].startswith('"'):
                     raise place.error('strings take straight quotes: "like this"')
                 open_lists[-1][1].append(Atom(token[0], place))
             else:
@@ -178,10 +178,11 @@ def as_atom(expression: Expression, wanted: str) -> Atom:
 
 
 def walk(expression: Expression) -> Iterator[Expression]:
-    yield expression
-    if isinstance(expression, Form):
-        for item in expression.items:
-            yield from walk(item)
+    pending = [expression]
+    while pending:
+        yield (item := pending.pop())
+        if isinstance(item, Form):
+            pending += item.items[::-1]
 
 
 def given_name(items: Iterable[Expression]) -> str | None:

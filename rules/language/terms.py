@@ -44,10 +44,11 @@ def table_name(declared: str) -> str:
 
 
 def subterms(terms: Iterable[Term]) -> Iterator[Term]:
-    for term in terms:
-        yield term
+    pending = list(terms)[::-1]
+    while pending:
+        yield (term := pending.pop())
         if isinstance(term, Call):
-            yield from subterms(term.arguments)
+            pending += term.arguments[::-1]
 
 
 def heads(terms: Iterable[Term]) -> set[str]:
