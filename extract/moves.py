@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from onnx import TensorProto
 
 from eopt.extract.context import Context
 from eopt.extract.decisions import Decision
@@ -89,7 +90,8 @@ class Scene:
         inner = {
             name
             for node in sealed
-            if node.op.name != "QuantizeLinear"
+            # The runtime fuses signed activations only where it sees them dequantized at once.
+            if node.op.name != "QuantizeLinear" or graph.type_of(node.outputs[0]).dtype == TensorProto.INT8
             for name in node.writes
             if sealed.issuperset(graph.consumers.get(name, [node])) and name not in graph.outputs
         }

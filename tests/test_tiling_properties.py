@@ -6,6 +6,7 @@ from contextlib import suppress
 import ml_dtypes
 import numpy as np
 import pytest
+from case_checks import session
 from fuzz import Trial, check_result, optimized
 from random_graphs import Draft, Refused, names_read
 from random_steps import one
@@ -200,3 +201,23 @@ def test_a_size_that_is_linear_in_a_count_of_the_data_is_tiled():
 )
 def test_a_size_whose_parts_are_not_at_hand_is_no_fault(change):
     planned(lambda g: chosen_rows(g, change), 17, 0)
+
+
+@pytest.mark.parametrize("zero", [np.int8(3), np.uint8(130)])
+def test_tiles_keep_the_runtimes_quantized_kernels(zero):
+    """Computed in floats instead, some results would be off by a step."""
+
+    def quantized_mlp(g):
+        def requantized(x):
+            return g.op("DequantizeLinear", g.op("QuantizeLinear", x, 0.053, zero), np.float32(0.053), zero)
+
+        x = requantized(g.draft.input(["n", "m", 8]))
+        for shape in ([8, 256], [256, 8]):
+            weights = g.op("DequantizeLinear", g.draft.array(shape, np.int8), np.float32(0.05), np.int8(0))
+            x = requantized(g.op("MatMul", x, weights))
+        return x
+
+    trial, tiled = check_tiled(quantized_mlp, 21, [GOALS[0] | {"runtime": "onnxruntime"}])
+    before, after = session(trial.model, defaults=True), session(tiled, defaults=True)
+    for feed, _ in trial.runs:
+        np.testing.assert_array_equal(after.run(None, feed), before.run(None, feed))
