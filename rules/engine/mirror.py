@@ -20,6 +20,7 @@ from eopt.rules.engine.surroundings import (
     drops_nothing,
     only_first_is_read,
     only_reader,
+    siblings,
     taken_branch,
 )
 from eopt.rules.language.expand import default_term
@@ -128,13 +129,21 @@ class Mirror:
             for name, number in zip(node.outputs, numbers, strict=False):
                 if name:
                     self._name(name, number)
-                    if only_reader(name, graph):
-                        self.database.add("t.read-once", number)
-            if node not in sealed and (pieces := concatenated(node, graph, sealed)):
-                members = self._list([self.number_of[name] for name in pieces])
-                self.database.add("t.pieces", numbers[0], members, node.op.get("axis"))
             for number, inner in zip(numbers, branch.outputs if branch else (), strict=False):
                 self.database.add("t.taken-branch", number, self.number_of[inner])
+        self._load_surroundings(graph, sealed)
+
+    def _load_surroundings(self, graph: Graph, sealed: Collection[Node]) -> None:
+        add, number_of = self.database.add, self.number_of
+        for name in graph.producers:
+            if only_reader(name, graph):
+                add("t.read-once", number_of[name])
+        for first, second in siblings(graph):
+            add("t.sibling", number_of[first], number_of[second])
+        for node in graph.nodes:
+            if node not in sealed and (pieces := concatenated(node, graph, sealed)):
+                members = self._list([number_of[name] for name in pieces])
+                add("t.pieces", number_of[node.outputs[0]], members, node.op.get("axis"))
 
     def _name(self, name: str, number: int) -> None:
         self.number_of[name] = number

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from eopt.ir.graph import Graph, Node
 
@@ -11,6 +11,16 @@ def only_reader(name: str, graph: Graph) -> Node | None:
     """The one node that reads the elements of a tensor that is no output."""
     readers = {node for node in graph.consumers.get(name, ()) if node.op.kind not in ("Shape", "Size")}
     return readers.pop() if len(readers) == 1 and name not in graph.outputs else None
+
+
+def siblings(graph: Graph) -> Iterator[tuple[str, str]]:
+    """Results of one operator on one first operand, each with the next: all pairs would be too many."""
+    latest: dict[tuple[str, str], str] = {}
+    for node in graph.nodes:
+        if node.inputs and node.outputs and (name := node.outputs[0]):
+            if earlier := latest.get(key := (node.op.kind, node.inputs[0])):
+                yield earlier, name
+            latest[key] = name
 
 
 def only_first_is_read(node: Node, graph: Graph) -> bool:
