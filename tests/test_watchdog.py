@@ -34,7 +34,7 @@ MODEL = onnx.parser.parse_model(
 DIMS = {"n": 2048}
 SCORES_BYTES = 4 * 2048 * 2048
 
-DEEPENING = '(rewrite (Add a b) (Neg (Add (Neg a) (Neg b))) :name "runaway")'
+DEEPENING = '(rewrite (Add a b) (Sub (Add a (Add b b)) b) :name "runaway")'
 REGROUPING = '(birewrite (Add (Add a b) c) (Add a (Add b c)) :name "runaway")'
 # Its first round alone has 40 ** 6 matches.
 CROSSING = """(rule ((= u (Add _ _)) (= v (Add _ _)) (= w (Add _ _))
