@@ -9,6 +9,7 @@ from functools import cached_property, partial
 from typing import TypeAlias
 
 from eopt.cost_models import Usage
+from eopt.extract.barriers import barriers, unshared
 from eopt.extract.choose import Selection
 from eopt.extract.context import Context
 from eopt.extract.decisions import Candidate, Decision, counted, step_between, summary_of
@@ -108,7 +109,7 @@ class Planner:
         best = self._start
         for start in (self._start, *self._with_planned_bodies(goal)):
             best = self._planned(start, goal, best, self._lowered)
-        best = self._reselected(best, goal)
+        best = self._reselected(self._past_barriers(best, goal), goal)
         keeps_input = all(selection.egraph.keeps_input for selection in self.context.selections)
         return goal.best_of(best, self._input) if keeps_input else best
 
@@ -132,10 +133,32 @@ class Planner:
                 best = keeping(kept)
         return best
 
+    @cached_property
+    def _selection(self) -> Selection | None:
+        return next((s for s in self.context.selections if s.graph is self._simplified), None)
+
+    def _start_from(self, selection: Selection) -> Candidate:
+        assert self._selection
+        self.context.allow(selection)
+        others = [other for other in self.context.selections if other is not self._selection]
+        start = self._selected(selection.graph, [*others, selection])
+        return replace(start, decisions=(*start.decisions, *changes(self._selection, selection)))
+
+    def _past_barriers(self, best: Candidate, goal: Goal) -> Candidate:
+        if self._selection is None or not self._can_gain(best, goal, least=_WORTH_TILES):
+            return best
+        level = self._scene(best, goal).profile.max(initial=0)
+        if not (avoided := barriers(self._scene(self._start, goal), self._selection, level)):
+            return best
+        start = self._start_from(self._selection.avoiding(avoided))
+        graph, decisions = unshared(self._scene(start, goal), level)
+        if not decisions:
+            return best
+        return self._planned(self._candidate(start, graph, decisions), goal, best, self._lowered)
+
     def _reselected(self, best: Candidate, goal: Goal) -> Candidate:
         """Tries dearer e-nodes for a lower peak. They seldom get below tiles, so a tiled plan stays."""
-        context = self.context
-        first = next((s for s in context.selections if s.graph is self._simplified), None)
+        first = self._selection
         is_tiled = any(decision.kind == "tiled" for decision in best.decisions)
         if (
             first is None
@@ -144,17 +167,14 @@ class Planner:
             or not self._can_gain(self._start, goal, goal.rank(best.usage))
         ):
             return best
-        others = [selection for selection in context.selections if selection is not first]
 
         def rank(selection: Selection) -> float:
             nonlocal best
-            context.allow(selection)
-            start = self._selected(selection.graph, [*others, selection])
-            start = replace(start, decisions=(*start.decisions, *changes(first, selection)))
+            start = self._start_from(selection)
             best = self._planned(start, goal, best, self._untiled)
             return goal.rank(self._at_floor(start, goal))
 
-        try_selections(first, context, rank)
+        try_selections(first, self.context, rank)
         return best
 
     def _weights(self, start: Candidate) -> Weights:
