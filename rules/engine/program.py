@@ -69,7 +69,7 @@ class Program:
     def extend(self, sizes: Mapping[str, int]) -> None:
         """`sizes` has the rows in each table."""
         database = self._database
-        present = {table[3:] for table, size in sizes.items() if size and table.startswith("op.")}
+        present = {t.partition(".")[2] for t, size in sizes.items() if size and t.startswith(("op.", "t."))}
         if present == self._present:
             return
         self._present, instances = present, []

@@ -48,15 +48,15 @@ _ACTIONS = {"union": 2, "set": 2, "subsume": 1}
 
 
 def bindings(book: Rulebook, rule: Rule, present: Collection[str] | None = None) -> Iterator[dict[str, str]]:
-    """Each choice for the rule's operator variables that can match among the `present` operators."""
+    """Each choice for the rule's operator variables that can match, if only `present` have rows."""
     families = {name: list(dict.fromkeys(book.members(members))) for name, members in rule.families}
     if math.prod(map(len, families.values())) > MAX_BINDINGS:
         raise rule.place.error(f"its families make more than {MAX_BINDINGS:,} rules of this one")
     if present is not None:
-        for head in rule.matched_heads:
+        for head in book.matched_heads(rule):
             if head in families:
                 families[head] = [kind for kind in families[head] if kind in present]
-            elif head not in present and book.signature(head):
+            elif head not in present and (head in book.tables or book.signature(head)):
                 return
     for kinds in itertools.product(*families.values()):
         yield dict(zip(families, kinds, strict=True))
@@ -110,8 +110,7 @@ class _Expander:
             if isinstance(rule.sides[0], Atom):
                 raise rule.sides[0].place.error("the left side must be an operator, not a lone name")
             self.facts.append(Call("=", (ROOT, self.term(rule.sides[0], "Tensor"))))
-        late = {name.text for name, _ in rule.lets}
-        waiting = [c for c in rule.conditions if late and any(str(item) in late for item in walk(c))]
+        waiting = list(filter(rule.waits, rule.conditions))
         self.require([condition for condition in rule.conditions if condition not in waiting])
         stages = []
         if rule.lets:

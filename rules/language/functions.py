@@ -113,6 +113,11 @@ def _shape_vector(tensor: TensorType) -> Built:
     return None if tensor.shape is None else vector(tensor.shape)
 
 
+@_function("last-sizes", "Tensor", "i64")
+def _last_sizes(tensor: TensorType, count: int) -> Built:
+    return vector(tensor.shape[-count:]) if tensor.shape and 0 < count <= len(tensor.shape) else None
+
+
 @_function("piece", "Tensor", "i64")
 def _piece(tensor: TensorType, index: int) -> Built:
     pieces = runs(tensor.items or ())

@@ -84,10 +84,10 @@ class Rule:
         lets = (part for binding in self.lets for part in binding)
         return (*(self.sides or ()), *self.conditions, *lets, *self.actions)
 
-    @cached_property
-    def matched_heads(self) -> set[str]:
-        patterns = [*(self.sides or ())[:1], *self.conditions]
-        return {item.head for pattern in patterns for item in walk(pattern) if isinstance(item, Form)}
+    def waits(self, condition: Expression) -> bool:
+        """Whether the condition is about a :let term."""
+        late = {name.text for name, _ in self.lets}
+        return bool(late) and any(isinstance(item, Atom) and item.text in late for item in walk(condition))
 
     @property
     def equation(self) -> str:
@@ -122,6 +122,7 @@ class Rulebook:
     files: list[Path] = field(default_factory=list)
     places: dict[str, Place] = field(default_factory=dict)  # where each name is declared
     expansions: dict[Hashable, Instance] = field(default_factory=dict)  # kept for the next model
+    _matched: dict[Rule, set[str]] = field(default_factory=dict)
 
     def signature(self, kind: str) -> Signature | None:
         return signature_of(kind, self.operators)
@@ -131,6 +132,18 @@ class Rulebook:
         """The version at which to import each declared operator's domain, if a model does not."""
         ordered = sorted(self.operators.values(), key=lambda signature: signature.version)
         return {signature.domain: signature.version for signature in ordered}
+
+    def matched_heads(self, rule: Rule) -> set[str]:
+        """What a match of the rule needs before any :let term is built, definitions included."""
+        if rule not in self._matched:
+            early = [condition for condition in rule.conditions if not rule.waits(condition)]
+            heads, pending = set[str](), [*(rule.sides or ())[:1], *early]
+            while pending:
+                found = {item.head for item in walk(pending.pop()) if isinstance(item, Form)} - heads
+                heads |= found
+                pending += [part for head in found & self.macros.keys() for part in self.macros[head].body]
+            self._matched[rule] = heads
+        return self._matched[rule]
 
     def members(self, names: Iterable[Atom], within: tuple[str, ...] = ()) -> Iterator[str]:
         """The operators that a list of operators and families stands for."""
