@@ -150,6 +150,12 @@ def test_subsume_forces_a_rewrite_inside_a_function(egg):
     assert "Relu" not in onnx.printer.to_text(result)
 
 
+@pytest.mark.parametrize("right", ["(Not x)", "(Relu (Relu x))"], ids=["ill-typed", "cyclic"])
+def test_a_subsumed_node_stays_if_nothing_can_replace_it(egg, right):
+    rules = egg(f"(rewrite (Relu x) {right} :subsume)")
+    assert kinds(eopt.optimize(model("r = Relu(x) y = Sin(r)"), rules=[rules])) == ["Relu", "Sin"]
+
+
 @pytest.mark.parametrize(
     "fact",
     [

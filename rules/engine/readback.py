@@ -11,6 +11,7 @@ from eopt.ir.forms import attribute_operands, can_lower
 from eopt.ir.graph import TensorType
 from eopt.rules.engine.database import Cell
 from eopt.rules.engine.mirror import Mirror
+from eopt.rules.engine.withdrawn import restore_needed
 from eopt.rules.language.terms import ABSENT, CONS, NIL, VALUE
 
 
@@ -24,7 +25,7 @@ def read_back(mirror: Mirror) -> EGraph:
     classes = [EClass(entry.types) for entry in mirror.entries]
     present = {(table, row[1:]) for table in tables for row in rows[table]}
     seen: set[Hashable] = set()
-    keeps_input = True
+    withdrawn: list[tuple[int, ENode]] = []
     for number, entry in enumerate(mirror.entries):
         eclass = classes[merged.get(number, number)]
         eclass.names += entry.names
@@ -37,7 +38,8 @@ def read_back(mirror: Mirror) -> EGraph:
             continue
         if entry.row:
             key = entry.row[0], _canonical(mirror, *entry.row, merged)
-            keeps_input &= key in present
+            if key not in present:
+                withdrawn.append((merged.get(number, number), node))
             if key in seen or key not in present:
                 continue
             seen.add(key)
@@ -60,9 +62,11 @@ def read_back(mirror: Mirror) -> EGraph:
         classes[number].foldable = True
     for _, number in rows.get("t.recomputable", ()):
         classes[number].recomputable = True
+    if withdrawn:
+        restore_needed(classes, withdrawn)
     _store_attribute_operands(classes, mirror.services.opsets)
     class_of = {name: merged.get(number, number) for name, number in mirror.number_of.items() if name}
-    return EGraph(classes, class_of, keeps_input)
+    return EGraph(classes, class_of, keeps_input=not withdrawn)
 
 
 def _store_attribute_operands(classes: list[EClass], opsets: Mapping[str, int]) -> None:
