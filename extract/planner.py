@@ -1,4 +1,4 @@
-"""Attacks the peak: tries ways to keep weights, orders, recomputation and tiles, and keeps the best."""
+"""Tries selections, ways to keep weights and plans for subgraphs, and keeps the best once lowered."""
 
 from __future__ import annotations
 
@@ -8,31 +8,20 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeAlias
 
-from eopt.cost_models import Usage
 from eopt.extract.barriers import barriers, unshared
 from eopt.extract.choose import Selection
 from eopt.extract.context import Context
-from eopt.extract.decisions import Candidate, Decision, counted, step_between, summary_of
+from eopt.extract.decisions import Candidate, Decision, counted, step_between
 from eopt.extract.goals import Goal
-from eopt.extract.moves import Mover, Scene
-from eopt.extract.order import orders
-from eopt.extract.pins import unpacked, with_pins
-from eopt.extract.recompute import Recomputer
-from eopt.extract.reschedule import Rescheduler
+from eopt.extract.lowering import WORTH_TILES, Lowerer
+from eopt.extract.pins import unpacked
 from eopt.extract.reselect import changes, try_selections
-from eopt.extract.sweep import CLOSE_ENOUGH, Sweep
-from eopt.extract.tiling.tiler import Tiler
 from eopt.extract.weights import Derivation, Weights
-from eopt.ir.constants import Constant
 from eopt.ir.errors import BudgetError
 from eopt.ir.graph import Graph
-from eopt.ir.ownership import has_tiles, settled
 from eopt.ir.plan import as_run
-from eopt.ir.runtime import depth_first
 from eopt.ir.units import flag_bytes, format_bytes
 
-# A search is not worth starting if even a peak of zero would improve the rank by less than this.
-_NEGLIGIBLE, _WORTH_TILES = 1e-4, 2e-3
 # A plan is lean enough to leave room for weights once it takes one part in this many of the budget.
 _LEAN = 16
 
@@ -46,13 +35,11 @@ class Planner:
         self, context: Context, original: Graph, simplified: Graph, goal: Goal, all_bits: bool = False
     ) -> None:
         self.context, self.goal = context, goal
-        self._original, self._simplified, self._all_bits = original, simplified, all_bits
+        self._original, self._simplified = original, simplified
+        self._lowerer = Lowerer(context, original, all_bits)
         # A search under a budget comes back to the same plans.
         self._weights_of: dict[Candidate, Weights] = {}
         self._bases: dict[tuple[Candidate, frozenset[Derivation]], Candidate] = {}
-        self._scenes: dict[tuple[Candidate, bool], Scene] = {}
-        self._orders: dict[Scene, Candidate] = {}
-        self._sweeps: dict[tuple[Scene, object], Sweep] = {}
 
     def best(self) -> Candidate:
         return self._search(self.goal)
@@ -90,8 +77,8 @@ class Planner:
         return self._selected(self._simplified, self.context.selections)
 
     def _selected(self, planned: Graph, selections: Sequence[Selection]) -> Candidate:
-        planned = unpacked(planned, self.context, self._packed_weights)
-        graph = self._finished(planned)
+        planned = unpacked(planned, self.context, self._lowerer.packed_weights)
+        graph = self._lowerer.finished(planned)
         usage, before = self.context.meter.usage(graph), self._input.usage
         folded = [
             Decision("folded", (name,), "is computed ahead of time", 0, 0)
@@ -108,7 +95,7 @@ class Planner:
     def _search(self, goal: Goal) -> Candidate:
         best = self._start
         for start in (self._start, *self._with_planned_bodies(goal)):
-            best = self._planned(start, goal, best, self._lowered)
+            best = self._planned(start, goal, best, self._lowerer.lowered)
         best = self._reselected(self._past_barriers(best, goal), goal)
         keeps_input = all(selection.egraph.keeps_input for selection in self.context.selections)
         return goal.best_of(best, self._input) if keeps_input else best
@@ -145,16 +132,18 @@ class Planner:
         return replace(start, decisions=(*start.decisions, *changes(self._selection, selection)))
 
     def _past_barriers(self, best: Candidate, goal: Goal) -> Candidate:
-        if self._selection is None or not self._can_gain(best, goal, least=_WORTH_TILES):
+        if self._selection is None or not self._lowerer.can_gain(best, goal, least=WORTH_TILES):
             return best
-        level = self._scene(best, goal).profile.max(initial=0)
-        if not (avoided := barriers(self._scene(self._start, goal), self._selection, level)):
+        level = self._lowerer.scene(best, goal).profile.max(initial=0)
+        if not (avoided := barriers(self._lowerer.scene(self._start, goal), self._selection, level)):
             return best
         start = self._start_from(self._selection.avoiding(avoided))
-        graph, decisions = unshared(self._scene(start, goal), level)
+        graph, decisions = unshared(self._lowerer.scene(start, goal), level)
         if not decisions:
             return best
-        return self._planned(self._candidate(start, graph, decisions), goal, best, self._lowered)
+        return self._planned(
+            self._lowerer.candidate(start, graph, decisions), goal, best, self._lowerer.lowered
+        )
 
     def _reselected(self, best: Candidate, goal: Goal) -> Candidate:
         """Tries dearer e-nodes for a lower peak. They seldom get below tiles, so a tiled plan stays."""
@@ -164,15 +153,15 @@ class Planner:
             first is None
             or goal.outside
             or is_tiled
-            or not self._can_gain(self._start, goal, goal.rank(best.usage))
+            or not self._lowerer.can_gain(self._start, goal, goal.rank(best.usage))
         ):
             return best
 
         def rank(selection: Selection) -> float:
             nonlocal best
             start = self._start_from(selection)
-            best = self._planned(start, goal, best, self._untiled)
-            return goal.rank(self._at_floor(start, goal))
+            best = self._planned(start, goal, best, self._lowerer.untiled)
+            return goal.rank(self._lowerer.at_floor(start, goal))
 
         try_selections(first, self.context, rank)
         return best
@@ -199,9 +188,9 @@ class Planner:
 
     def _with_planned_bodies(self, goal: Goal) -> Iterator[Candidate]:
         start = self._start
-        if not any(node.op.graphs for node in start.planned.nodes) or not self._can_gain(start, goal):
+        if not any(node.op.graphs for node in start.planned.nodes) or not self._lowerer.can_gain(start, goal):
             return
-        keep_bits, decisions = self._scene(start, goal).keep_bits, list[Decision]()
+        keep_bits, decisions = self._lowerer.scene(start, goal).keep_bits, list[Decision]()
 
         def planned(body: Graph, all_bits: bool) -> Graph:
             own = self.context.meter.usage(body)
@@ -221,113 +210,13 @@ class Planner:
             for node in start.planned.nodes
         ]
         if decisions:
-            yield self._candidate(start, replace(start.planned, nodes=nodes), decisions)
+            yield self._lowerer.candidate(start, replace(start.planned, nodes=nodes), decisions)
 
     def _base(self, start: Candidate, kept: frozenset[Derivation]) -> Candidate:
         """The graph that keeps these weights."""
         if (start, kept) not in self._bases:
             graph, decisions = self._weights(start).keeping(kept)
-            self._bases[start, kept] = self._candidate(start, graph, decisions) if decisions else start
-        return self._bases[start, kept]
-
-    def _reordered(self, base: Candidate, goal: Goal) -> Candidate:
-        if goal.budget is None and not self._can_gain(base, goal):
-            return base
-        scene, best = self._scene(base, goal), base
-        if scene not in self._orders:
-            top = lowest = scene.profile.max(initial=0)
-            for order in orders(scene):
-                if lowest <= scene.floor:
-                    break
-                other = replace(scene, graph=replace(scene.graph, nodes=order))
-                if (peak := other.profile.max(initial=0)) < lowest:
-                    decision = Decision("reordered", (), "", int(top - peak), 0)
-                    moved = self._candidate(base, other.graph, [decision])
-                    if moved.usage.working_bytes < best.usage.working_bytes:
-                        best, lowest = moved, peak
-            self._orders[scene] = best
-        return self._orders[scene]
-
-    def _lowered(self, base: Candidate, goal: Goal, to_beat: float) -> list[Candidate]:
-        """`base` reordered, then the best after recomputing, after tiling, and after going over it again."""
-        base = self._reordered(base, goal)
-        recomputed = self._improved(base, Recomputer, goal)
-        # A small gain is seldom left once the peak is tiled, and is looked for again afterwards.
-        matters = (
-            goal.rank(recomputed.usage)
-            < goal.rank(base.usage) - CLOSE_ENOUGH / max(self.context.effort, 1) ** 2
-        )
-        starts = [recomputed, base] if matters else [base]
-        tiled = goal.best_of(*(self._improved(start, Tiler, goal, to_beat) for start in starts))
-        return self._rescheduled(
-            [base, recomputed, tiled, self._improved(tiled, Recomputer, goal)], goal, to_beat
-        )
-
-    def _untiled(self, base: Candidate, goal: Goal, to_beat: float) -> list[Candidate]:
-        if goal.rank(self._at_floor(base, goal)) >= to_beat:
-            return [base]
-        base = self._reordered(base, goal)
-        return self._rescheduled([base, self._improved(base, Recomputer, goal)], goal, to_beat)
-
-    def _rescheduled(self, plans: list[Candidate], goal: Goal, to_beat: float) -> list[Candidate]:
-        """Adds an exact search from the first plan, which has no copies yet, and from the best."""
-        for start in dict.fromkeys([plans[0], goal.best_of(*plans)]) if self.context.effort else ():
-            to_beat = min(to_beat, goal.rank(goal.best_of(*plans).usage))
-            if goal.rank(self._at_floor(start, goal)) < to_beat - _NEGLIGIBLE:
-                plans = [*plans, self._improved(start, Rescheduler, goal, to_beat)]
-        return plans
-
-    def _improved(
-        self, start: Candidate, mover: Callable[[Scene], Mover], goal: Goal, to_beat: float = math.inf
-    ) -> Candidate:
-        if not self._can_gain(start, goal, to_beat, _WORTH_TILES if mover is Tiler else _NEGLIGIBLE):
-            return start
-        scene = self._scene(start, goal)
-        if (scene, mover) not in self._sweeps:
-            self._sweeps[scene, mover] = Sweep(start, scene, mover(scene), partial(self._candidate, start))
-        return self._sweeps[scene, mover].best(goal, to_beat)
-
-    def _can_gain(
-        self, start: Candidate, goal: Goal, to_beat: float = math.inf, least: float = _NEGLIGIBLE
-    ) -> bool:
-        ideal = goal.rank(self._with_peak(start, 0))
-        return self.context.has_time() and ideal < min(goal.rank(start.usage), to_beat) - least
-
-    def _at_floor(self, start: Candidate, goal: Goal) -> Usage:
-        """What no plan without further tiles can beat."""
-        return self._with_peak(start, self._scene(start, goal).floor)
-
-    def _with_peak(self, start: Candidate, peak: int) -> Usage:
-        graph = start.graph
-        outputs = sum(graph.type_of(name).nbytes for name in set(graph.outputs) if name in graph.producers)
-        working = self.context.meter.working_bytes(max(peak, outputs), max(peak - outputs, 0))
-        return replace(start.usage, peak_bytes=max(peak, outputs), working_bytes=working)
-
-    def _scene(self, start: Candidate, goal: Goal) -> Scene:
-        # An arena holds outputs apart from intermediates, so those are worth lowering even beneath them.
-        with_outputs = goal.budget is not None or not self.context.runtime.arena_overhead
-        if (start, with_outputs) not in self._scenes:
-            self._scenes[start, with_outputs] = Scene(
-                start.planned, self.context, with_outputs, self._all_bits
+            self._bases[start, kept] = (
+                self._lowerer.candidate(start, graph, decisions) if decisions else start
             )
-        return self._scenes[start, with_outputs]
-
-    def _candidate(self, parent: Candidate, planned: Graph, decisions: Sequence[Decision]) -> Candidate:
-        """Lists the graph as planned, or mirrored if that makes the runtime's own search follow the plan."""
-        meter, graph = self.context.meter, self._finished(planned)
-        usage = meter.usage(graph)
-        if self.context.runtime.reorders:
-            mirrored = replace(graph, nodes=depth_first(graph, graph.nodes))
-            if (other := meter.usage(mirrored)).working_bytes < usage.working_bytes:
-                graph, usage = mirrored, other
-        step = step_between(decisions[-1].kind, summary_of(decisions), parent.usage, usage)
-        return Candidate(graph, usage, planned, (*parent.steps, step), (*parent.decisions, *decisions))
-
-    def _finished(self, planned: Graph) -> Graph:
-        graph = settled(planned, self.context.names_beside(planned)) if has_tiles(planned) else planned
-        return with_pins(graph, self.context, self._packed_weights)
-
-    @cached_property
-    def _packed_weights(self) -> set[Constant]:
-        packed = self.context.runtime.packed
-        return {part.constants[node.inputs[0]] for part in self._original.walk() for node, _ in packed(part)}
+        return self._bases[start, kept]

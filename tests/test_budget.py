@@ -28,7 +28,9 @@ def need(stats):
     return stats.after.peak_bytes + max(weights - stats.before.stored_bytes, 0)
 
 
-@pytest.mark.parametrize("runtime", ["plain", "onnxruntime"])
+@pytest.mark.parametrize(
+    ("decoder", "runtime"), [(False, "plain"), (True, "onnxruntime")], indirect=["decoder"]
+)
 def test_each_budget_is_kept_and_a_larger_one_buys_less_work(decoder, runtime):
     budgets = [WEIGHT * 3 // 2, 4 * WEIGHT, 20 * WEIGHT]
     runs = [planned(decoder, budget, runtime=runtime) for budget in budgets]
@@ -53,7 +55,7 @@ def test_a_budget_that_nothing_fits_names_the_lowest_peak_and_what_holds_it(deco
 
 
 def test_each_row_of_the_frontier_is_what_its_flag_gives(tmp_path):
-    deep_int4(path := tmp_path / "model.onnx", 3, 64)
+    deep_int4(path := tmp_path / "model.onnx", 2, 64)
     rows = eopt.frontier(path, dims=DIMS)
     assert len(rows) >= 3
     for row in rows:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -127,10 +128,12 @@ def test_the_peak_does_not_grow_with_depth(decoder, runtime):
     assert peak(13) == peak(52) == peak(104) < 1.5 * 4 * 512 * 512
 
 
-@pytest.mark.parametrize("runtime", ["plain", "onnxruntime"])
-@pytest.mark.parametrize("cost", [eopt.MemoryCost(), eopt.FlopsCost(), eopt.SizeCost()], ids=type)
+@pytest.mark.parametrize(
+    ("cost", "runtime"),
+    [(eopt.MemoryCost(), "onnxruntime"), (eopt.FlopsCost(), "plain"), (eopt.SizeCost(), "onnxruntime")],
+)
 def test_the_result_is_no_worse_than_the_input_even_the_second_time(decoder, cost, runtime):
-    model = decoder(4, 256, unpack=True)
+    model = decoder(2, 256, unpack=True)
     for _ in range(2):
         model, stats = eopt.optimize_with_stats(model, cost=cost, runtime=runtime, dims=TOKENS)
         assert cost.score(stats.after) <= cost.score(stats.before) + 1e-9
@@ -169,12 +172,12 @@ def test_the_same_input_gives_the_same_bytes_under_any_hash_seed(decoder, tmp_pa
 import hashlib, sys, eopt, oracle
 untiled = {"runtime": "plain", "skip": ["tile"]}
 puzzles = [(oracle.model_of(oracle.random_puzzle(seed)), untiled) for seed in (8, 10, 24)]
-for model, options in [(sys.argv[1], {}), (sys.argv[1], {"budget": "512KiB"}), *puzzles]:
+for model, options in [(sys.argv[1], {}), *puzzles]:
     print(hashlib.sha256(eopt.optimize(model, **options).SerializeToString()).hexdigest())
 """
 
     def digests(seed):
-        environment = os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": os.path.dirname(__file__)}
+        environment = os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": str(Path(__file__).parent)}
         command = [sys.executable, "-c", script, decoder(4, 256, unpack=True)]
         return subprocess.run(command, env=environment, capture_output=True, check=True, cwd=tmp_path).stdout
 

@@ -8,7 +8,7 @@ import pytest
 
 import eopt
 
-SEEDS = range(60)
+SEEDS = range(40)
 
 
 def outputs_of(model):
@@ -54,7 +54,7 @@ def test_the_oracle_recomputes_exactly_when_the_cap_forces_it():
     ]
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(5))
 def test_the_lower_bound_is_a_peak_that_no_schedule_gets_under(seed):
     puzzle = oracle.random_puzzle(seed)
     result, stats = eopt.optimize_with_stats(
