@@ -16,6 +16,7 @@ from eopt.ir.graph import Evaluator, Graph, Model, Node, Op
 from eopt.ir.inference import Inference, Sizes
 from eopt.ir.inference.symbols import declared_dtype, declared_shape
 from eopt.rules.checking.data import Data, draw, is_float
+from eopt.rules.checking.sequences import is_about_sequences, run_on_sequences
 from eopt.rules.checking.undefined import is_hazardous, is_undefined
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.rulebook import Rulebook
@@ -208,6 +209,8 @@ class Bench:
                 branch = node.op.get("then_branch" if values[node.inputs[0]].all() else "else_branch")
                 values.update({name: constant.array() for name, constant in branch.constants.items()})
                 results = None if self.run(branch.nodes, values) else [values[n] for n in branch.outputs]
+            elif is_about_sequences(node.op):
+                results = run_on_sequences(node.op, inputs)
             else:
                 results = self.evaluator.run(node.op, inputs, [bool(name) for name in node.outputs])
             arrays = [array for array in results or () if array is not None]
@@ -228,7 +231,8 @@ class Bench:
             if is_undefined(node.op, [o for o in operands if o is not None], values[node.writes[0]]):
                 return True
             # The runtime does not check the shapes of empty operands, and may leave its result unwritten.
-            if any(operand is not None and not operand.size for operand in operands) and not node.op.graphs:
+            is_empty = any(operand is not None and not operand.size for operand in operands)
+            if is_empty and not node.op.graphs and not is_about_sequences(node.op):
                 types = [None if o is None else self.inference.constant(Constant.of(o)) for o in operands]
                 if self.inference.node(node.op, types, [bool(name) for name in node.outputs]) is None:
                     return True
