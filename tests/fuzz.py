@@ -207,7 +207,7 @@ def main(first: int = 0, count: int = SEEDS) -> int:
             print(f"seed {seed}: {outcome}", flush=True)
         else:
             seen.update(outcome)
-        if done % 500 == 0 or done == count:
+        if done % 100 == 0 or done == count:
             print(f"{done} graphs, {failures} failed", flush=True)
     print("graphs by rule and by decision:", dict(seen.most_common()))
     return bool(failures)
