@@ -40,11 +40,12 @@ def run(model, **feeds):
     ids=["one scale", "scales by row", "blocks of int4", "cast"],
 )
 def test_a_look_up_dequantizes_only_its_rows(table, q, s):
-    model = model_of(f"(int64[2,n] ids) => (float[2,n,{WIDTH}] y) {{ {table} y = Gather(table, ids) }}", q=q, s=s)
+    body = f"{table} rows = Gather(table, ids) y = MatMul(rows, w)"
+    model = model_of(f"(int64[2,n] ids, float[{WIDTH},1024] w) => (float[2,n,1024] y) {{ {body} }}", q=q, s=s)
     result, stats = eopt.optimize_with_stats(model, dims={"n": 8})
     assert stats.after.peak_bytes + stats.after.loaded_bytes < 1.5 * ROWS * WIDTH
-    ids = np.array([[0, -1, 77], [ROWS - 1, 5, 5]])
-    np.testing.assert_array_equal(run(result, ids=ids), run(model, ids=ids))
+    feeds = {"ids": np.array([[0, -1, 77], [ROWS - 1, 5, 5]]), "w": scales(WIDTH, 1024)}
+    np.testing.assert_array_equal(run(result, **feeds), run(model, **feeds))
 
 
 @pytest.mark.parametrize("cost", ["size", "memory"])

@@ -289,7 +289,7 @@ class Mirror:
             )
             if isinstance(built, Constant):
                 return Stored(built), (inference.constant(built),)
-            return built and (None, (built,))
+            return None if built is None else (None, (built,))
         if not table.startswith("op.") or not (signature := self.database.book.signature(table[3:])):
             return None
         if not (decoded := codec.decode(signature, cells, self._members, self._attribute, _ABSENT)):

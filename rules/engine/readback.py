@@ -33,8 +33,8 @@ def read_back(mirror: Mirror) -> EGraph:
             eclass.types = _joined(eclass, entry.types)
         if entry.node is None or number >= mirror.loaded:
             continue
-        node = _renumbered(entry.node, merged)
-        if merged.get(number, number) in node.children:  # it does nothing
+        loaded = _renumbered(entry.node, merged)
+        if merged.get(number, number) in loaded.children:  # it does nothing
             continue
         if entry.row:
             key = entry.row[0], _canonical(mirror, *entry.row, merged)
@@ -43,7 +43,7 @@ def read_back(mirror: Mirror) -> EGraph:
             if key in seen or key not in present:
                 continue
             seen.add(key)
-        eclass.nodes.append(node)
+        eclass.nodes.append(loaded)
     for number, eclass in enumerate(classes):
         mirror.entries[number].types = eclass.types
     had = {_kernel(mirror, node) for eclass in classes for node in eclass.nodes if isinstance(node, Apply)}
