@@ -184,6 +184,13 @@ class Chooser:
         elif node.op.name in ("Shape", "Size") and isinstance(classes[node.operands[0]].nodes[0], Apply):
             # Asking a computed tensor for its shape keeps it alive, whole and unfused.
             load = Load(0, 0, inputs[0].nbytes)
+        elif (
+            node.op.name == "Gather"
+            and node.operands[0] not in at_load
+            and classes[node.operands[0]].foldable
+        ):
+            # No tile can hide a dequantized table from a look-up, which needs all of it at once.
+            growth = inputs[0].nbytes
         inner = [part for body in node.op.graphs for part in body.walk()]
         weights = sum(constant.nbytes for part in inner for constant in part.constants.values())
         count = 1 + sum(len(part.nodes) for part in inner) + (0 if node.origin else _NOVELTY)
