@@ -39,7 +39,7 @@ def read_back(mirror: Mirror) -> EGraph:
         if entry.row:
             key = entry.row[0], _canonical(mirror, *entry.row, merged)
             if key not in present:
-                withdrawn.append((merged.get(number, number), node))
+                withdrawn.append((merged.get(number, number), loaded))
             if key in seen or key not in present:
                 continue
             seen.add(key)
