@@ -44,7 +44,8 @@ def _of_rule(book: Rulebook, rule: Rule, is_described: bool) -> Iterator[Finding
         yield Finding(rule.place, f'"{rule.name}" has a right side equal to its left, so it does nothing')
     elif rule.sides and not rule.conditions and _only_grows(*rule.sides):
         yield Finding(rule.place, f'"{rule.name}" holds its left side inside its right, so it can only grow')
-    used = variables(instance.stages[-1].facts)
+    # A :let term is a guard by itself, as the rule applies only if it has a value.
+    used = variables(instance.stages[-1].facts) - {Variable(name.text) for name, _ in rule.lets}
     atoms = [item for part in rule.expressions for item in _arguments(part)]
     counts = Counter(atom.text for atom in atoms)
     for atom in atoms:
