@@ -214,7 +214,10 @@ class _Writer:
         value.name = name
         constant = graph.constants.get(name)
         known = TensorType(constant.dtype, constant.shape) if constant else graph.type_of(name)
-        if known.dtype and not value.HasField("type"):
+        # An initializer that is listed as an input needs a shape, which a folded tensor may have lacked.
+        if known.dtype and not (
+            value.type.tensor_type.HasField("shape") if constant else value.HasField("type")
+        ):
             dims = [d if isinstance(d, int) else self._dimension_names.get(str(d)) for d in known.shape or ()]
             shape = None if known.shape is None else dims
             value.type.CopyFrom(helper.make_tensor_type_proto(known.dtype, shape))
