@@ -28,7 +28,7 @@ def only_first_is_read(node: Node, graph: Graph) -> bool:
 
 
 def drops_nothing(node: Node, graph: Graph) -> bool:
-    """Whether this is a Dropout outside training with an unread mask, which rules see in its shortest form."""
+    """Whether this is a Dropout outside training with an unread mask. Rules see its shortest form."""
     if node.op.kind != "Dropout" or not node.outputs[0] or not only_first_is_read(node, graph):
         return False
     return all(graph.type_of(name).items == (0,) for name in node.inputs[2:] if name)
