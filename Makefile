@@ -35,4 +35,5 @@ types: $(VENV)/.installed
 	mkdir -p build/types/eopt
 	find build/types/eopt -xtype l -delete
 	ln -sfr eopt/* ir rules extract cost_models executor build/types/eopt/
-	cd build/types && $(BIN)/mypy --config-file ../../pyproject.toml -p eopt
+	ln -sfr benchmarks build/types/
+	cd build/types && $(BIN)/mypy --config-file ../../pyproject.toml -p eopt -p benchmarks

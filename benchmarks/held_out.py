@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from benchmarks.pretrained import export, export_with_axes
 
@@ -63,7 +64,7 @@ def distilgpt2_cached(path: Path, *, dynamo: bool) -> None:
     config = model.config
     slots = [f"{layer}.{part}" for layer in range(config.n_layer) for part in ("key", "value")]
 
-    def forward(model, ids, mask, *past):
+    def forward(model: Any, ids: Any, mask: Any, *past: Any) -> Any:
         cache = DynamicCache()
         for layer in range(config.n_layer):
             cache.update(past[2 * layer], past[2 * layer + 1], layer)
@@ -81,10 +82,10 @@ def distilgpt2_cached(path: Path, *, dynamo: bool) -> None:
     export_with_axes(path, model, forward, inputs, axes, outputs, dynamo=dynamo)
 
 
-def _text_encoder(path: Path, model, dynamo: bool) -> None:
+def _text_encoder(path: Path, model: Any, dynamo: bool) -> None:
     import torch
 
-    def forward(model, ids, mask):
+    def forward(model: Any, ids: Any, mask: Any) -> Any:
         return model(input_ids=ids, attention_mask=mask).last_hidden_state
 
     mask = torch.ones(2, 9, dtype=torch.long)

@@ -49,9 +49,17 @@ class Outcome:
         estimates: Sequence[float] = (),
     ) -> Outcome:
         error = yardstick.error(original, found) if original else None
-        tool = (run.seconds, run.mib) if run else (0, 0)
+        seconds, mib = (run.seconds, run.mib) if run else (0.0, 0.0)
         return Outcome(
-            found.nodes, found.loaded, found.working, found.seconds, size / 1e6, error, *tool, estimates
+            found.nodes,
+            found.loaded,
+            found.working,
+            found.seconds,
+            size / 1e6,
+            error,
+            seconds,
+            mib,
+            estimates,
         )
 
 

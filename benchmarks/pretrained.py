@@ -8,6 +8,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -18,16 +19,24 @@ def download(path: Path, repo: str, file: str) -> None:
     shutil.copyfile(hf_hub_download(repo, file), path)
 
 
-def export(path: Path, model, forward: Callable, inputs: dict, axes: dict[int, str], *, dynamo: bool) -> None:
+def export(
+    path: Path,
+    model: Any,
+    forward: Callable[..., Any],
+    inputs: dict[str, Any],
+    axes: dict[int, str],
+    *,
+    dynamo: bool,
+) -> None:
     """Exports `forward(model, *inputs)` with the same dynamic axes on every input."""
     export_with_axes(path, model, forward, inputs, [axes] * len(inputs), ["output"], dynamo=dynamo)
 
 
 def export_with_axes(
     path: Path,
-    model,
-    forward: Callable,
-    inputs: dict,
+    model: Any,
+    forward: Callable[..., Any],
+    inputs: dict[str, Any],
     axes: list[dict[int, str]],
     outputs: list[str],
     *,
@@ -36,12 +45,12 @@ def export_with_axes(
     """Exports `forward(model, *inputs)`, given the dynamic axes of each input."""
     import torch
 
-    class Wrapper(torch.nn.Module):
+    class Wrapper(torch.nn.Module):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__()
             self.model = model
 
-        def forward(self, *args):
+        def forward(self, *args: Any) -> Any:
             return forward(self.model, *args)
 
     style = (

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import TensorProto as T
 from onnx import helper, numpy_helper
 
 BLOCK = 32  # weights that share one quantization scale
+Ports = Sequence[tuple[str, int, Sequence[int | str | None]]]  # name, element type and shape
 
 
 class Builder:
@@ -20,12 +24,12 @@ class Builder:
         self.tensors: list[onnx.TensorProto] = []
         self.rng = np.random.default_rng(0)
 
-    def op(self, op_type: str, *inputs: str, out: str = "", **attributes) -> str:
+    def op(self, op_type: str, *inputs: str, out: str = "", **attributes: Any) -> str:
         out = out or f"{op_type.lower()}_{len(self.nodes)}"
         self.nodes.append(helper.make_node(op_type, inputs, [out], **attributes))
         return out
 
-    def const(self, value, dtype="float32") -> str:
+    def const(self, value: ArrayLike, dtype: str = "float32") -> str:
         return self.add(numpy_helper.from_array(np.asarray(value, dtype)))
 
     def normal(self, *shape: int, scale: float = 1.0) -> str:
@@ -36,7 +40,7 @@ class Builder:
         self.tensors.append(tensor)
         return tensor.name
 
-    def save(self, path: Path, inputs, outputs, opset: int = 21, ml: bool = False) -> None:
+    def save(self, path: Path, inputs: Ports, outputs: Ports, opset: int = 21, ml: bool = False) -> None:
         ins, outs = ([helper.make_tensor_value_info(*v) for v in vs] for vs in (inputs, outputs))
         opsets = [helper.make_opsetid("", opset)] + [helper.make_opsetid("ai.onnx.ml", 1)] * ml
         graph = helper.make_graph(self.nodes, path.stem, ins, outs, self.tensors)
@@ -66,7 +70,7 @@ def deep_int4(
     b.save(path, [("ids", T.INT64, ["tokens"])], [("hidden", T.FLOAT, ["tokens", width])])
 
 
-def _quantized(b: Builder, width: int, unpack: bool):
+def _quantized(b: Builder, width: int, unpack: bool) -> Callable[[], str]:
     """Stores one INT4 weight; the returned function appends its dequantization."""
     packed = b.rng.integers(0, 256, width * width // 2, dtype="uint8")
     scales = b.rng.uniform(0.5, 1.5, (width // BLOCK, width)) * 0.01 / width**0.5
@@ -133,7 +137,7 @@ def merged_dims(path: Path) -> None:
     rows = b.op("Reshape", "x", b.const([-1, 64], "int64"))
     hidden = b.op("Relu", b.op("MatMul", rows, b.normal(64, 1024, scale=0.1)))
     b.op("Reshape", b.op("MatMul", hidden, b.normal(1024, 64, scale=0.03)), b.op("Shape", "x"), out="y")
-    shape = ["a", "b", "c", 64]
+    shape = ("a", "b", "c", 64)
     b.save(path, [("x", T.FLOAT, shape)], [("y", T.FLOAT, shape)])
 
 

@@ -75,7 +75,9 @@ def _mib(field: str) -> float:
     return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def _run(path: Path, feeds: list[dict[str, np.ndarray]]):
+def _run(
+    path: Path, feeds: list[dict[str, np.ndarray]]
+) -> tuple[float, float, float, list[dict[str, np.ndarray]]]:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     trim = ctypes.CDLL(None).malloc_trim  # freed heap would otherwise hide later growth

@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from eopt.cost_models import Usage
-from eopt.extract.decisions import Decision, Step
 from eopt.rules.engine.trace import Trace
+
+if TYPE_CHECKING:  # statistics must exist before the slow imports, which Ctrl-C may interrupt
+    from eopt.cost_models import Usage
+    from eopt.extract.decisions import Decision, Step
 
 FORMAT_VERSION = 1
 

@@ -12,7 +12,7 @@ from eopt.extract.choose import Avoided, Selection
 from eopt.extract.decisions import Decision
 from eopt.extract.moves import Scene
 from eopt.extract.recompute import MAX_RECIPE_NODES
-from eopt.ir.egraph import Apply
+from eopt.ir.egraph import OMITTED, Apply
 from eopt.ir.graph import Graph, Node
 
 # A copy is worth making only from operands that are this many times smaller.
@@ -23,7 +23,7 @@ def barriers(scene: Scene, selection: Selection, level: float) -> Avoided:
     """The nodes that alone need about `level` bytes, mix their longest axis, and have another form."""
     graph, found = scene.graph, {}
     for node in graph.nodes:
-        number = selection.egraph.class_of.get(node.outputs[0])
+        number = selection.egraph.class_of.get(node.outputs[0], OMITTED)
         if number in selection.taken and node.inputs and 2 * scene.own_bytes[node] > level:
             offers = selection.offers[number]
             has_other_form = any(isinstance(o.node, Apply) and o.node.op.kind != node.op.kind for o in offers)

@@ -82,7 +82,7 @@ class Runtime:
         return replace(listed, nodes=depth_first(listed, listed.nodes))
 
 
-ONNXRUNTIME = Runtime("onnxruntime", reorders=True, optimizes=True, bytes_per_node=3000, arena_overhead=2)
+ONNXRUNTIME = Runtime("onnxruntime", reorders=True, optimizes=True, bytes_per_node=4500, arena_overhead=2)
 PLAIN = Runtime("plain", reorders=False, optimizes=False)
 UNOPTIMIZED_ONNXRUNTIME = Runtime("onnxruntime without optimizations", reorders=True, optimizes=False)
 

@@ -11,7 +11,8 @@ LAYER = """
 
 def declared_rows(**options):
     layers = "".join(LAYER.format(i=i, j=i + 1) for i in range(3))
-    text = f"g (float[n,8] x0, float[8,512] up, float[512,8] down, float[8] scale) => (float[n,8] x3) {{{layers}}}"
+    inputs = "float[n,8] x0, float[8,512] up, float[512,8] down, float[8] scale"
+    text = f"g ({inputs}) => (float[n,8] x3) {{{layers}}}"
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
     graph = eopt.optimize(onnx.shape_inference.infer_shapes(model), dims={"n": 8192}, **options).graph
     assert "Loop" in {node.op_type for node in graph.node}
