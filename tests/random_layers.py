@@ -184,7 +184,9 @@ def image(g):
 
 @step(3)
 def quantize(g):
-    x = g.pick("f", where=lambda x: x.dtype == np.float32)
+    # The runtime merges two pairs in a row into a different one, unless even a dead node reads between them.
+    requantized = {node.output[0] for node in g.nodes if node.op_type == "DequantizeLinear"}
+    x = g.pick("f", where=lambda x: x.dtype == np.float32 and x.name not in requantized)
     if g.rng.random() < 0.6:
         scale, zero = np.float32(one(g, 0.05, 0.125)), one(g, None, np.uint8(128), np.int8(0), np.int8(3))
         q = g.op("QuantizeLinear", x, scale, zero)
