@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 
 import eopt
-from benchmarks.synthetic import deep_int4
+from benchmarks.synthetic import deep_int4, deep_int4_external
 
 TOKENS = {"tokens": 8}
 UNTILED = {"runtime": "plain", "skip": ["tile"]}
@@ -182,3 +182,13 @@ for model, options in [(sys.argv[1], {}), *puzzles]:
         return subprocess.run(command, env=environment, capture_output=True, check=True, cwd=tmp_path).stdout
 
     assert digests("1") == digests("2") != b""
+
+
+def test_tiles_of_external_weights_do_not_pile_up_with_depth(tmp_path):
+    def peak(layers):
+        deep_int4_external(tmp_path / "deep.onnx", layers, width=2048)
+        return eopt.optimize_file(
+            tmp_path / "deep.onnx", tmp_path / "out.onnx", dims={"tokens": 8}
+        ).after.peak_bytes
+
+    assert max(peak(3), peak(12)) < 2048 * 2048 * 4 / 3

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 from eopt.extract.tiling.region import Piece, Region
 from eopt.extract.tiling.splitting import piece_of
 from eopt.extract.tiling.tile import write_tile
 from eopt.ir.builder import Builder
 from eopt.ir.dims import estimate
+from eopt.ir.graph import Node
 
 
 class Unroller:
@@ -24,7 +26,10 @@ class Unroller:
         for first, last in itertools.pairwise(units * tile // trips for tile in range(trips + 1)):
             low, high = max(first - region.halo, 0), min(last + region.halo, units)
             slices = {piece: self._slice(region, piece, low, high - low) for piece in region.inputs}
+            written = len(builder.nodes)
             named, _ = write_tile(builder, region, slices, high - low)
+            if first == 0 or last == units:
+                builder.nodes[written:] = map(self._held_back, builder.nodes[written:])
             for piece, names in tiles.items():
                 step = estimate(region.steps[piece])
                 start, end = (first - low) * step, (last - low) * step
@@ -32,6 +37,11 @@ class Unroller:
                 names.append(named[piece] if is_whole else self._cut(named[piece], piece[1].axis, start, end))
         for (name, cut), names in tiles.items():
             builder.add("Concat", names, region.graph.type_of(name), name, axis=cut.axis)
+
+    def _held_back(self, node: Node) -> Node:
+        """A depth-first runtime enters at an outer tile, and would make its weight before all else."""
+        on_weights = all(name in self._builder.constants for name in node.reads)
+        return replace(node, pinned=True) if on_weights and node.op.name == "DequantizeLinear" else node
 
     def _slice(self, region: Region, piece: Piece, low: int, width: int) -> str:
         (name, cut), builder = piece, self._builder
