@@ -138,7 +138,9 @@ def differences(trial: Trial, model: onnx.ModelProto, *, defaults: bool) -> Iter
     for feed, results in trial.runs:
         for output, wanted, got in zip(trial.outputs, results, run(None, feed), strict=True):
             where = f"{output.name!r} at {[x.shape for x in feed.values()]}, defaults={defaults}"
-            noise = max(output.noise, ROUNDING.get(wanted.dtype, 0) * defaults)
+            noise = max(
+                output.noise, ROUNDING[np.dtype(np.float32)] * (defaults and wanted.dtype.kind == "f")
+            )
             if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
                 yield f"{where}: {got.dtype}{got.shape} instead of {wanted.dtype}{wanted.shape}"
                 continue
