@@ -144,7 +144,10 @@ def binary(g):
     elif kind == "Pow":
         g.op(kind, x, one(g, 1, 2, 3))
     else:
-        g.op(kind, *g.rng.sample([x, y], 2))
+        x, y = g.rng.sample([x, y], 2)
+        if kind == "PRelu" and list(map(np.broadcast_shapes, x.shapes, y.shapes)) != x.shapes:
+            raise Refused  # the runtime lets the slope widen x, but the standard does not
+        g.op(kind, x, y)
 
 
 @step(1)
