@@ -297,7 +297,7 @@ def test_light_networks_stay_light(path):
     (image,) = (value for value in model.graph.input if value.name not in stored)
     assert image.type.tensor_type.elem_type == TensorProto.FLOAT
     result = checked(model, {image.name: np.random.default_rng(0).random((1, 3, 224, 224), np.float32)})
-    assert result.ByteSize() < 3 * model.ByteSize()
+    assert result.ByteSize() < eopt.inspect(model).loaded_bytes / 20
 
 
 def test_a_scale_read_off_a_shape_is_not_fused_ahead_of_a_quantizer():
