@@ -65,7 +65,7 @@ class CostModel(BaseModel):
 class MemoryCost(CostModel):
     """`memory_weight · log(memory) + work_weight · (log(work) + a charge for a slowdown that shows)`.
 
-    No term has a unit, so it decides alike at every scale.
+    Running faster than the input counts for less. No term has a unit, so it decides alike at every scale.
     """
 
     memory_weight: float = Field(default=1, ge=0, description="Weight of memory")
@@ -79,12 +79,17 @@ class MemoryCost(CostModel):
     slowdown_charge: float = Field(
         default=0.5, ge=0, description="The charge at three times that, and beyond"
     )
+    speedup_share: float = Field(
+        default=0.25, ge=0, le=1, description="How much work below the input's counts"
+    )
 
     def score(self, usage: Usage) -> float:
         held = usage.loaded_bytes + usage.node_bytes + usage.working_bytes
         memory = held + self.file_weight * self.file_bytes(usage)
         noticed = min(max((usage.slowdown / self.unnoticed_slowdown - 1) / 2, 0), 1)
-        work = math.log1p(usage.work) + self.slowdown_charge * noticed
+        work = math.log1p(usage.work)
+        speedup = max(math.log1p(usage.input_work or 0) - work, 0)
+        work += self.slowdown_charge * noticed + (1 - self.speedup_share) * speedup
         return self.memory_weight * math.log1p(memory) + self.work_weight * work
 
 

@@ -79,6 +79,7 @@ def test_a_slowdown_that_shows_needs_a_large_saving(scale):
 
     assert score(0.95, 1.03) < score(1, 1) < score(0.75, 1.15)
     assert score(0.25, 5) < score(1, 1)
+    assert score(1, 0.2) < score(1, 1) < score(2, 0.2)
 
 
 def test_a_cost_model_needs_a_score():
