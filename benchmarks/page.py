@@ -16,11 +16,10 @@ from benchmarks.workloads import HELD_OUT, REFERENCE
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 REAL = "minilm", "minilm_q8", "piper", "whisper_encoder", "resnet50", "gpt2", "smollm2_int4"
 SYNTHETIC = "int4_merged", "int4_unpack", "merged_dims", "expand_norm_matmul", "folding_chain"
-ABLATED = "int4_merged", "int4_unpack", "minilm", "piper", "whisper_encoder"
+ABLATED = "int4_merged", "int4_unpack", "minilm", "whisper_encoder"
 ABLATIONS = {
     "no recomputation": ("--skip", "recompute"),
     "no tiling": ("--skip", "tile"),
-    "no recomputation or tiling": ("--skip", "recompute,tile"),
     "no pins": ("--runtime", "plain"),
     "no pins or tiling": ("--runtime", "plain", "--skip", "tile"),
 }
@@ -28,7 +27,7 @@ ABLATIONS = {
 
 @dataclass(frozen=True)
 class Outcome:
-    """A model's figures, and those of the tool that wrote it. `estimates` are seconds before and after."""
+    """A model's figures, and those of the tool that wrote it."""
 
     nodes: int
     loaded: float
@@ -38,7 +37,6 @@ class Outcome:
     error: float | None
     tool_seconds: float
     tool_mib: float
-    estimates: Sequence[float]
 
     @staticmethod
     def of(
@@ -46,20 +44,11 @@ class Outcome:
         original: yardstick.Figures | None,
         size: int,
         run: peers.Run | None = None,
-        estimates: Sequence[float] = (),
     ) -> Outcome:
         error = yardstick.error(original, found) if original else None
         seconds, mib = (run.seconds, run.mib) if run else (0.0, 0.0)
         return Outcome(
-            found.nodes,
-            found.loaded,
-            found.working,
-            found.seconds,
-            size / 1e6,
-            error,
-            seconds,
-            mib,
-            estimates,
+            found.nodes, found.loaded, found.working, found.seconds, size / 1e6, error, seconds, mib
         )
 
 
@@ -109,31 +98,13 @@ def _by_variant(
         yield name, *(show(found, found[variant]) if variant in found else "–" for variant in variants)
 
 
-def _estimates(results: Results) -> Rows:
-    yield (
-        "workload",
-        "measured s",
-        "estimated s",
-        "`--cost memory`",
-        "estimated",
-        "`--cost flops`",
-        "estimated",
-    )
-    for name, found in _each(results, (*REAL, *SYNTHETIC[:4])):
-        before = found["eopt"].estimates[0]
-        ratios = [
-            (_ratio(found, found[v]), f"{found[v].estimates[1] / before:.2f}×") for v in ("eopt", "flops")
-        ]
-        yield name, f"{found['original'].seconds:.2f}", f"{before:.2f}", *ratios[0], *ratios[1]
-
-
 def _tables(results: Results) -> dict[str, Rows]:
     def run(found: Found, outcome: Outcome) -> str:
         wrong = f", error {_error(outcome)}" if (outcome.error or 0) > 1e-4 else ""
         return f"{_held(outcome)}, {_ratio(found, outcome)}{wrong}"
 
-    def size(found: Found, outcome: Outcome) -> str:
-        return f"{outcome.nodes}, {outcome.megabytes:.1f} MB, {_ratio(found, outcome)}"
+    def size(_: Found, outcome: Outcome) -> str:
+        return f"{outcome.nodes}, {outcome.megabytes:.1f} MB"
 
     def tool(_: Found, outcome: Outcome) -> str:
         return f"{outcome.tool_seconds:.1f} s, {outcome.tool_mib:.0f} MiB"
@@ -146,7 +117,6 @@ def _tables(results: Results) -> dict[str, Rows]:
         "size": _by_variant(results, REAL, ["original", "size", *others], size),
         "optimizer": _by_variant(results, REFERENCE, ["eopt", *others], tool),
         "ablation": _by_variant(results, ABLATED, ["eopt", *ABLATIONS], run),
-        "estimates": _estimates(results),
     }
 
 

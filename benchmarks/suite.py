@@ -14,22 +14,22 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import page, peers, prediction, threshold, work_model, yardstick
+from benchmarks import page, paired, peers, prediction, threshold, work_model, yardstick
 from benchmarks.page import ABLATED, ABLATIONS, REAL, SYNTHETIC, Outcome
 from benchmarks.workloads import HELD_OUT, WORKLOADS, Workload
 
 RESULTS = Path("build/bench")
-_FLAGS = {"eopt": (), "flops": ("--cost", "flops"), "size": ("--cost", "size"), **ABLATIONS}
+_FLAGS = {"eopt": (), "size": ("--cost", "size"), **ABLATIONS}
 _TOO_LARGE_TO_RUN_AS_GIVEN = "int4_external"
-_SIDE_TABLES = {"threshold": threshold, "work_model": work_model, "prediction": prediction}
+_SIDE_TABLES = {"paired": paired, "threshold": threshold, "work_model": work_model, "prediction": prediction}
 
 
 def _variants(name: str) -> Iterator[str]:
     yield "eopt"
     if name in REAL:
-        yield from ("size", "flops", *peers.SCRIPTS)
+        yield from ("size", *peers.SCRIPTS)
     elif name in SYNTHETIC:
-        yield from ("flops", *peers.SCRIPTS)
+        yield from peers.SCRIPTS
     if name in ABLATED:
         yield from ABLATIONS
 
@@ -42,19 +42,17 @@ def _outcomes(workload: Workload) -> Iterator[tuple[str, Outcome]]:
     measured: dict[bytes, yardstick.Figures] = {}  # variants often write the same file
     for variant in _variants(workload.name):
         with tempfile.TemporaryDirectory() as folder:
-            target, stats = Path(folder, "optimized.onnx"), Path(folder, "stats.json")
+            target = Path(folder, "optimized.onnx")
             if variant in _FLAGS:
-                run = peers.optimize("eopt", workload, target, *_FLAGS[variant], "--stats", str(stats))
+                run = peers.optimize("eopt", workload, target, *_FLAGS[variant])
             else:
                 run = peers.optimize(variant, workload, target)
             if not run.ok:
                 continue
             if (digest := hashlib.sha256(target.read_bytes()).digest()) not in measured:
                 measured[digest] = yardstick.measure(workload, target)
-            size = sum(file.stat().st_size for file in Path(folder).glob("optimized*"))
-            planned = json.loads(stats.read_text(encoding="utf-8")) if stats.exists() else None
-            estimates = [planned[when]["work"] / 1e9 for when in ("before", "after")] if planned else []
-            yield variant, Outcome.of(measured[digest], original, size, run, estimates)
+            size = sum(file.stat().st_size for file in Path(folder).iterdir())
+            yield variant, Outcome.of(measured[digest], original, size, run)
 
 
 def _measure(name: str) -> object:
