@@ -23,6 +23,7 @@ fuzz: $(VENV)/.installed
 
 bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m compileall -q eopt ir rules extract cost_models executor  # as the peers are
 	$(BIN)/python -m benchmarks.suite
 
 lint: types

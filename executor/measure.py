@@ -34,10 +34,6 @@ class Measurement:
     working_bytes: int
     seconds: float
 
-    @property
-    def total_bytes(self) -> int:
-        return self.loaded_bytes + self.working_bytes
-
 
 def measure(path: str | os.PathLike[str], feeds: Feeds, *, settings: Settings = "default") -> Measurement:
     """Runs a model on one thread of a fresh process.

@@ -60,7 +60,7 @@ class Runtime:
     def loaded(self, graph: Graph) -> Graph:
         """The graph that really runs, in its order. Fit for costing only."""
         if not self.optimizes:
-            return self.ordered(graph)
+            return self.ordered(_with_own_dequantizations(graph) if self.reorders else graph)
         folded = self.folded(graph)
         constants = dict(graph.constants)
         same: dict[str, str] = {}
@@ -105,7 +105,7 @@ def _merges(node: Node, graph: Graph) -> bool:
 
 
 def _with_own_dequantizations(graph: Graph) -> Graph:
-    """ONNX Runtime gives each reader of a DequantizeLinear a copy, listed after every other node."""
+    """At any setting, ONNX Runtime gives each reader of a DequantizeLinear a copy, listed after every other node."""
     copies: list[Node] = []
     renamed: dict[Node, dict[str, str]] = {}
     types = dict(graph.types)

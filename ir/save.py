@@ -33,11 +33,6 @@ from eopt.ir.wire import Stream
 PAGE_BYTES = 4096
 
 
-def serialized_size(model: Model) -> int:
-    """The bytes that the model takes as one file. No weight is read."""
-    return _Writer(model).model().size
-
-
 def to_proto(model: Model) -> ModelProto:
     stream = _Writer(model).model()
     if stream.size > wire.MAX_MESSAGE_BYTES:

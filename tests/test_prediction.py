@@ -3,6 +3,8 @@
 import onnx.parser
 import pytest
 
+import eopt
+from benchmarks.synthetic import deep_int4
 from eopt.inspection import inspect
 
 
@@ -42,3 +44,13 @@ def test_a_loop_stacks_slices_of_a_proven_shape(start):
         }}>
     }}""")
     assert found.tensors[0].shape == ("3", "4", "7")
+
+
+def test_the_runtime_copies_a_shared_dequantization_even_without_optimizations(tmp_path):
+    deep_int4(tmp_path / "deep.onnx", layers=4, width=1024)
+    stats = eopt.optimize_file(
+        tmp_path / "deep.onnx", tmp_path / "out.onnx", dims={"tokens": 8}, measure=True
+    )
+    before = stats.measured["before"]
+    assert before.predicted_live_bytes == pytest.approx(2 * 4 * 1024 * 1024 * 4, rel=0.02)
+    assert before.live_bytes == pytest.approx(before.predicted_live_bytes, rel=0.15)

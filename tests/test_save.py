@@ -16,7 +16,7 @@ from eopt.ir.errors import OutputError
 from eopt.ir.files import atomic_write
 from eopt.ir.graph import TensorType
 from eopt.ir.load import load
-from eopt.ir.save import PAGE_BYTES, save, serialized_size, to_proto
+from eopt.ir.save import PAGE_BYTES, save, to_proto
 
 X = np.arange(500, dtype=np.float32)
 
@@ -62,7 +62,7 @@ def test_a_round_trip_changes_nothing(tmp_path):
     model = load(proto)
     save(model, tmp_path / "m.onnx")
     assert to_proto(model) == onnx.load(tmp_path / "m.onnx") == proto
-    assert serialized_size(model) == (tmp_path / "m.onnx").stat().st_size
+    assert to_proto(model).ByteSize() == (tmp_path / "m.onnx").stat().st_size
 
 
 def test_ir_version_3_stays_valid():
@@ -97,7 +97,7 @@ def test_an_undeclared_output_is_declared_from_its_type():
 def test_lazy_constants_are_computed_once_and_only_to_be_written(tmp_path):
     calls = []
     model = with_weight(branching(), lambda: calls.append(1) or X)
-    assert (serialized_size(model), calls) == (serialized_size(branching()), [])
+    assert calls == []
     save(model, tmp_path / "m.onnx")
     assert calls == [1]
     assert_right(tmp_path / "m.onnx")
