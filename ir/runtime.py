@@ -105,7 +105,7 @@ def _merges(node: Node, graph: Graph) -> bool:
 
 
 def _with_own_dequantizations(graph: Graph) -> Graph:
-    """At any setting, ONNX Runtime gives each reader of a DequantizeLinear a copy, listed after every other node."""
+    """ONNX Runtime always gives each reader of a DequantizeLinear a copy, listed after every other node."""
     copies: list[Node] = []
     renamed: dict[Node, dict[str, str]] = {}
     types = dict(graph.types)
