@@ -26,6 +26,8 @@ from random_graphs import OPSETS, ROUNDING, Draft, Value
 from random_steps import DTYPES, grow, narrow, widen
 
 import eopt
+from eopt.ir.fusions import packed_products
+from eopt.ir.load import load
 from eopt.cost_models import FlopsCost, MemoryCost, SizeCost
 
 SEEDS = 10_000
@@ -157,7 +159,9 @@ def check_result(trial: Trial, result: onnx.ModelProto) -> None:
     try:
         assert not (found := next(differences(trial, result, defaults=True), "")), found
     except Exception:
-        if _runtime_keeps_original(trial):
+        # Without pins, nothing stops the runtime from turning a product into MatMulNBits.
+        may_pack = trial.options["runtime"] == "plain" and any(packed_products(load(result).graph))
+        if _runtime_keeps_original(trial) and not may_pack:
             raise
 
 
@@ -191,6 +195,15 @@ def _outcome(seed: int) -> set[str] | str:
         return f"{place.name}:{place.lineno} {problem!r:.400}"
 
 
+def _run_original(seed: int) -> None:
+    random_trial(seed)
+
+
+def _original_crashes(seed: int) -> bool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return isinstance(pool.submit(_run_original, seed).exception(), BrokenExecutor)
+
+
 def main(first: int = 0, count: int = SEEDS) -> int:
     if count == 1:
         print(random_trial(first).options)
@@ -203,7 +216,7 @@ def main(first: int = 0, count: int = SEEDS) -> int:
         try:
             outcome = pool.submit(_outcome, seed).result()
         except BrokenExecutor:
-            outcome, pool = "the process crashed", None
+            outcome, pool = {"no valid original"} if _original_crashes(seed) else "the process crashed", None
         if isinstance(outcome, str):
             failures += 1
             print(f"seed {seed}: {outcome}", flush=True)
