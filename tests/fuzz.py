@@ -26,9 +26,9 @@ from random_graphs import OPSETS, ROUNDING, Draft, Value
 from random_steps import DTYPES, grow, narrow, widen
 
 import eopt
+from eopt.cost_models import FlopsCost, MemoryCost, SizeCost
 from eopt.ir.fusions import packed_products
 from eopt.ir.load import load
-from eopt.cost_models import FlopsCost, MemoryCost, SizeCost
 
 SEEDS = 10_000
 _SUGGESTED = re.compile(r"--budget (\S+)\)")
