@@ -54,3 +54,13 @@ def test_the_runtime_copies_a_shared_dequantization_even_without_optimizations(t
     before = stats.measured["before"]
     assert before.predicted_live_bytes == pytest.approx(2 * 4 * 1024 * 1024 * 4, rel=0.02)
     assert before.live_bytes == pytest.approx(before.predicted_live_bytes, rel=0.15)
+
+
+def test_a_tensor_of_unknown_type_gets_no_symbol_for_each_element():
+    found = inspect(
+        onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 21, "other" : 1]>
+        g (float[2] x) => (y) <int64[2] huge = {1048576, 1048576}> {
+            t = other.Mystery(x)  r = Reshape(t, huge)  y = Cast<to=1>(r)
+        }""")
+    )
+    assert found.tensors[0].shape == ("1048576", "1048576")

@@ -129,7 +129,7 @@ class Scope:
             return replace(tensor, guessed_bytes=byte_size(tensor.dtype, dims.estimate(count)))
         if context.known.equals:
             tensor = context.simplified(tensor)
-        if not is_open(tensor):
+        if not (tensor.dtype and is_open(tensor)):  # only small integer tensors have items
             return tensor
         # Read as a shape, the items describe a tensor of the usual unknown length.
         guesses = self._at_estimates(name, tensor).items
