@@ -54,7 +54,7 @@ def explained(source: Source, tensor: str | None, settings: Settings, progress: 
         if tensor not in types:
             raise unknown_name("tensor", tensor, types)
         title = f"{tensor}: {types[tensor]}, {format_bytes(types[tensor].nbytes)}"
-        selection = next((s for s in extracted.selections if tensor in s.egraph.class_of), None)
+        selection = next((s for s in extracted.context.selections if tensor in s.egraph.class_of), None)
         if selection is None:
             return Explanation(fired, title, reasons=("It never entered the e-graph: no output needs it.",))
         number = selection.egraph.class_of[tensor]

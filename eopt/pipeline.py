@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eopt.extract.bound import peak_lower_bound
-from eopt.extract.choose import Prices, Selection
+from eopt.extract.choose import Prices
 from eopt.extract.context import Context
 from eopt.extract.decisions import Candidate
 from eopt.extract.goals import Goal
@@ -38,7 +38,6 @@ class Extraction:
 
     job: Job
     simplified: Model
-    selections: list[Selection]
     context: Context
     goal: Goal
 
@@ -60,7 +59,8 @@ class Extraction:
         return best
 
     def nodes_of(self, plan: Candidate) -> int:
-        return sum(len(part.nodes) for part in self.model(plan).graph.walk())
+        written = lent(plan.graph, self.context.names_beside(plan.graph))
+        return sum(len(part.nodes) for part in written.walk())
 
     def model(self, plan: Candidate) -> Model:
         graph = without_reuse(plan.graph) if self.context.runtime.optimizes else plan.graph
@@ -93,7 +93,7 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
         )  # fmt: skip
         wanted = before if settings.outputs is None else job.meter.usage(job.model.graph.pruned())
         goal = Goal(settings.cost, before.stored_bytes, work_before=wanted.work)
-        yield Extraction(job, simplified, simplifier.selections, context, goal)
+        yield Extraction(job, simplified, context, goal)
 
 
 @contextmanager

@@ -48,7 +48,7 @@ class Sweep:
                 break
             if key not in self._built:
                 self._built[key] = self._realize(*distinct[key].build())
-            best = min(best, self._built[key], key=lambda candidate: goal.rank(candidate.usage))
+            best = goal.best_of(best, self._built[key])
         return best
 
     def _tolerance(self, best: Candidate, goal: Goal) -> float:
