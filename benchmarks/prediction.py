@@ -22,7 +22,7 @@ from eopt.ir.save import save
 from eopt.job import open_job
 from eopt.options import Settings
 from eopt.pipeline import extraction
-from eopt.rules.language.rulebook import read_rulebook
+from eopt.rules.language.reader import read_rulebook
 from eopt.running import prepare
 from eopt.stats import Progress
 

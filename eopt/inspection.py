@@ -11,15 +11,15 @@ from typing import Any
 from onnx import TensorProto
 
 from eopt.cost_models.meter import Meter, trip_count
-from eopt.ir.constants import BITS
 from eopt.ir.dims import ceildiv, product
+from eopt.ir.elements import BITS
 from eopt.ir.files import check_writable, write_text
 from eopt.ir.graph import Graph
 from eopt.ir.plan import Buffer, Plan, as_run
 from eopt.ir.runtime import Runtime
 from eopt.job import Source, open_job, title_of
 from eopt.options import PathLike, Settings
-from eopt.rules.language.rulebook import read_rulebook
+from eopt.rules.language.reader import read_rulebook
 from eopt.stats import Progress
 
 FORMAT_VERSION = 1

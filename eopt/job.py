@@ -54,10 +54,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     with progress.stage("infer shapes"):
         evaluator, pool = RuntimeEvaluator(model.opsets), Pool()
         sizes = Sizes(settings.dims, settings.trust_dim_names, _observed(source, settings))
-        like = {
-            kind: signature.like for kind, signature in book.operators.items() if signature.like is not None
-        }
-        inference = Inference(model, evaluator, pool, sizes, like)
+        inference = Inference(model, evaluator, pool, sizes, book.like)
         model = inference.annotate()
     progress.stats.dims = dict(inference.input_dims)
     if unset := inference.defaulted:

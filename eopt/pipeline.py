@@ -22,9 +22,9 @@ from eopt.ir.reuse import without_reuse
 from eopt.job import Job, Source, open_job
 from eopt.options import Settings
 from eopt.rules.engine.process import warm_up
-from eopt.rules.engine.program import REWRITING, TILING, needed_for, samples
+from eopt.rules.engine.program import REWRITING, TILING, needed_for
 from eopt.rules.engine.tile_facts import TileRules
-from eopt.rules.language.rulebook import read_rulebook
+from eopt.rules.language.reader import read_rulebook
 from eopt.simplify import Simplifier
 from eopt.stats import Progress
 
@@ -70,8 +70,7 @@ class Extraction:
 @contextmanager
 def extraction(source: Source, settings: Settings, progress: Progress) -> Iterator[Extraction]:
     warm_up()
-    book = read_rulebook(settings.rules)
-    instances = samples(book.chosen(settings.skip, settings.enable, settings.exact))
+    book = read_rulebook(settings.rules).chosen(settings.skip, settings.enable, settings.exact)
     with _collector_paused(), scratch_folder() as scratch:
         job = open_job(source, settings, book, progress)
         before = progress.stats.before = job.meter.usage(job.whole)
@@ -83,10 +82,10 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
         names = job.model.names()
 
         prices = Prices.around(before, job.meter)
-        simplifier = Simplifier(job, book, needed_for(instances, REWRITING), prices, folder, names)
+        simplifier = Simplifier(job, book, needed_for(book, REWRITING), prices, folder, names)
         simplified = simplifier.model()
 
-        tile_rules = TileRules(book, needed_for(instances, TILING), job.services, job.watchdog)
+        tile_rules = TileRules(book, needed_for(book, TILING), job.services, job.watchdog)
         context = Context(
             job.meter, prices, job.services.evaluator, job.model.opsets.get("", 0), names, folder, tile_rules,
             simplifier.selections, settings.effort, settings.exact, job.watchdog.deadline, settings.strict,

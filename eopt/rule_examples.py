@@ -26,10 +26,10 @@ from eopt.ir.folding import Folder
 from eopt.ir.save import to_proto
 from eopt.job import open_job
 from eopt.options import Settings
-from eopt.rules.engine.program import REWRITING, needed_for, samples
-from eopt.rules.language.rulebook import Contract, Rule, Rulebook, Table, read_rulebook, rule_files
+from eopt.rules.engine.program import REWRITING, needed_for
+from eopt.rules.language.reader import read_rulebook, rule_files
+from eopt.rules.language.rulebook import Contract, Rule, Rulebook, Table
 from eopt.rules.language.syntax import Atom, Form, Place, suggestion
-from eopt.rules.language.terms import Instance
 from eopt.simplify import Simplifier
 from eopt.stats import Progress
 
@@ -134,10 +134,9 @@ def _simplified(
 
 
 @lru_cache(1)
-def _expanded(files: tuple[Path, ...], _contents: tuple[bytes, ...]) -> tuple[Rulebook, list[Instance]]:
-    """Expanding takes longer than an example does, so it is done again only if a file has changed."""
-    book = read_rulebook(files)
-    return book, samples(book)
+def _rulebook(files: tuple[Path, ...], _contents: tuple[bytes, ...]) -> Rulebook:
+    """Reading takes longer than an example does, so it is done again only if a file has changed."""
+    return read_rulebook(files)
 
 
 def _rules(files: tuple[Path, ...], name: str) -> tuple[Rulebook, list[Rule]]:
@@ -145,21 +144,18 @@ def _rules(files: tuple[Path, ...], name: str) -> tuple[Rulebook, list[Rule]]:
 
     Its count of matches would not do, as that includes its helpers and the building of `:let` terms.
     """
-    book, everything = _expanded(
-        files, tuple(path.read_bytes() for path in rule_files(files) if path.is_file())
-    )
+    book = _rulebook(files, tuple(path.read_bytes() for path in rule_files(files) if path.is_file()))
     own = [rule for rule in book.rules if rule.name == name]
     if not own:
         return book, []
-    chosen = set(book.chosen((), [name], exact=False).rules)
-    instances = [instance for instance in everything if instance.rule in chosen]
-    mine = [instance for instance in instances if instance.rule in own]
-    watched = [i.rule for i in mine if not REWRITING.isdisjoint(i.writes)] or own
+    watched = [rule for rule in own if not REWRITING.isdisjoint(rule.writes)] or own
     place = own[0].place
     mark = Form((Atom(_FIRED, place),), place)
     rules = [
         replace(rule, actions=(*rule.actions, mark)) if rule in watched else rule
-        for rule in needed_for(instances, REWRITING.union(*(instance.writes for instance in mine)))
+        for rule in needed_for(
+            book.chosen((), [name], exact=False), REWRITING.union(*(rule.writes for rule in own))
+        )
     ]
     watcher = Rule(_FIRED, Contract.EXACT, place, (), conditions=(mark,), actions=(mark,))
     return replace(book, tables=book.tables | {_FIRED: Table(_FIRED, ())}), [*rules, watcher]

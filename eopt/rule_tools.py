@@ -17,8 +17,8 @@ from eopt.rules.checking.checker import check
 from eopt.rules.checking.lint import Finding, lint
 from eopt.rules.checking.results import RuleResult, Verdict
 from eopt.rules.engine.process import warm_up
-from eopt.rules.engine.program import samples
-from eopt.rules.language.rulebook import BUILT_IN, read_rulebook, rule_files
+from eopt.rules.language.reader import read_rulebook, rule_files
+from eopt.rules.language.rulebook import BUILT_IN
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,6 @@ class RuleReport:
 def list_rules(rules: Iterable[PathLike] = ()) -> list[RuleInfo]:
     """The built-in rules and those in the given files and folders, one entry a name."""
     book = read_rulebook(Settings.of({"rules": rules}).rules)
-    samples(book)
     listed: dict[str, RuleInfo] = {}
     for rule in book.rules:
         if rule.name not in listed or not listed[rule.name].equation:
@@ -79,7 +78,6 @@ def check_rules(
     warm_up()
     paths = Settings.of({"rules": files}).rules
     book = read_rulebook(paths)
-    samples(book)
     named = {path.resolve() for path in rule_files(paths or [BUILT_IN])}
     checked = [path for path in book.files if path.resolve() in named]
     examples = [example for path in checked for example in read_examples(path)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from eopt.executor.layout import ALIGNMENT, Layout, Slot
 from eopt.executor.values import Boxed, Bytes, Tensor, Value
-from eopt.ir.constants import byte_size
+from eopt.ir.elements import byte_size
 from eopt.ir.errors import CheckError
 from eopt.ir.units import format_bytes
 

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
+from eopt.ir.elements import numpy_dtype
 from eopt.ir.errors import OptionError
 
 Sizes: TypeAlias = dict[str, int]
@@ -52,7 +53,7 @@ class Input:
             return None
         dims = tensor.shape.dim if tensor.HasField("shape") else [onnx.TensorShapeProto.Dimension()]
         axes = tuple(_axis(dim, f"{name}:{index}") for index, dim in enumerate(dims))
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        dtype = numpy_dtype(tensor.elem_type)
         return Input(dtype, axes, tensor.HasField("shape"), is_sequence)
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
-from onnx import helper
 
 from eopt.executor.arena import Arena
 from eopt.executor.layout import Layout, carried_count
 from eopt.executor.values import Boxed, Tensor, Value, detached, from_array, is_boxed, to_python
-from eopt.ir.constants import BITS, Array
+from eopt.ir.constants import Array
+from eopt.ir.elements import BITS, numpy_dtype
 from eopt.ir.errors import ModelError
 from eopt.ir.graph import Graph, Node
 from eopt.ir.inference.symbols import declared_shape
@@ -160,4 +160,4 @@ def _no_rows(graph: Graph, name: str) -> Value:
     row = graph.type_of(name)
     known = declared_shape(graph.declared.get(name)) or row.shape or ()
     shape = (0, *(size if isinstance(size, int) else 0 for size in known))
-    return from_array(np.empty(shape, helper.tensor_dtype_to_np_dtype(row.dtype)))
+    return from_array(np.empty(shape, numpy_dtype(row.dtype)))

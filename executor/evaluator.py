@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, defs, helper
+from onnx import TensorProto, defs
 
 from eopt.ir import forms
-from eopt.ir.constants import Array, Constant, byte_size
+from eopt.ir.constants import Array, Constant
+from eopt.ir.elements import NATIVE, byte_size, onnx_dtype
 from eopt.ir.graph import Op
 from eopt.ir.versions import NEWEST
 
@@ -21,7 +22,6 @@ MAX_SESSIONS = 64
 _PROVIDER = "CPUExecutionProvider"
 _IR_VERSION = 10
 _FATAL_ONLY = 4
-_FIRST_TYPE_BEYOND_NUMPY = TensorProto.BFLOAT16
 
 
 class RuntimeEvaluator:
@@ -45,7 +45,7 @@ class RuntimeEvaluator:
             return None
         try:
             arrays = [None if array is None else np.asarray(array, order="C") for array in inputs]
-            dtypes = [0 if array is None else _dtype(array) for array in arrays]
+            dtypes = [0 if array is None else onnx_dtype(array.dtype) for array in arrays]
             # The runtime's values cannot be made from strings, so those go into the model.
             fixed = forms.attribute_operands(op, self._opsets)
             constants = {
@@ -148,15 +148,11 @@ def _widened(dtypes: Sequence[int]) -> list[int]:
     return [TensorProto.FLOAT if dtype == TensorProto.FLOAT16 else dtype for dtype in dtypes]
 
 
-def _dtype(array: Array) -> int:
-    return TensorProto.STRING if array.dtype.kind in "OSU" else helper.np_dtype_to_tensor_dtype(array.dtype)
-
-
 def _to_runtime(array: Array) -> Any:
     from onnxruntime import OrtValue
 
-    dtype = _dtype(array)
-    if dtype < _FIRST_TYPE_BEYOND_NUMPY:
+    dtype = onnx_dtype(array.dtype)
+    if dtype in NATIVE:
         return OrtValue.ortvalue_from_numpy(array)
     value = OrtValue.ortvalue_from_shape_and_type(array.shape, dtype)
     raw = b"".join(Constant.of(array).chunks())
@@ -169,7 +165,7 @@ def _from_runtime(value: Any) -> Array:
     if not value.has_value() or not value.is_tensor():
         raise TypeError("only tensors can be constants")
     dtype, shape = value.element_type(), tuple(value.shape())
-    if dtype < _FIRST_TYPE_BEYOND_NUMPY:
+    if dtype in NATIVE or dtype == TensorProto.STRING:
         return np.asarray(value.numpy())
     raw = ctypes.string_at(value.data_ptr(), byte_size(dtype, int(np.prod(shape))))
     return Constant(dtype, shape, raw).array()

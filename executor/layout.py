@@ -18,7 +18,7 @@ from onnx import TensorProto
 
 from eopt.executor.placement import place
 from eopt.ir import dims
-from eopt.ir.constants import byte_size
+from eopt.ir.elements import byte_size
 from eopt.ir.graph import Graph, Node, Shape, TensorType
 from eopt.ir.plan import plan_of
 from eopt.ir.runtime import Runtime

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
 
-from eopt.ir.constants import BITS, Array, Constant, FileRange
+from eopt.ir.constants import Array, Constant, FileRange
+from eopt.ir.elements import BITS, numpy_dtype, onnx_dtype
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -27,7 +28,7 @@ class Tensor:
         """Shares `data`, unless the type is packed."""
         if BITS[self.dtype] < 8:
             return Constant(self.dtype, self.shape, self.data.tobytes()).array()
-        return self.data.view(helper.tensor_dtype_to_np_dtype(self.dtype)).reshape(self.shape)
+        return self.data.view(numpy_dtype(self.dtype)).reshape(self.shape)
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +64,7 @@ def from_array(array: Array) -> Value:
     array = np.asarray(array, order="C")
     if array.dtype.kind in "OSU":
         return Boxed(helper.make_tensor_type_proto(TensorProto.STRING, None), array)
-    dtype = helper.np_dtype_to_tensor_dtype(array.dtype)
+    dtype = onnx_dtype(array.dtype)
     if BITS[dtype] < 8:
         return from_constant(Constant.of(array))
     return Tensor(dtype, array.shape, array.reshape(-1).view(np.uint8))

@@ -12,8 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
+from eopt.ir.elements import BITS, NATIVE, byte_size, numpy_dtype, onnx_dtype
 from eopt.ir.errors import ModelError
 
 Array: TypeAlias = NDArray[Any]
@@ -23,23 +24,12 @@ Array: TypeAlias = NDArray[Any]
 KNOWN_ELEMENTS = 64
 CHUNK_BYTES = 1 << 22
 
-_PACKED_BITS = {"4": 4, "2": 2, "4E2M1": 4, "6E2M3": 6, "6E3M2": 6}
-_STRING_BITS = 32 * 8  # a std::string, which holds short text inline
-
-
-def _bits(name: str, dtype: int) -> int:
-    if dtype == TensorProto.STRING:
-        return _STRING_BITS
-    packed = _PACKED_BITS.get(name.removeprefix("U").removeprefix("INT").removeprefix("FLOAT"))
-    return packed or helper.tensor_dtype_to_np_dtype(dtype).itemsize * 8
-
-
-BITS = {dtype: _bits(name, dtype) for name, dtype in TensorProto.DataType.items() if dtype}
-
-
-def byte_size(dtype: int, elements: int) -> int:
-    """Bytes that so many elements take; an unknown type counts as float32."""
-    return (elements * BITS.get(dtype, 32) + 7) // 8
+# Where a message lists its numbers, for the types that are not stored as bit patterns or in pairs.
+_LISTED_IN: dict[int, str] = {
+    TensorProto.FLOAT: "float_data",
+    TensorProto.INT64: "int64_data",
+    **dict.fromkeys((TensorProto.INT32, TensorProto.INT8, TensorProto.UINT8, TensorProto.BOOL), "int32_data"),
+}
 
 
 @dataclass(frozen=True)
@@ -63,7 +53,9 @@ class Constant:
 
     @staticmethod
     def of(array: Array) -> Constant:
-        return Constant.from_proto(numpy_helper.from_array(array))
+        if (dtype := onnx_dtype(array.dtype)) == TensorProto.STRING:
+            return Constant.from_proto(numpy_helper.from_array(array))
+        return Constant(dtype, array.shape, _raw(array))
 
     @staticmethod
     def from_proto(tensor: TensorProto) -> Constant:
@@ -71,9 +63,13 @@ class Constant:
         shape = tuple(tensor.dims)
         if tensor.data_type == TensorProto.STRING:
             return Constant(tensor.data_type, shape, tensor)
-        if not tensor.HasField("raw_data"):
-            return Constant(tensor.data_type, shape, _raw(numpy_helper.to_array(tensor)))
-        return Constant(tensor.data_type, shape, tensor.raw_data)
+        if tensor.HasField("raw_data"):
+            return Constant(tensor.data_type, shape, tensor.raw_data)
+        if listed := _LISTED_IN.get(tensor.data_type):
+            return Constant.of(
+                np.array(getattr(tensor, listed)).astype(NATIVE[tensor.data_type]).reshape(shape)
+            )
+        return Constant(tensor.data_type, shape, _raw(numpy_helper.to_array(tensor)))
 
     @property
     def size(self) -> int:
@@ -95,7 +91,7 @@ class Constant:
             return replace(self, source=value).array() if isinstance(value, bytes) else value
         if isinstance(self.source, TensorProto) or BITS[self.dtype] < 8:
             return numpy_helper.to_array(self.proto())
-        dtype = helper.tensor_dtype_to_np_dtype(self.dtype)
+        dtype = numpy_dtype(self.dtype)
         if isinstance(self.source, FileRange):
             return np.fromfile(self.source.path, dtype, self.size, offset=self.source.offset).reshape(
                 self.shape
@@ -149,7 +145,7 @@ class Constant:
 
 
 def _raw(array: Array) -> bytes:
-    if BITS[helper.np_dtype_to_tensor_dtype(array.dtype)] < 8:
+    if BITS[onnx_dtype(array.dtype)] < 8:
         return numpy_helper.from_array(array).raw_data
     return array.tobytes()
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -70,7 +69,7 @@ def _replace_all(drafts: Sequence[Path], paths: Sequence[Path]) -> None:
 
 
 def _unused_name_beside(path: Path) -> Path:
-    return path.parent / f".eopt-{secrets.token_hex(8)}.tmp"
+    return path.parent / f".eopt-{os.urandom(8).hex()}.tmp"
 
 
 def scratch_folder() -> tempfile.TemporaryDirectory[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from eopt.ir.constants import BITS
+from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Node, TensorType
 
 _DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"

@@ -14,8 +14,9 @@ from typing import Any, Protocol, TypeAlias
 
 import onnx
 
-from eopt.ir.constants import Array, Constant, byte_size
+from eopt.ir.constants import Array, Constant
 from eopt.ir.dims import Dim, estimate
+from eopt.ir.elements import byte_size
 
 Shape: TypeAlias = tuple[Dim, ...]
 

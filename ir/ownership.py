@@ -13,7 +13,8 @@ from dataclasses import replace
 
 import onnx
 
-from eopt.ir.constants import BITS, Constant, ints
+from eopt.ir.constants import Constant, ints
+from eopt.ir.elements import BITS
 from eopt.ir.forms import canonical
 from eopt.ir.graph import Graph, Names, Node, Op
 

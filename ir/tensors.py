@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 from onnx import AttributeProto, TensorProto
 
-from eopt.ir.constants import BITS, Constant, FileRange, byte_size
+from eopt.ir.constants import Constant, FileRange
+from eopt.ir.elements import BITS, byte_size
 from eopt.ir.errors import ModelError
 from eopt.ir.wire import IN_MODEL_FILE
 

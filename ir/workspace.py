@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from eopt.ir.constants import byte_size
+from eopt.ir.elements import byte_size
 from eopt.ir.graph import Graph, Node, Op, TensorType
 
 

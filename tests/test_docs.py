@@ -10,7 +10,8 @@ import typer.main
 
 import eopt
 from benchmarks import synthetic
-from eopt.cli import app, main
+from eopt.cli import main
+from eopt.cli.commands import app
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,7 +7,8 @@ import pytest
 from eopt.rule_tools import check_rules
 from eopt.rules.checking.results import Verdict
 from eopt.rules.language.functions import FUNCTIONS
-from eopt.rules.language.rulebook import BUILT_IN, VOCABULARY, read_rulebook
+from eopt.rules.language.reader import read_rulebook
+from eopt.rules.language.rulebook import BUILT_IN, VOCABULARY
 
 GUIDE = (BUILT_IN / "README.md").read_text(encoding="utf-8")
 

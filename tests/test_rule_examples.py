@@ -1,7 +1,8 @@
 import pytest
 
 from eopt.rule_examples import read_examples, run_example
-from eopt.rules.language.rulebook import BUILT_IN, rule_files
+from eopt.rules.language.reader import rule_files
+from eopt.rules.language.rulebook import BUILT_IN
 
 EXAMPLES = [example for path in rule_files([BUILT_IN]) for example in read_examples(path)]
 

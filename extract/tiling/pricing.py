@@ -14,7 +14,7 @@ from eopt.extract.tiling.cuts import Cut
 from eopt.extract.tiling.region import Region
 from eopt.ir import dims
 from eopt.ir.builder import Sources, resized
-from eopt.ir.constants import BITS
+from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.plan import plan_of
 

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from eopt.ir.constants import BITS, CHUNK_BYTES, Constant, FileRange
+from eopt.ir.constants import CHUNK_BYTES, Constant, FileRange
+from eopt.ir.elements import BITS
 
 
 def piece_of(weight: Constant, axis: int, start: int, end: int) -> Constant:

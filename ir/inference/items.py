@@ -10,8 +10,9 @@ import numpy as np
 from onnx import TensorProto
 
 from eopt.ir import dims
-from eopt.ir.constants import BITS, KNOWN_ELEMENTS, Array
+from eopt.ir.constants import KNOWN_ELEMENTS, Array
 from eopt.ir.dims import Dim
+from eopt.ir.elements import BITS
 from eopt.ir.inference.site import LONGEST_EXPRESSION, Site, UnprovenError, complexity, is_exact, product
 
 # Sizes are taken to fit these types, and no narrower one.

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from onnx import helper
 
 from eopt.ir import dims, forms
 from eopt.ir.attributes import is_reference
 from eopt.ir.constants import KNOWN_ELEMENTS, Constant, Pool
 from eopt.ir.dims import Dim, Expr
+from eopt.ir.elements import numpy_dtype
 from eopt.ir.graph import UNKNOWN, Evaluator, Op, Shape, TensorType
 from eopt.ir.inference import arithmetic, indexing, layers, layout, windows  # noqa: F401  (they register)
 from eopt.ir.inference.dtypes import result_dtypes
@@ -82,7 +82,7 @@ class Operators:
     def with_items(self, tensor: TensorType, items: tuple[Dim, ...]) -> TensorType:
         if not all(isinstance(item, int) for item in items):
             return replace(tensor, items=items)
-        data = np.array(items, helper.tensor_dtype_to_np_dtype(tensor.dtype)).tobytes()
+        data = np.array(items, numpy_dtype(tensor.dtype)).tobytes()
         return self.constant(self._pool.intern(Constant(tensor.dtype, tensor.sizes, data)))
 
     def infer(self, op: Op, inputs: Operands, outputs: tuple[bool, ...]) -> Outcome | None:

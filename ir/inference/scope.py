@@ -7,8 +7,9 @@ from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from eopt.ir import dims, forms
-from eopt.ir.constants import KNOWN_ELEMENTS, byte_size
+from eopt.ir.constants import KNOWN_ELEMENTS
 from eopt.ir.dims import Dim
+from eopt.ir.elements import byte_size
 from eopt.ir.graph import UNKNOWN, Graph, Node, Op, TensorType
 from eopt.ir.inference.facts import Facts
 from eopt.ir.inference.items import ITEM_RANGES

@@ -184,7 +184,7 @@ class Bench:
         self.opset = opset
         self.opsets = {"": opset} | book.opsets
         self.evaluator = _Wary(evaluator_for(self.opsets))
-        self._like = {kind: own.like for kind, own in book.operators.items() if own.like is not None}
+        self._like = book.like
         self.inference = self.typed([])[1].inference
 
     def model(self, graph: Graph) -> Model:

@@ -30,12 +30,12 @@ def check(
     A file that adds to another's family or relation also answers for what the other's rules then do.
     """
     shop = Workshop(book, evaluator_for, seed)
-    rewriting = set(needed_for(shop.instances, REWRITING))
+    rewriting = set(needed_for(book, REWRITING))
     named: dict[str, list[Instance]] = {rule.name: [] for rule in book.rules if rule.place.path in files}
     for instance in _concerned(shop, files, rewriting):
         named.setdefault(instance.rule.name, []).append(instance)
-    tiling = set(needed_for(shop.instances, TILING)) - rewriting
-    tiling |= {instance.rule for instance in shop.instances if not TILING.isdisjoint(instance.writes)}
+    tiling = set(needed_for(book, TILING)) - rewriting
+    tiling |= {rule for rule in book.rules if not TILING.isdisjoint(rule.writes)}
     of_tiles: dict[str, RuleResult] = {}
     for name, instances in named.items():
         results = []
@@ -86,7 +86,7 @@ def _untestable(
         return RuleResult(name, file, Verdict.NOT_EXERCISED, detail="its families hold no known operator")
     if not any(instance.rule in rewriting for instance in instances):
         return RuleResult(name, file, Verdict.NOT_EXERCISED, detail="no rewrite or tiling uses its facts")
-    if any(not REWRITING.isdisjoint(instance.writes) for instance in instances):
+    if any(not REWRITING.isdisjoint(instance.rule.writes) for instance in instances):
         return RuleResult(name, file, Verdict.FACTS_ONLY, detail="a permission, with no equality to run")
     return RuleResult(
         name, file, Verdict.FACTS_ONLY, detail="helper facts, tested through the rules that use them"

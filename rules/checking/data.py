@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from enum import Enum
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from eopt.ir.constants import Array
+from eopt.ir.elements import numpy_dtype, onnx_dtype
 from eopt.ir.graph import TensorType
 
 FLOATS = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16
@@ -39,7 +40,7 @@ def is_float(array: Array) -> bool:
 
 
 def dtype_of(array: Array) -> int:
-    return helper.np_dtype_to_tensor_dtype(array.dtype)
+    return onnx_dtype(array.dtype)
 
 
 def type_of(array: Array) -> TensorType:
@@ -48,7 +49,7 @@ def type_of(array: Array) -> TensorType:
 
 def converted(values: object, dtype: int) -> Array:
     with np.errstate(all="ignore"):
-        return np.asarray(values).astype(helper.tensor_dtype_to_np_dtype(dtype))
+        return np.asarray(values).astype(numpy_dtype(dtype))
 
 
 def draw(random: np.random.Generator, dtype: int, shape: Sequence[int], data: Data) -> Array:

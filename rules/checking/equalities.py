@@ -117,17 +117,18 @@ class EqualityCheck:
 
     def _helpers(self, among_others: bool) -> list[Rule]:
         """The rules that state the facts asked for, and if so wished the built-in rewrites."""
-        others = [instance for instance in self._shop.instances if instance.rule not in self._forms]
+        book = self._shop.book
+        others = [rule for rule in book.rules if rule not in self._forms]
         allowed = {Contract.EXACT} | {form.contract for form in self._forms} - {Contract.OPT_IN}
         merging = [
-            instance
-            for instance in others
-            if among_others and "union" in instance.writes
-            if instance.rule.built_in and instance.rule.contract in allowed
+            rule
+            for rule in others
+            if among_others and "union" in rule.writes and rule.built_in and rule.contract in allowed
         ]
-        asked = {head for i in (*self._instances, *merging) for head in i.reads if head.startswith("t.")}
-        stating = needed_for([instance for instance in others if "union" not in instance.writes], asked)
-        return list(dict.fromkeys([*(instance.rule for instance in merging), *stating]))
+        asked = book.tables.keys() & book.heads(
+            part for rule in (*self._forms, *merging) for part in rule.queries
+        )
+        return [*merging, *needed_for(book, asked, [rule for rule in others if "union" not in rule.writes])]
 
     def _try(self, opset: int, given: Sequence[Case], among_others: bool = False) -> None:
         if not given:

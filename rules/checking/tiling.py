@@ -35,7 +35,7 @@ class TilingCheck:
 
     def __init__(self, shop: Workshop, instances: Sequence[Instance]) -> None:
         self._shop, self._instances = shop, instances
-        self._rules = list(dict.fromkeys(needed_for(shop.instances, TILING)))
+        self._rules = needed_for(shop.book, TILING)
         self._checked = {instance.rule.name: instance.rule for instance in instances}
         self._passed: Counter[str] = Counter()
         self._tried: set[tuple[Rule, str]] = set()  # forms, with the operator that each applied to

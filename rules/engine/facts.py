@@ -8,8 +8,9 @@ from collections.abc import Hashable
 import numpy as np
 from onnx import TensorProto
 
-from eopt.ir.constants import BITS, Constant, Pool
+from eopt.ir.constants import Constant, Pool
 from eopt.ir.dims import Dim, product
+from eopt.ir.elements import BITS
 from eopt.ir.graph import Shape, TensorType
 from eopt.rules.engine.database import Database
 from eopt.rules.language.functions import runs

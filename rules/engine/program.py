@@ -8,43 +8,21 @@ from onnx import defs
 
 from eopt.rules.engine.database import Database
 from eopt.rules.language.expand import bindings, expand
-from eopt.rules.language.rulebook import BUILT_IN, Rule, Rulebook
-from eopt.rules.language.syntax import Errors, in_rule
+from eopt.rules.language.rulebook import Rule, Rulebook
 from eopt.rules.language.terms import Instance
 
-REWRITING = frozenset({"union", "subsume", "t.foldable", "t.recomputable"})
-TILING = frozenset({"t.carries", "t.shares", "t.slides", "t.spells-shape", "t.regroups", "t.rounds"})
+REWRITING = frozenset({"union", "subsume", "foldable", "recomputable"})
+TILING = frozenset({"carries", "shares", "slides", "spells-shape", "regroups", "rounds"})
 
 
-def samples(book: Rulebook) -> list[Instance]:
-    """One instance of each rule. Raises for any mistake in a user's file, whatever the model may hold."""
-    errors, added = Errors(), set[str]()
-    for members in book.families.values():
-        with errors.gathered():
-            added.update(book.members(name for name in members if name.place.path.parent != BUILT_IN))
-    errors.report()
-    for rule in (*book.rules, *book.switched_off):
-        with errors.gathered():
-            with in_rule(rule.name):
-                choices = list(bindings(book, rule)) if added or not rule.built_in else []
-            for operators in choices:
-                if not rule.built_in or not added.isdisjoint(operators.values()):
-                    expand(book, rule, operators, checked=True)
-    errors.report()
-    return [
-        expand(book, rule, first)
-        for rule in book.rules
-        if (first := next(bindings(book, rule), None)) is not None
-    ]
-
-
-def needed_for(instances: Sequence[Instance], goals: Collection[str]) -> list[Rule]:
-    """The rules that can contribute to these actions and relations."""
+def needed_for(book: Rulebook, goals: Collection[str], rules: Sequence[Rule] | None = None) -> list[Rule]:
+    """The rules, of all in the book by default, that can contribute to these actions and relations."""
+    writes = {rule: rule.writes for rule in (book.rules if rules is None else rules)}
     wanted, chosen = set(goals), set[Rule]()
-    while added := [i for i in instances if i.rule not in chosen and not wanted.isdisjoint(i.writes)]:
-        chosen.update(instance.rule for instance in added)
-        wanted.update(head for instance in added for head in instance.reads if head.startswith("t."))
-    return [instance.rule for instance in instances if instance.rule in chosen]
+    while added := [rule for rule in writes if rule not in chosen and not wanted.isdisjoint(writes[rule])]:
+        chosen.update(added)
+        wanted |= book.tables.keys() & book.heads(part for rule in added for part in rule.queries)
+    return [rule for rule in writes if rule in chosen]
 
 
 class Program:

@@ -74,7 +74,7 @@ def ask(
         loaded = dict(_load(mirror, graph, node) for node in nodes)
         database.flush()
         watchdog.saturate(Program(database, rules, services.opsets.get("", 0), edit=noting), mirror)
-        return loaded, database.dump([*sorted(TILING), applied])[1]
+        return loaded, database.dump([*map(table_name, sorted(TILING)), applied])[1]
 
     if not (found := watchdog.guard(book, attempt)):
         return []

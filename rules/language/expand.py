@@ -11,11 +11,12 @@ from eopt.ir.attributes import single
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE, DTYPES, misspelled_value
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
-from eopt.rules.language.rulebook import Contract, Rule, Rulebook
+from eopt.rules.language.rulebook import BUILT_IN, Contract, Rule, Rulebook
 from eopt.rules.language.sorts import PRIMITIVES, validate
 from eopt.rules.language.syntax import (
     MAX_NESTING,
     Atom,
+    Errors,
     Expression,
     Form,
     in_rule,
@@ -83,6 +84,23 @@ def expand(
             if checked:
                 validate(book, book.expansions[key], expander.sources(rule))
     return book.expansions[key]
+
+
+def require_valid(book: Rulebook) -> None:
+    """Raises for any mistake in a user's file, whatever a model may hold."""
+    errors, added = Errors(), set[str]()
+    for members in book.families.values():
+        with errors.gathered():
+            added.update(book.members(name for name in members if name.place.path.parent != BUILT_IN))
+    errors.report()
+    for rule in book.rules:
+        with errors.gathered():
+            with in_rule(rule.name):
+                choices = list(bindings(book, rule)) if added or not rule.built_in else []
+            for operators in choices:
+                if not rule.built_in or not added.isdisjoint(operators.values()):
+                    expand(book, rule, operators, checked=True)
+    errors.report()
 
 
 class _Expander:

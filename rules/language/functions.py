@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from eopt.ir.constants import KNOWN_ELEMENTS, Constant, ints
 from eopt.ir.dims import Dim, lower_bound, product
+from eopt.ir.elements import numpy_dtype
 from eopt.ir.graph import TensorType
 
 Built: TypeAlias = Constant | TensorType | None
@@ -95,7 +96,7 @@ def _like(tensor: TensorType, value: float) -> Built:
     if tensor.dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
         return None
     with np.errstate(all="ignore"):
-        return Constant.of(np.array(value).astype(helper.tensor_dtype_to_np_dtype(tensor.dtype)))
+        return Constant.of(np.array(value).astype(numpy_dtype(tensor.dtype)))
 
 
 @_function("floored", "Tensor", "f64")
