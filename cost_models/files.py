@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from eopt.cost_models.objectives import CostModel, FlopsCost, MemoryCost, SizeCost
 from eopt.ir.errors import OptionError
+from eopt.ir.files import read_text
 
 FORMAT_VERSION = 1
 MODELS: dict[str, type[CostModel]] = {"memory": MemoryCost, "flops": FlopsCost, "size": SizeCost}
@@ -32,11 +33,7 @@ def cost_model(cost: str | os.PathLike[str] | CostModel) -> CostModel:
 
 def _read(path: Path) -> CostModel:
     try:
-        weights = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as problem:
-        raise OptionError(f"cannot read the cost file {path}: {problem.strerror}") from None
-    except UnicodeDecodeError:
-        raise OptionError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+        weights = tomllib.loads(read_text(path, OptionError))
     except tomllib.TOMLDecodeError as problem:
         raise OptionError(f"{path} is not valid TOML: {problem}") from None
     if (version := weights.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:

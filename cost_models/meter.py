@@ -9,7 +9,7 @@ from eopt.cost_models.objectives import CostModel, Usage
 from eopt.cost_models.operators import load_of
 from eopt.ir.dims import estimate
 from eopt.ir.graph import Graph, Node
-from eopt.ir.plan import as_run
+from eopt.ir.plan import as_run, stacked_results
 from eopt.ir.runtime import Runtime
 
 
@@ -65,9 +65,8 @@ TRIP_NODES = 4
 def trip_count(node: Node, graph: Graph) -> int:
     """How often a subgraph runs, or 1 where that is unknown."""
     if node.op.kind == "Loop":
-        stacked = graph.types_of(node.outputs[max(len(node.inputs) - 2, 0) :])
         counts = [
-            *(t.sizes[0] for t in stacked if t.sizes),
+            *(t.sizes[0] for t in stacked_results(node, graph) if t.sizes),
             *map(estimate, graph.type_of(node.inputs[0]).items or ()),
         ]
         return max(min(counts, default=1), 0)

@@ -9,8 +9,9 @@ from typing import Unpack
 import onnx
 
 from eopt.ir.files import check_writable, scratch_folder, write_text
+from eopt.ir.load import Source
 from eopt.ir.save import save, to_proto
-from eopt.job import Source, title_of
+from eopt.job import title_of
 from eopt.options import Options, PathLike, Settings
 from eopt.pipeline import extraction
 from eopt.stats import Progress, Stats
@@ -59,9 +60,9 @@ def extract_to_file(
     report: PathLike | None,
 ) -> None:
     """`target` is written last: it may be the source, and a result that fails a check is not kept."""
-    check_writable(target)
+    check_writable(target, sparing=[settings.inputs])
     if report is not None:
-        check_writable(report, sparing=[source, target])
+        check_writable(report, sparing=[source, target, settings.inputs])
     with extraction(source, settings, progress) as extracted:
         job, plan = extracted.job, extracted.best()
         model = extracted.model(plan)

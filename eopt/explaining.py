@@ -10,12 +10,12 @@ from typing import Unpack
 from eopt.extract.choose import Offer, Selection
 from eopt.extract.decisions import Candidate, counted
 from eopt.ir.egraph import OMITTED, Apply, Given, Pick, Stored
+from eopt.ir.errors import unknown_name
 from eopt.ir.forms import canonical
 from eopt.ir.graph import Op
-from eopt.ir.interface import unknown_name
+from eopt.ir.load import Source
 from eopt.ir.plan import as_run
 from eopt.ir.units import format_bytes
-from eopt.job import Source
 from eopt.options import Options, Settings
 from eopt.pipeline import Extraction, extraction
 from eopt.stats import Progress

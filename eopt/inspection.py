@@ -15,9 +15,10 @@ from eopt.ir.dims import ceildiv, product
 from eopt.ir.elements import BITS
 from eopt.ir.files import check_writable, write_text
 from eopt.ir.graph import Graph
+from eopt.ir.load import Source
 from eopt.ir.plan import Buffer, Plan, as_run
 from eopt.ir.runtime import Runtime
-from eopt.job import Source, open_job, title_of
+from eopt.job import open_job, title_of
 from eopt.options import PathLike, Settings
 from eopt.rules.language.reader import read_rulebook
 from eopt.stats import Progress

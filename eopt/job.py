@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any
 
 import onnx
 
@@ -17,21 +16,20 @@ from eopt.ir import interface
 from eopt.ir.constants import Pool
 from eopt.ir.graph import Graph, Model
 from eopt.ir.inference import Inference, Sizes
-from eopt.ir.load import load
+from eopt.ir.load import Source, load
 from eopt.ir.ownership import has_tiles, reclaimed
+from eopt.ir.units import dim_flags
 from eopt.options import PathLike, Settings
 from eopt.rules.engine.mirror import Services
 from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Rulebook
 from eopt.stats import Progress
 
-Source: TypeAlias = PathLike | onnx.ModelProto
-
 
 @dataclass(frozen=True)
 class Job:
     """`whole` is the main graph before it was cut down to the outputs asked for. `dims` are the
-    sizes being costed, by the names that a user gives them."""
+    sizes being costed, by the names that a user gives them. Any inputs in `settings` have been read."""
 
     model: Model
     whole: Graph
@@ -46,6 +44,8 @@ class Job:
 def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progress) -> Job:
     with progress.stage("load"):
         model = load(source)
+        if settings.inputs is not None:
+            settings = replace(settings, inputs=_fitted(settings.inputs, model.graph))
         if settings.opset is not None:
             model = interface.with_opset(model, settings.opset)
         if any(map(has_tiles, model.graph.walk())):
@@ -58,7 +58,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         model = inference.annotate()
     progress.stats.dims = dict(inference.input_dims)
     if unset := inference.defaulted:
-        flags = " ".join(f"--dim {shlex.quote(f'{name}={size}')}" for name, size in unset.items())
+        flags = dim_flags(unset)
         progress.warn(
             f"no size was given for {', '.join(unset)}, so costs assume {flags}; pass the sizes you run at"
         )
@@ -67,32 +67,28 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         graph = interface.with_static_outputs(graph)
     if settings.outputs is not None:
         graph = interface.with_outputs(graph, settings.outputs)
-    roots = [graph, *(function.body for function in model.functions)]
-    caps = settings.limits.for_model(sum(len(part.nodes) for root in roots for part in root.walk()))
+    model = replace(model, graph=graph)
+    caps = settings.limits.for_model(sum(len(part.nodes) for root in model.roots for part in root.walk()))
     warn = None if settings.strict else progress.warn
     watchdog = Watchdog(caps, time.monotonic() + caps.seconds, progress.stats.egraph, warn)
     services = Services(inference, evaluator, pool, {**book.opsets, **model.opsets})
     meter = Meter(settings.cost, settings.runtime)
-    return Job(
-        replace(model, graph=graph),
-        whole,
-        {**settings.dims, **unset},
-        settings,
-        services,
-        meter,
-        watchdog,
-        progress,
-    )
+    return Job(model, whole, {**settings.dims, **unset}, settings, services, meter, watchdog, progress)
 
 
 def title_of(source: Source) -> str:
     return source.graph.name if isinstance(source, onnx.ModelProto) else Path(source).name
 
 
+def _fitted(inputs: PathLike | Mapping[str, Any], graph: Graph) -> Mapping[str, Any]:
+    from eopt.executor.feeds import fit_feeds, given_feeds
+
+    return fit_feeds(graph, given_feeds(inputs) or {})
+
+
 def _observed(source: Source, settings: Settings) -> Mapping[str, tuple[int, ...]]:
-    if settings.inputs is None:
+    if not isinstance(settings.inputs, Mapping):
         return {}
-    from eopt.executor.feeds import check_feeds, given_feeds
     from eopt.executor.measure import observe_shapes
 
-    return observe_shapes(source, check_feeds(source, given_feeds(settings.inputs) or {}))
+    return observe_shapes(source, settings.inputs)

@@ -9,17 +9,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from eopt.extract.bound import peak_lower_bound
-from eopt.extract.choose import Prices
 from eopt.extract.context import Context
 from eopt.extract.decisions import Candidate
 from eopt.extract.goals import Goal
 from eopt.extract.planner import Planner
 from eopt.ir.files import scratch_folder
-from eopt.ir.folding import Folder
 from eopt.ir.graph import Model
+from eopt.ir.load import Source
 from eopt.ir.ownership import lent
 from eopt.ir.reuse import without_reuse
-from eopt.job import Job, Source, open_job
+from eopt.job import Job, open_job
 from eopt.options import Settings
 from eopt.rules.engine.process import warm_up
 from eopt.rules.engine.program import REWRITING, TILING, needed_for
@@ -27,9 +26,6 @@ from eopt.rules.engine.tile_facts import TileRules
 from eopt.rules.language.reader import read_rulebook
 from eopt.simplify import Simplifier
 from eopt.stats import Progress
-
-# A fold holds its operands and its result, and a copy of each on the way in and out of the runtime.
-_COPIES_IN_A_FOLD = 4
 
 
 @dataclass(frozen=True)
@@ -74,22 +70,22 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
     with _collector_paused(), scratch_folder() as scratch:
         job = open_job(source, settings, book, progress)
         before = progress.stats.before = job.meter.usage(job.whole)
-        folder = Folder(
-            job.services.evaluator,
-            Path(scratch, "folded"),
-            job.watchdog.limits.memory_bytes // _COPIES_IN_A_FOLD,
-        )
-        names = job.model.names()
-
-        prices = Prices.around(before, job.meter)
-        simplifier = Simplifier(job, book, needed_for(book, REWRITING), prices, folder, names)
+        simplifier = Simplifier(job, book, needed_for(book, REWRITING), before, Path(scratch))
         simplified = simplifier.model()
-
-        tile_rules = TileRules(book, needed_for(book, TILING), job.services, job.watchdog)
         context = Context(
-            job.meter, prices, job.services.evaluator, job.model.opsets.get("", 0), names, folder, tile_rules,
-            simplifier.selections, settings.effort, settings.exact, job.watchdog.deadline, settings.strict,
-        )  # fmt: skip
+            meter=job.meter,
+            prices=simplifier.prices,
+            evaluator=job.services.evaluator,
+            opset=job.model.opsets.get("", 0),
+            names=simplifier.names,
+            folder=simplifier.folder,
+            tile_facts=TileRules(book, needed_for(book, TILING), job.services, job.watchdog),
+            selections=simplifier.selections,
+            effort=settings.effort,
+            exact=settings.exact,
+            deadline=job.watchdog.deadline,
+            strict=settings.strict,
+        )
         wanted = before if settings.outputs is None else job.meter.usage(job.model.graph.pruned())
         goal = Goal(settings.cost, before.stored_bytes, work_before=wanted.work)
         yield Extraction(job, simplified, context, goal)

@@ -19,10 +19,8 @@ import onnx
 import onnx.parser
 
 from eopt.executor.compare import verify
-from eopt.extract.choose import Prices
 from eopt.ir.errors import EoptError, RuleError
-from eopt.ir.files import scratch_folder
-from eopt.ir.folding import Folder
+from eopt.ir.files import read_text, scratch_folder
 from eopt.ir.save import to_proto
 from eopt.job import open_job
 from eopt.options import Settings
@@ -58,14 +56,8 @@ def read_examples(rule_file: Path) -> list[Example]:
 
 
 def _read(path: Path) -> list[Example]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except OSError as problem:
-        raise RuleError(f"cannot read {path}: {problem.strerror}") from None
-    except UnicodeDecodeError:
-        raise RuleError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     sections: list[tuple[Place, list[str]]] = []
-    for number, line in enumerate(lines, 1):
+    for number, line in enumerate(read_text(path, RuleError).split("\n"), 1):
         if line.startswith("==="):
             sections.append((Place(path, number, 1, line), []))
         elif line.strip() and not line.lstrip().startswith("#"):
@@ -125,10 +117,8 @@ def _simplified(
     """The model before any planning, and whether the watched rule fired."""
     progress = Progress(lambda warning: None)
     job = open_job(model, Settings.of({"cost": "size", "strict": True}), book, progress)
-    prices = Prices.around(job.meter.usage(job.whole), job.meter)
     with scratch_folder() as scratch:
-        folder = Folder(job.services.evaluator, Path(scratch, "folded"), job.watchdog.limits.memory_bytes)
-        result = to_proto(Simplifier(job, book, rules, prices, folder, job.model.names()).model())
+        result = to_proto(Simplifier(job, book, rules, job.meter.usage(job.whole), Path(scratch)).model())
     watcher = progress.stats.egraph.rules.get(_FIRED)
     return result, bool(watcher and watcher.matches)
 

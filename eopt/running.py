@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,9 +18,9 @@ from eopt.ir.graph import Graph, Model
 from eopt.ir.inference import Inference, Sizes
 from eopt.ir.inference.symbols import InputSizes, declared_shape
 from eopt.ir.interface import with_input_shapes
-from eopt.ir.load import load
+from eopt.ir.load import Source, load
 from eopt.ir.runtime import PLAIN, UNOPTIMIZED_ONNXRUNTIME
-from eopt.job import Source
+from eopt.ir.units import dim_flags
 from eopt.options import PathLike, Settings
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -72,7 +71,7 @@ def prepare(
     fed = _tensor_shapes(loaded.graph, feeds)
     axes = InputSizes(loaded.graph, Sizes(settings.dims, settings.trust_dim_names, fed))
     if given is None and (unset := [name for name in axes.estimates if name not in settings.dims]):
-        flags = " ".join(f"--dim {shlex.quote(f'{name}={axes.estimates[name]}')}" for name in unset)
+        flags = dim_flags({name: axes.estimates[name] for name in unset})
         on_warning(f"no size was given for {', '.join(unset)}, so the run uses {flags}")
 
     wanted = fed | _resized(loaded.graph, fed, axes, settings.dims)

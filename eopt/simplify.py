@@ -5,34 +5,40 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
-from eopt.extract.choose import Chooser, Prices, Selection
+from eopt.cost_models import Usage
+from eopt.extract.choose import Chooser, Selection
+from eopt.extract.prices import Prices
 from eopt.ir.folding import Folder
 from eopt.ir.fusions import ahead_of_quantizers
-from eopt.ir.graph import Function, Graph, Model, Names
+from eopt.ir.graph import Function, Graph, Model
 from eopt.job import Job
 from eopt.rules.engine.saturate import Saturator
 from eopt.rules.language.rulebook import Rule, Rulebook
+
+# A fold holds its operands and its result, and a copy of each on the way in and out of the runtime.
+_COPIES_IN_A_FOLD = 4
 
 
 class Simplifier:
     """Gathers, over all the graphs, which tensors the rules let the planner store or recompute."""
 
-    def __init__(
-        self, job: Job, book: Rulebook, rules: Sequence[Rule], prices: Prices, folder: Folder, names: Names
-    ) -> None:
-        settings, self._job = job.settings, job
+    def __init__(self, job: Job, book: Rulebook, rules: Sequence[Rule], before: Usage, scratch: Path) -> None:
+        """Folded weights wait in the `scratch` folder."""
+        self._job, self.prices, self.names = job, Prices.around(before, job.meter), job.model.names()
+        largest_fold = job.watchdog.limits.memory_bytes // _COPIES_IN_A_FOLD
+        self.folder = Folder(job.services.evaluator, scratch / "folded", largest_fold)
         self._saturator = Saturator(book, rules, job.services, job.watchdog)
-        self._chooser = Chooser(job.meter, prices, folder, names, settings.effort)
+        self._chooser = Chooser(job.meter, self.prices, self.folder, self.names, job.settings.effort)
         self.selections: list[Selection] = []
 
     def model(self) -> Model:
         model = self._job.model
-        graphs = [model.graph, *(function.body for function in model.functions)]
         # A function may be called from anywhere.
-        quantized = bool(model.functions) and any(map(self._keep_bits, graphs))
+        quantized = bool(model.functions) and any(map(self._keep_bits, model.roots))
         functions = [self._function(function, quantized) for function in model.functions]
-        inner_quantizer = any(self._keep_bits(body) for body in graphs[1:])
+        inner_quantizer = any(self._keep_bits(function.body) for function in model.functions)
         graph = self._graph(model.graph, inner_quantizer)
         opsets = self._imports(model.opsets, graph, *(function.body for function in functions))
         return replace(model, graph=graph, functions=functions, opsets=opsets)

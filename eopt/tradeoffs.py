@@ -14,8 +14,9 @@ from eopt.extract.decisions import Candidate
 from eopt.frontier_rows import FrontierRow
 from eopt.ir.errors import OptionError
 from eopt.ir.files import check_writable, write_text
+from eopt.ir.load import Source
 from eopt.ir.units import flag_bytes, parse_bytes
-from eopt.job import Source, title_of
+from eopt.job import title_of
 from eopt.options import Options, PathLike, Settings
 from eopt.pipeline import Extraction, extraction
 from eopt.stats import Progress

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from onnx import ModelProto
+
 from eopt.executor.compare import verify
 from eopt.executor.feeds import check_feeds, given_feeds, make_feeds
 from eopt.executor.measure import measure
 from eopt.ir.errors import CheckError, OptionError
 from eopt.ir.graph import Graph
+from eopt.ir.load import Source
 from eopt.ir.plan import as_run
 from eopt.ir.runtime import UNOPTIMIZED_ONNXRUNTIME
-from eopt.job import Job, Source
+from eopt.job import Job
 from eopt.stats import Measured
 
 
@@ -32,7 +35,7 @@ def verify_draft(source: Source, draft: Path, job: Job) -> None:
 
 
 def measure_draft(source: Source, draft: Path, job: Job, planned: Graph) -> None:
-    if not isinstance(source, str | Path):
+    if isinstance(source, ModelProto):
         raise OptionError("measuring needs the model as a file")
     given = given_feeds(job.settings.inputs)
     with job.progress.stage("measure"):

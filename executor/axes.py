@@ -6,10 +6,9 @@ first. Only running the model shows which of them it accepts.
 
 from __future__ import annotations
 
-import difflib
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -17,7 +16,7 @@ import numpy as np
 import onnx
 
 from eopt.ir.elements import numpy_dtype
-from eopt.ir.errors import OptionError
+from eopt.ir.errors import OptionError, unknown_name
 
 Sizes: TypeAlias = dict[str, int]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -30,7 +29,6 @@ _PRIMES = 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31
 # Three tiles of 128 and a remainder; then what strided, windowed and audio models tend to need.
 _LARGE = 389, 256, 224, 128, 61, 32, 16001
 _MODERATE = 32, 64, 224, 4001
-_LISTED_NAMES = 8
 
 
 @dataclass(frozen=True)
@@ -63,15 +61,6 @@ def _axis(dim: onnx.TensorShapeProto.Dimension, position: str) -> int | str:
     return position if dim.dim_param in ("", "?") else dim.dim_param
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
-    names = list(known)
-    if close := difflib.get_close_matches(name, names, n=1):
-        return f"did you mean {close[0]!r}?"
-    listed = ", ".join(map(repr, names[:_LISTED_NAMES])) or "none"
-    return f"it has {listed}" + " and more" * (len(names) > _LISTED_NAMES)
-
-
 class Axes:
     """`masks` names the inputs that are masks."""
 
@@ -96,9 +85,7 @@ class Axes:
     def check(self, dims: Mapping[str, int]) -> None:
         for name, size in dims.items():
             if name not in self._places and name not in self._by_position:
-                raise OptionError(
-                    f"the model has no input dimension {name!r}; {suggestion(name, self._places)}"
-                )
+                raise unknown_name("input dimension", name, self._places)
             if not isinstance(size, int | np.integer) or size < 0:
                 raise OptionError(f"the size of {name!r} must be a whole number of at least 0, not {size!r}")
 

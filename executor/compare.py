@@ -9,15 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from eopt.executor.axes import suggestion
 from eopt.executor.closeness import Depth, Gap, gap
 from eopt.executor.divergence import Subject, first_divergence
 from eopt.executor.feeds import fit_feeds, given_feeds
 from eopt.executor.randomness import Randomness, find_randomness
 from eopt.executor.samples import Sample, Sampler
-from eopt.executor.sessions import Feeds, Port, RuntimeFailure, Session, Settings, Source
+from eopt.executor.sessions import Feeds, Port, RuntimeFailure, Session, Settings
 from eopt.executor.verdict import Verdict
-from eopt.ir.errors import OptionError
+from eopt.ir.errors import OptionError, unknown_name
+from eopt.ir.load import Source
 
 # The runtime's fusions round differently. Two optimized runs may be this many times further apart
 # than the original is from itself with and without them.
@@ -67,7 +67,7 @@ class _Comparison:
         tensors = dict.fromkeys([*graph.outputs, *graph.producers, *graph.inputs, *graph.constants])
         for name in outputs or ():
             if name not in tensors:
-                raise OptionError(f"the original has no tensor {name!r}; {suggestion(name, tensors)}")
+                raise unknown_name("tensor", name, tensors)
         self._a, self._b, self._tolerance, self._seed = a, b, tolerance, seed
         self._is_cut = bool(outputs)
         self._outputs = list(dict.fromkeys(outputs or graph.outputs))

@@ -9,9 +9,9 @@ from typing import Any
 
 from eopt.executor.closeness import gap
 from eopt.executor.measure import observe_shapes, readable_tensors
-from eopt.executor.sessions import Feeds, Session, Settings, Source, exposing
+from eopt.executor.sessions import Feeds, Session, Settings, exposing
 from eopt.ir.graph import Model
-from eopt.ir.load import load
+from eopt.ir.load import Source, load
 
 # A limit that protects the search: the elements of intermediate tensors that one run brings back.
 PROBE_ELEMENTS = 1 << 26

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, defs
+from onnx import TensorProto
 
+from eopt.executor.registry import PROVIDER, fits_schema, has_kernel
 from eopt.ir import forms
 from eopt.ir.constants import Array, Constant
 from eopt.ir.elements import NATIVE, byte_size, onnx_dtype
 from eopt.ir.graph import Op
-from eopt.ir.versions import NEWEST
 
 MAX_SESSIONS = 64
 
-_PROVIDER = "CPUExecutionProvider"
 _IR_VERSION = 10
 _FATAL_ONLY = 4
 
@@ -35,7 +34,7 @@ class RuntimeEvaluator:
     def supports(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         key = op, tuple(inputs), tuple(outputs)
         if key not in self._supported:
-            self._supported[key] = self._has_kernel(op, inputs, outputs)
+            self._supported[key] = self._can_run(op, inputs, outputs)
         return self._supported[key]
 
     def run(
@@ -66,32 +65,21 @@ class RuntimeEvaluator:
     def widens(self, op: Op, inputs: Sequence[int]) -> bool:
         if TensorProto.FLOAT16 not in inputs:
             return False
-        return not self._has_native(op, inputs, ()) and self._has_native(op, _widened(inputs), ())
+        opsets = self._opsets
+        return not has_kernel(op, inputs, (), opsets) and has_kernel(op, _widened(inputs), (), opsets)
 
-    def _has_kernel(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
-        schema = forms.schema_of(op, self._opsets)
-        if schema is None:
+    def _can_run(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
+        opsets = self._opsets
+        if (schema := forms.schema_of(op, opsets)) is None:
             return self._loads(op, inputs, outputs)
-        if not _fits_schema(self._uses(op, schema, inputs, outputs)):
+        if not fits_schema(op, inputs, outputs, opsets):
             return False
-        if self._has_native(op, inputs, outputs) or self._has_native(op, _widened(inputs), _widened(outputs)):
+        if has_kernel(op, inputs, outputs, opsets) or has_kernel(
+            op, _widened(inputs), _widened(outputs), opsets
+        ):
             return True
         is_function = schema.has_function or schema.has_context_dependent_function  # type: ignore[attr-defined]
         return bool(is_function) and self._loads(op, inputs, outputs)
-
-    def _has_native(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
-        if (schema := forms.schema_of(op, self._opsets)) is None:
-            return False
-        uses, version = self._uses(op, schema, inputs, outputs), schema.since_version
-        # A kernel with no last opset serves only the version of the operator that it was written for.
-        return any(
-            (first == version or first < version <= last < NEWEST) and _fits_kernel(uses, allowed)
-            for (first, last), allowed in _kernels().get((op.domain, op.name), ())
-        )
-
-    def _uses(self, op: Op, schema: defs.OpSchema, inputs: Sequence[int], outputs: Sequence[int]) -> _Uses:
-        written = forms.written_operands(op, inputs, self._opsets)
-        return [*_paired(schema.inputs, written), *_paired(schema.outputs, outputs)]
 
     def _loads(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         try:
@@ -128,7 +116,7 @@ def open_session(model: bytes) -> Any:
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.log_severity_level = _FATAL_ONLY
-    return ort.InferenceSession(model, options, providers=[_PROVIDER], enable_fallback=False)
+    return ort.InferenceSession(model, options, providers=[PROVIDER], enable_fallback=False)
 
 
 def _traps(op: Op, inputs: Sequence[Array | None]) -> bool:
@@ -169,43 +157,3 @@ def _from_runtime(value: Any) -> Array:
         return np.asarray(value.numpy())
     raw = ctypes.string_at(value.data_ptr(), byte_size(dtype, int(np.prod(shape))))
     return Constant(dtype, shape, raw).array()
-
-
-_Uses = Sequence[tuple[defs.OpSchema.FormalParameter, str]]
-
-
-def _paired(formals: Sequence[defs.OpSchema.FormalParameter], dtypes: Sequence[int]) -> _Uses:
-    """Each given operand's parameter, of which the last may be variadic, and the name of its type."""
-    return [
-        (formals[min(position, len(formals) - 1)], f"tensor({TensorProto.DataType.Name(dtype).lower()})")
-        for position, dtype in enumerate(dtypes)
-        if dtype and formals
-    ]
-
-
-def _fits_schema(uses: _Uses) -> bool:
-    bound: dict[str, str] = {}
-    return all(
-        name in formal.types
-        and (not formal.is_homogeneous or bound.setdefault(formal.type_str, name) == name)
-        for formal, name in uses
-    )
-
-
-def _fits_kernel(uses: _Uses, allowed: Mapping[str, Sequence[str]]) -> bool:
-    return all(
-        name in allowed.get(formal.type_str, allowed.get(formal.name, [name])) for formal, name in uses
-    )
-
-
-@cache
-def _kernels() -> dict[tuple[str, str], list[tuple[tuple[int, int], dict[str, list[str]]]]]:
-    """The opset range and the types of each CPU kernel, by domain and operator."""
-    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
-
-    table: dict[tuple[str, str], list[tuple[tuple[int, int], dict[str, list[str]]]]] = {}
-    for kernel in get_all_opkernel_def():
-        if kernel.provider == _PROVIDER:
-            entry = kernel.version_range, kernel.type_constraints
-            table.setdefault((kernel.domain, kernel.op_name), []).append(entry)
-    return table

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
-from eopt.executor.axes import Input, suggestion
+from eopt.executor.axes import Input
 from eopt.executor.samples import Sampler
-from eopt.executor.sessions import Feeds, RuntimeFailure, Session, Source
+from eopt.executor.sessions import Feeds, RuntimeFailure, Session
 from eopt.ir.constants import Array
-from eopt.ir.errors import OptionError, OutputError
+from eopt.ir.errors import OptionError, OutputError, unknown_name
 from eopt.ir.files import atomic_write
 from eopt.ir.graph import Graph
-from eopt.ir.load import load
+from eopt.ir.load import Source, load
 
 _MEMBER_SUFFIX = ".npy"
 
@@ -67,7 +67,7 @@ def fit_feeds(graph: Graph, feeds: Feeds) -> dict[str, Any]:
     """`check_feeds` for a model that is already loaded."""
     for name in feeds:
         if name not in graph.inputs:
-            raise OptionError(f"the model has no input {name!r}; {suggestion(name, graph.inputs)}")
+            raise unknown_name("input", name, graph.inputs)
     if missing := [name for name in graph.inputs if name not in feeds and name not in graph.defaults]:
         raise OptionError(f"no value is given for input {', '.join(map(repr, missing))}")
     fitted = {}

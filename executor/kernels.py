@@ -13,11 +13,11 @@ import onnx
 from onnx import TensorProto, TypeProto, helper
 
 from eopt.executor.evaluator import open_session
-from eopt.executor.randomness import RANDOM_OPERATORS
 from eopt.executor.sessions import RuntimeFailure, cause_of
 from eopt.executor.values import Boxed, Tensor, Value, from_python, is_boxed, to_python
 from eopt.ir import forms
 from eopt.ir.constants import Constant
+from eopt.ir.forms import RANDOM_OPERATORS
 from eopt.ir.graph import Function, Graph, Model, Node, Op
 from eopt.ir.load import OVERRIDABLE_SINCE
 from eopt.ir.save import to_proto
@@ -43,9 +43,6 @@ class Kernels:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._constants = {name: c for graph in model.graph.walk() for name, c in graph.constants.items()}
-        self._functions = {
-            (forms.domain_of(f.shell.domain), f.shell.name, f.shell.overload): f for f in model.functions
-        }
         self._seeds = np.random.default_rng(0)
         self._kernels: OrderedDict[Hashable, _Kernel] = OrderedDict()
 
@@ -106,13 +103,13 @@ class Kernels:
         return _Kernel(session, inputs, node.writes, types, any(map(is_boxed, types)))
 
     def _called(self, graph: Graph) -> list[Function]:
-        found: dict[tuple[str, str, str], Function] = {}
+        found: dict[Graph, Function] = {}
         pending = [graph]
         while pending:
             for op in (node.op for part in pending.pop().walk() for node in part.nodes):
-                if (key := (op.domain, op.name, op.overload)) in self._functions and key not in found:
-                    found[key] = self._functions[key]
-                    pending.append(found[key].body)
+                if (function := self._model.called_by(op)) and function.body not in found:
+                    found[function.body] = function
+                    pending.append(function.body)
         return list(found.values())
 
     def _seeded(self, graph: Graph) -> Graph:

@@ -16,7 +16,7 @@ from typing import Any
 
 from onnx import TensorProto
 
-from eopt.executor.placement import place
+from eopt.executor.placement import most_live, place
 from eopt.ir import dims
 from eopt.ir.elements import byte_size
 from eopt.ir.graph import Graph, Node, Shape, TensorType
@@ -220,5 +220,4 @@ def _enter(
 def _bound(slots: list[Slot], bodies: Mapping[int, Mapping[str, Layout]]) -> int:
     spans = [(slot.start, slot.end, slot.size) for slot in slots]
     spans += [(step, step + 1, max(b.bound for b in inner.values())) for step, inner in bodies.items()]
-    changes = sorted(change for start, end, size in spans for change in ((start, size), (end, -size)))
-    return max(itertools.accumulate(size for _, size in changes), default=0)
+    return most_live(spans)

@@ -15,9 +15,9 @@ from typing import get_args
 
 import onnx
 
-from eopt.executor.sessions import Feeds, RuntimeFailure, Session, Settings, Source, exposing
+from eopt.executor.sessions import Feeds, RuntimeFailure, Session, Settings, exposing
 from eopt.ir.errors import OptionError
-from eopt.ir.load import load
+from eopt.ir.load import Source, load
 
 # Make the allocators of glibc and macOS return large blocks to the system as soon as they are freed.
 _EAGER_RELEASE = {"MALLOC_MMAP_THRESHOLD_": "65536", "MallocLargeCache": "0"}

@@ -33,6 +33,12 @@ def place(buffers: Iterable[tuple[int, int, int]], alignment: int = 1) -> list[i
     return offsets
 
 
+def most_live(buffers: Iterable[tuple[int, int, int]]) -> int:
+    """The most bytes that are live at once. No arena is lower."""
+    changes = sorted(change for start, end, size in buffers for change in ((start, size), (end, -size)))
+    return max(itertools.accumulate(size for _, size in changes), default=0)
+
+
 def _padded(index: int, buffer: tuple[int, int, int], alignment: int) -> Buffer:
     try:
         start, end, size = map(operator.index, buffer)
@@ -65,7 +71,7 @@ def _place(buffers: list[Buffer]) -> list[int]:
             busy_until = max(busy_until, end)
 
     groups = [[buffers[index] for index in stretch] for stretch in stretches]
-    goal = max(map(_peak, groups), default=0)
+    goal = max(map(most_live, groups), default=0)
     layouts = [_quick_layout(group, goal) for group in groups]
     heights = list(map(arena_height, groups, layouts))
     too_high = [number for number, height in enumerate(heights) if height > goal]
@@ -86,11 +92,6 @@ def _events(buffers: list[Buffer]) -> list[tuple[int, bool, int]]:
     """`(time, starts, index)` in order. At one time, ends come before starts."""
     ends = [(buffer.end, False, index) for index, buffer in enumerate(buffers)]
     return sorted(ends + [(buffer.start, True, index) for index, buffer in enumerate(buffers)])
-
-
-def _peak(buffers: list[Buffer]) -> int:
-    changes = (buffers[i].size if starts else -buffers[i].size for _, starts, i in _events(buffers))
-    return max(itertools.accumulate(changes))
 
 
 def _quick_layout(buffers: list[Buffer], goal: int) -> list[int]:

@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from eopt.ir.forms import RANDOM_OPERATORS
 from eopt.ir.graph import Graph, Model, Node
-
-RANDOM_OPERATORS = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 
 # For each operator whose result's shape depends on values, the first operand that can decide it.
 _FIRST_SIZING_OPERAND = {
@@ -36,8 +33,7 @@ def find_randomness(model: Model, silenced: Collection[str] = ()) -> Randomness:
 
 class _Tracer:
     def __init__(self, model: Model, silenced: Collection[str]) -> None:
-        self._silenced = silenced
-        self._bodies = {(f.shell.domain, f.shell.name, f.shell.overload): f.body for f in model.functions}
+        self._model, self._silenced = model, silenced
 
     def trace(self, graph: Graph, found: Randomness) -> None:
         for node in graph.nodes:
@@ -54,7 +50,8 @@ class _Tracer:
         shapes = not found.shapes.isdisjoint(node.reads)
         if op.kind in ("Shape", "Size"):
             return shapes, False
-        if (body := self._bodies.get((op.domain, op.name, op.overload))) is not None:
+        if function := self._model.called_by(op):
+            body = function.body
             passed = dict(zip(body.inputs, node.inputs, strict=False))
             inner = Randomness(
                 {formal for formal, actual in passed.items() if actual in found.values},

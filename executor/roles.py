@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import TensorProto
 
-from eopt.executor.randomness import RANDOM_OPERATORS
+from eopt.ir.forms import RANDOM_OPERATORS
 from eopt.ir.graph import Model, Node, RawAttribute
 
 # Operators that hand on the elements of their first operand.
@@ -55,10 +55,8 @@ class _Flow:
     """The data flow of a whole model, through subgraphs and calls."""
 
     def __init__(self, model: Model) -> None:
-        roots = [model.graph, *(function.body for function in model.functions)]
-        graphs = [graph for root in roots for graph in root.walk()]
-        self._main = model.graph
-        self._bodies = {(f.shell.domain, f.shell.name, f.shell.overload): f.body for f in model.functions}
+        graphs = [graph for root in model.roots for graph in root.walk()]
+        self._model, self._main = model, model.graph
         self._constants = {
             name: value for g in graphs for name, value in {**g.constants, **g.defaults}.items()
         }
@@ -109,8 +107,8 @@ class _Flow:
                 role.keys += value
 
     def _parameters(self, node: Node) -> tuple[str, ...]:
-        body = self._bodies.get((node.op.domain, node.op.name, node.op.overload))
-        return body.inputs if body else ()
+        function = self._model.called_by(node.op)
+        return function.body.inputs if function else ()
 
     def _reached(self, name: str) -> Iterator[tuple[Node, int]]:
         """Each operand that holds elements of the tensor, however they were rearranged."""

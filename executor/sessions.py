@@ -14,8 +14,9 @@ import onnxruntime as ort
 
 from eopt.ir import wire
 from eopt.ir.errors import ModelError
+from eopt.ir.interrupts import interruptibly
+from eopt.ir.load import Source
 
-Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
 Settings: TypeAlias = Literal["default", "plain"]
 Feeds: TypeAlias = Mapping[str, Any]  # arrays, or lists of them for sequence inputs
 
@@ -49,8 +50,8 @@ class Session:
             options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         try:
             model = _with_probes(source, probes, options)
-            self._session = ort.InferenceSession(
-                model, options, providers=["CPUExecutionProvider"], enable_fallback=0
+            self._session = interruptibly(
+                ort.InferenceSession, model, options, providers=["CPUExecutionProvider"], enable_fallback=0
             )
         except Exception as error:  # the runtime's exceptions have no common base
             raise RuntimeFailure(f"ONNX Runtime cannot load the model: {cause_of(error)}") from error
@@ -66,9 +67,13 @@ class Session:
         options = ort.RunOptions()
         options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
         try:
-            return dict(zip(outputs, self._session.run(list(outputs), known, options), strict=True))
+            return dict(
+                zip(outputs, interruptibly(self._session.run, list(outputs), known, options), strict=True)
+            )
         except Exception as error:
             raise RuntimeFailure(f"ONNX Runtime cannot run the model: {cause_of(error)}") from error
+        finally:
+            options.terminate = True  # ends a run that Ctrl-C left behind
 
 
 def exposing(names: Sequence[str]) -> onnx.GraphProto:

@@ -76,9 +76,7 @@ def unshared(scene: Scene, level: float) -> tuple[Graph, list[Decision]]:
                 for old in part.writes:
                     copies[old] = names.fresh(f"{old}_again")
                     types[copies[old]] = graph.type_of(old)
-                nodes.append(
-                    replace(part.reading(copies), outputs=tuple(copies.get(n, "") for n in part.outputs))
-                )
+                nodes.append(part.renamed(copies))
             work = sum(context.meter.node_work(part, graph) for part in recipe)
             detail = f"is made again for {node.op.name} {node.writes[0]}, so that each pass can be tiled"
             decisions.append(Decision("recomputed", (name,), detail, graph.type_of(name).nbytes, work))

@@ -7,65 +7,20 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from eopt.cost_models import Usage
 from eopt.cost_models.meter import Meter
 from eopt.cost_models.operators import Load, load_of
+from eopt.extract.prices import Prices
 from eopt.extract.rebuild import rebuild
+from eopt.extract.recipes import folded_at_load, recipes_of
 from eopt.extract.selection import Choice, Problem, select
 from eopt.ir.egraph import OMITTED, Apply, EGraph, ENode, Stored
 from eopt.ir.folding import Folder
 from eopt.ir.graph import UNKNOWN, Graph, Names
 
-# Among choices that the objective rates alike, this much of work and of size decides.
-_TIE_BREAK = 1e-5
 # A node that a rule made is dearer by this share, so the input's form, which runtimes know, wins a tie.
 _NOVELTY = 1e-3
 
 Avoided: TypeAlias = frozenset[tuple[int, ENode]]
-
-
-@dataclass(frozen=True)
-class Prices:
-    """The objective's slope: what one more nanosecond, stored byte or node costs.
-
-    A `loaded_byte` is one that the runtime computes at load and keeps.
-    """
-
-    work: float
-    stored_byte: float
-    node: float
-    loaded_byte: float
-
-    @staticmethod
-    def around(usage: Usage, meter: Meter) -> Prices:
-        # Planning may remove most of the working memory, so a stored byte is priced as if it had.
-        base = replace(usage, peak_bytes=0, working_bytes=0)
-        score = meter.cost.score
-        file = int(meter.cost.file_bytes(usage))
-        work, size, nodes = usage.work / 100 + 1, file // 100 + 1, usage.nodes // 100 + 1
-        steps = (
-            (work, replace(base, work=base.work + work, flops=int(base.flops * 1.01))),
-            (
-                size,
-                replace(base, stored_bytes=base.stored_bytes + size, loaded_bytes=base.loaded_bytes + size),
-            ),
-            (
-                nodes,
-                replace(
-                    base,
-                    nodes=base.nodes + nodes,
-                    node_bytes=base.node_bytes + nodes * meter.runtime.bytes_per_node,
-                ),
-            ),
-            (size, replace(base, loaded_bytes=base.loaded_bytes + size)),
-        )
-        per_work, per_byte, per_node, per_loaded_byte = (
-            max(score(moved) - score(base), 0) / step for step, moved in steps
-        )
-        scale = _TIE_BREAK * (per_work * work + per_byte * size + per_node * nodes or 1)
-        tie_byte = scale / size
-        tie_node = tie_byte * meter.cost.file_bytes_per_node
-        return Prices(per_work + scale / work, per_byte + tie_byte, per_node + tie_node, per_loaded_byte)
 
 
 @dataclass(frozen=True)
@@ -91,15 +46,13 @@ class Selection:
     """Selects again, without these e-nodes of these classes wherever there is another way."""
 
 
+@dataclass(frozen=True)
 class Chooser:
-    def __init__(self, meter: Meter, prices: Prices, folder: Folder, names: Names, effort: int) -> None:
-        self._meter, self._prices, self._folder, self._names, self._effort = (
-            meter,
-            prices,
-            folder,
-            names,
-            effort,
-        )
+    meter: Meter
+    prices: Prices
+    folder: Folder
+    names: Names
+    effort: int
 
     def choose(self, egraph: EGraph, original: Graph, seconds: float) -> Selection:
         return self._choose(egraph, original, seconds, {}, frozenset())
@@ -108,7 +61,7 @@ class Chooser:
         self, egraph: EGraph, original: Graph, seconds: float, values: dict[int, ENode], avoided: Avoided
     ) -> Selection:
         """`values` gathers the folds, so that selecting again computes none twice."""
-        recipes = _recipes(egraph)
+        recipes = recipes_of(egraph)
         roots = [egraph.class_of[name] for name in original.outputs]
         failed: set[int] = set()
         while True:
@@ -123,7 +76,13 @@ class Chooser:
                 index = [offer.node for offer in offers[number]].index(unwanted)
                 choices[number][index] = Choice(offers[number][index].cost + fine, unwanted.children)
             start = dict.fromkeys(offers, 0) if egraph.keeps_input else None
-            taken = select(Problem(choices, roots), effort=self._effort, start=start, seconds=seconds)
+            taken = select(
+                Problem(choices, roots),
+                effort=self.effort,
+                start=start,
+                seconds=seconds,
+                quickly=bool(avoided),
+            )
             nodes = {number: offers[number][index].node for number, index in taken.items()}
             to_fold = [number for number, node in nodes.items() if node is None]
             values |= self._fold(egraph, [n for n in to_fold if n not in values], recipes, original)
@@ -131,7 +90,7 @@ class Chooser:
                 break
             failed.update(set(to_fold) - values.keys())
         chosen = {number: node or values[number] for number, node in nodes.items()}
-        graph, name_of = rebuild(egraph, chosen, original, self._names)
+        graph, name_of = rebuild(egraph, chosen, original, self.names)
         return Selection(
             graph,
             frozenset(name for number, name in name_of.items() if egraph.classes[number].foldable),
@@ -148,7 +107,7 @@ class Chooser:
     ) -> dict[int, list[Offer]]:
         """For the classes that the roots can reach."""
         offers: dict[int, list[Offer]] = {}
-        at_load = _folded_at_load(recipes) if self._meter.runtime.optimizes else set()
+        at_load = folded_at_load(recipes) if self.meter.runtime.optimizes else set()
         pending = list(roots)
         while pending:
             if (number := pending.pop()) in offers:
@@ -164,13 +123,13 @@ class Chooser:
             ]
             if eclass.foldable and Stored not in distinct and number not in failed:
                 tensor = eclass.types[0]
-                if tensor.constant or (number in recipes and tensor.nbytes <= self._folder.max_bytes):
-                    offers[number].append(Offer(None, tensor.nbytes * self._prices.stored_byte))
+                if tensor.constant or (number in recipes and tensor.nbytes <= self.folder.max_bytes):
+                    offers[number].append(Offer(None, tensor.nbytes * self.prices.stored_byte))
             pending += [child for node in distinct.values() for child in node.children]
         return offers
 
     def _cost(self, egraph: EGraph, number: int, node: ENode, at_load: Collection[int]) -> float:
-        prices, classes = self._prices, egraph.classes
+        prices, classes = self.prices, egraph.classes
         if isinstance(node, Stored):
             return node.constant.nbytes * prices.stored_byte
         if not isinstance(node, Apply):
@@ -194,7 +153,7 @@ class Chooser:
         inner = [part for body in node.op.graphs for part in body.walk()]
         weights = sum(constant.nbytes for part in inner for constant in part.constants.values())
         count = 1 + sum(len(part.nodes) for part in inner) + (0 if node.origin else _NOVELTY)
-        work = self._meter.cost.work(load) + sum(self._meter.usage(body).work for body in node.op.graphs)
+        work = self.meter.cost.work(load) + sum(self.meter.usage(body).work for body in node.op.graphs)
         held = weights * prices.stored_byte + growth * prices.loaded_byte
         return work * prices.work + count * prices.node + held
 
@@ -209,38 +168,7 @@ class Chooser:
                 needed[number] = recipes[number]
                 pending += recipes[number].children
         if needed:
-            recipe, name_of = rebuild(egraph, needed, replace(original, outputs=()), self._names.copy())
+            recipe, name_of = rebuild(egraph, needed, replace(original, outputs=()), self.names.copy())
             large = {name_of[number]: number for number, constant in known.items() if constant is None}
-            known |= {large[name]: value for name, value in self._folder.compute(recipe, large).items()}
+            known |= {large[name]: value for name, value in self.folder.compute(recipe, large).items()}
         return {number: Stored(constant) for number, constant in known.items() if constant is not None}
-
-
-def _recipes(egraph: EGraph) -> dict[int, ENode]:
-    """A way to compute each constant class from stored ones, operands before their readers."""
-    recipes: dict[int, ENode] = {}
-    pending = []
-    for number, eclass in enumerate(egraph.classes):
-        stored = next((node for node in eclass.nodes if isinstance(node, Stored)), None)
-        if stored or (eclass.foldable and eclass.types[0].constant):
-            recipes[number] = stored or Stored(eclass.types[0].constant)  # type: ignore[arg-type]
-        elif eclass.foldable or len(eclass.types) > 1:
-            pending.append(number)
-    while pending:
-        for number in pending:
-            for node in egraph.classes[number].nodes:
-                if node.children and all(child in recipes for child in node.children):
-                    recipes[number] = node
-                    break
-        if len(pending) == len(pending := [number for number in pending if number not in recipes]):
-            break
-    return recipes
-
-
-def _folded_at_load(recipes: Mapping[int, ENode]) -> set[int]:
-    folded: set[int] = set()
-    for number, node in recipes.items():
-        if folded.issuperset(node.children) and not (
-            isinstance(node, Apply) and node.op.name == "DequantizeLinear"
-        ):
-            folded.add(number)
-    return folded

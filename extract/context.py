@@ -4,46 +4,57 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from onnx import TensorProto
 
 from eopt.cost_models.meter import Meter
-from eopt.extract.choose import Prices, Selection
+from eopt.extract.choose import Selection
+from eopt.extract.prices import Prices
 from eopt.ir.errors import LimitError
 from eopt.ir.folding import Folder
 from eopt.ir.forms import canonical
 from eopt.ir.graph import Evaluator, Graph, Names, Node, Op
+from eopt.ir.runtime import Runtime
 from eopt.ir.tiles import TileOracle
 
+# The operators that plans add, each with the number of its integer operands.
+_PLUMBING = {
+    op.name: (canonical(op), settings)
+    for op, settings in (
+        (Op("Reshape"), 1),
+        (Op("Slice"), 3),
+        (Op("Transpose"), 0),
+        (Op.of("Concat", axis=0), 0),
+    )
+}
 
+
+@dataclass(kw_only=True, eq=False)
 class Context:
-    def __init__(
-        self,
-        meter: Meter,
-        prices: Prices,
-        evaluator: Evaluator,
-        opset: int,
-        names: Names,
-        folder: Folder,
-        tile_facts: TileOracle,
-        selections: Sequence[Selection],
-        effort: int,
-        exact: bool,
-        deadline: float,
-        strict: bool,
-    ) -> None:
-        self.meter, self.runtime, self.evaluator, self.opset = meter, meter.runtime, evaluator, opset
-        self.names, self.folder, self.tile_facts = names, folder, tile_facts
-        self.selections, self.effort, self.exact = selections, effort, exact
-        self.foldable, self.recomputable = set[str](), set[str]()
-        for selection in selections:
+    meter: Meter
+    prices: Prices
+    evaluator: Evaluator
+    opset: int
+    names: Names
+    folder: Folder
+    tile_facts: TileOracle
+    selections: Sequence[Selection]
+    effort: int
+    exact: bool
+    deadline: float
+    strict: bool
+    foldable: set[str] = field(default_factory=set)
+    recomputable: set[str] = field(default_factory=set)
+    timed_out: bool = False
+
+    def __post_init__(self) -> None:
+        for selection in self.selections:
             self.allow(selection)
-        # The work that the objective rates like one more node, to weigh unrolling against looping.
-        self.work_per_node = prices.node / prices.work
-        self.work_per_loaded_byte = prices.stored_byte / prices.work
-        self._deadline, self._strict = deadline, strict
-        self._kernels: dict[tuple[str, int], bool] = {}
-        self.timed_out = False
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.meter.runtime
 
     def allow(self, selection: Selection) -> None:
         """Takes note of what the rules allow for the tensors of a selected graph."""
@@ -61,15 +72,11 @@ class Context:
 
     def can_run(self, kind: str, dtype: int) -> bool:
         """Whether the runtime can move data of this type with Reshape, Slice, Concat or Transpose."""
-        settings = {"Reshape": 1, "Slice": 3}.get(kind, 0)
-        op = canonical(Op.of(kind, axis=0) if kind == "Concat" else Op(kind))
-        if (kind, dtype) not in self._kernels:
-            inputs = [dtype, *[TensorProto.INT64] * settings]
-            self._kernels[kind, dtype] = bool(dtype) and self.evaluator.supports(op, inputs, [dtype])
-        return self._kernels[kind, dtype]
+        op, settings = _PLUMBING[kind]
+        return bool(dtype) and self.evaluator.supports(op, [dtype, *[TensorProto.INT64] * settings], [dtype])
 
     def has_time(self) -> bool:
-        self.timed_out = self.timed_out or time.monotonic() > self._deadline
-        if self.timed_out and self._strict:
+        self.timed_out = self.timed_out or time.monotonic() > self.deadline
+        if self.timed_out and self.strict:
             raise LimitError("the limit on time was reached while planning")
         return not self.timed_out

@@ -20,6 +20,7 @@ from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.plan import VIEWS
 
 _INT64 = TensorProto.INT64
+_TO_INT64 = Op.of("Cast", to=_INT64)
 _LOOK_BACK = 8  # nodes to search for a better anchor than the nearest
 
 
@@ -96,9 +97,7 @@ def _only_sizes(node: Node, graph: Graph) -> bool:
 
 
 def _can_anchor(tensor: TensorType, context: Context) -> bool:
-    casts = bool(tensor.dtype) and context.evaluator.supports(
-        Op.of("Cast", to=_INT64), [tensor.dtype], [_INT64]
-    )
+    casts = bool(tensor.dtype) and context.evaluator.supports(_TO_INT64, [tensor.dtype], [_INT64])
     return casts and context.can_run("Reshape", tensor.dtype) and context.can_run("Slice", tensor.dtype)
 
 

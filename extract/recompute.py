@@ -235,9 +235,7 @@ def _with_first_names(graph: Graph, copies: dict[str, list[str]]) -> Graph:
         and (first := next((copy for copy in some if copy in graph.producers), None))
     }
     nodes = [
-        node
-        if back.keys().isdisjoint((*node.reads, *node.writes))
-        else replace(node.reading(back), outputs=tuple(back.get(name, name) for name in node.outputs))
+        node if back.keys().isdisjoint((*node.reads, *node.writes)) else node.renamed(back)
         for node in graph.nodes
     ]
     return replace(graph, nodes=nodes)

@@ -1,4 +1,4 @@
-"""Writes files so that a failure leaves what was there before, and nothing else."""
+"""Reads users' text, and writes files so that a failure leaves what was there before and nothing else."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from eopt.ir.errors import OutputError
+from eopt.ir.errors import EoptError, OutputError
 
 
 @contextmanager
@@ -77,6 +77,15 @@ def scratch_folder() -> tempfile.TemporaryDirectory[str]:
         return tempfile.TemporaryDirectory(prefix="eopt-")
     except OSError as problem:
         raise OutputError(f"cannot make a temporary folder: {problem.strerror}") from None
+
+
+def read_text(path: Path, error: type[EoptError]) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as problem:
+        raise error(f"cannot read {path}: {problem.strerror}") from None
+    except UnicodeDecodeError:
+        raise error(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

@@ -12,6 +12,7 @@ from onnx import TensorProto
 from eopt.ir.constants import Array, Constant, FileRange
 from eopt.ir.errors import OutputError
 from eopt.ir.graph import Evaluator, Graph, Node, TensorType
+from eopt.ir.interrupts import interruptibly
 
 
 class Folder:
@@ -49,7 +50,9 @@ class Folder:
             return array.astype(np.float32) if array.dtype == np.float16 else array
 
         inputs = [operand(name) if name else None for name in node.inputs]
-        values = self._evaluator.run(node.op, inputs, [bool(name) for name in node.outputs]) or ()
+        values = (
+            interruptibly(self._evaluator.run, node.op, inputs, [bool(name) for name in node.outputs]) or ()
+        )
         return zip(node.writes, (value for value in values if value is not None), strict=False)
 
     def _kept(self, constant: Constant) -> Constant:

@@ -31,7 +31,7 @@ from eopt.ir.attributes import (
 )
 from eopt.ir.constants import Constant, ints
 from eopt.ir.errors import OutputError
-from eopt.ir.graph import Attribute, Graph, Op, TensorType
+from eopt.ir.graph import Attribute, Graph, Op, TensorType, domain_of
 from eopt.ir.versions import Form, form_at
 
 T = TypeVar("T")
@@ -39,13 +39,9 @@ T = TypeVar("T")
 LEGACY = "legacy"
 
 _PURE_DOMAINS = "", "ai.onnx.ml"
-_RANDOM = frozenset(
+RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
-
-
-def domain_of(written: str) -> str:
-    return "" if written == "ai.onnx" else written
 
 
 def lift(
@@ -92,7 +88,7 @@ def modernized(op: Op, inputs: Sequence[TensorType]) -> Op:
 
 def is_pure(op: Op, inputs: Sequence[object] = (), outputs: Sequence[object] = ()) -> bool:
     """Whether equal operands are known to give equal results. Omitted ones are falsy."""
-    if op.domain not in _PURE_DOMAINS or op.graphs or op.kind in _RANDOM or op.get("training_mode"):
+    if op.domain not in _PURE_DOMAINS or op.graphs or op.kind in RANDOM_OPERATORS or op.get("training_mode"):
         return False
     if (op.kind == "Dropout" and any(inputs[2:])) or (op.kind == "BatchNormalization" and any(outputs[1:])):
         return False

@@ -120,6 +120,10 @@ class Op:
         return self._hash
 
 
+def domain_of(written: str) -> str:
+    return "" if written == "ai.onnx" else written
+
+
 def _present(names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(filter(None, names)) if "" in names else names
 
@@ -164,6 +168,10 @@ class Node:
             op = self.with_graphs(lambda graph: graph.reading(names)).op
         inputs = tuple([names.get(name, name) for name in self.inputs])
         return Node(op, inputs, self.outputs, self.name, self.notes, self.pinned)
+
+    def renamed(self, names: Mapping[str, str]) -> Node:
+        """This node with the tensors that it reads and writes replaced."""
+        return replace(self.reading(names), outputs=tuple(names.get(name, name) for name in self.outputs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -257,9 +265,21 @@ class Model:
     functions: Sequence[Function]
     shell: onnx.ModelProto
 
+    @property
+    def roots(self) -> list[Graph]:
+        """The main graph and the bodies of the functions."""
+        return [self.graph, *(function.body for function in self.functions)]
+
+    @cached_property
+    def _callable(self) -> dict[tuple[str, str, str], Function]:
+        return {(domain_of(f.shell.domain), f.shell.name, f.shell.overload): f for f in self.functions}
+
+    def called_by(self, op: Op) -> Function | None:
+        return self._callable.get((op.domain, op.name, op.overload))
+
     def names(self) -> Names:
         names = Names()
-        for graph in (self.graph, *(function.body for function in self.functions)):
+        for graph in self.roots:
             names.reserve(graph)
         return names
 

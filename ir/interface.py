@@ -3,24 +3,17 @@
 from __future__ import annotations
 
 import copy
-import difflib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import onnx
 from onnx import defs, version_converter
 
 from eopt.ir.dims import Dim, Symbol, terms
-from eopt.ir.errors import OptionError
+from eopt.ir.errors import OptionError, unknown_name
 from eopt.ir.graph import Graph, Model, TensorType
 from eopt.ir.load import MIN_OPSET, load
 from eopt.ir.save import to_proto
-
-
-def unknown_name(what: str, name: str, known: Iterable[str]) -> OptionError:
-    close = difflib.get_close_matches(name, list(known), n=3, cutoff=0.5)
-    advice = f"; close matches: {', '.join(map(repr, close))}" if close else ""
-    return OptionError(f"the model has no {what} {name!r}{advice}")
 
 
 def with_outputs(graph: Graph, outputs: Sequence[str]) -> Graph:

@@ -9,7 +9,7 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import onnx
 from google.protobuf.message import DecodeError, Message
@@ -19,7 +19,7 @@ from eopt.ir import forms, wire
 from eopt.ir.attributes import check_text
 from eopt.ir.constants import Constant
 from eopt.ir.errors import ModelError
-from eopt.ir.graph import Function, Graph, Model, Names, Node
+from eopt.ir.graph import Function, Graph, Model, Names, Node, domain_of
 from eopt.ir.tensors import TensorReader, is_external
 
 MIN_OPSET = 7
@@ -27,6 +27,7 @@ MIN_OPSET = 7
 # Before this IR version every initializer is listed as an input, and none can be overridden.
 OVERRIDABLE_SINCE = 4
 
+Source: TypeAlias = str | os.PathLike[str] | ModelProto
 M = TypeVar("M", bound=Message)
 
 _LOOKALIKES = {
@@ -40,7 +41,7 @@ _LOOKALIKES = {
 }
 
 
-def load(source: str | os.PathLike[str] | ModelProto, *, base: Path | None = None) -> Model:
+def load(source: Source, *, base: Path | None = None) -> Model:
     """`base` is the folder of external data, by default the file's own. The source is not changed."""
     if isinstance(source, ModelProto):
         return _model(source, TensorReader(None, base))
@@ -82,7 +83,7 @@ def _model(proto: ModelProto, tensors: TensorReader) -> Model:
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    opsets = {forms.domain_of(entry.domain): entry.version for entry in imports}
+    opsets = {domain_of(entry.domain): entry.version for entry in imports}
     check_text(*opsets)
     return opsets
 
@@ -185,7 +186,7 @@ class _Loader:
         return nodes
 
     def _constant(self, node: NodeProto) -> Constant | None:
-        if forms.domain_of(node.domain):
+        if domain_of(node.domain):
             return None
         if len(node.attribute) != 1 or len(node.output) != 1:
             raise ModelError(f"Constant node {node.name!r} must have one value and one output")
@@ -214,7 +215,7 @@ class _Loader:
 
 def _refuse_old_opset(graph: GraphProto, version: int) -> None:
     """Converters of classical models import opset 1 and use only `ai.onnx.ml`, which is fine."""
-    if any(not forms.domain_of(node.domain) for node in graph.node):
+    if any(not domain_of(node.domain) for node in graph.node):
         raise ModelError(
             f"the model has opset {version}, and the oldest supported is {MIN_OPSET}: "
             "convert it with onnx.version_converter"

@@ -13,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from eopt.ir.graph import Graph, Node
+from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.runtime import Runtime
 from eopt.ir.workspace import WORKSPACES, workspace
 
@@ -128,11 +128,16 @@ def as_run(graph: Graph, runtime: Runtime) -> Plan:
     return plan_of(loaded, runtime, {weight.outputs[0] for weight, _ in runtime.packed(graph)})
 
 
+def stacked_results(loop: Node, graph: Graph) -> tuple[TensorType, ...]:
+    """Those that have a row for each trip."""
+    return graph.types_of(loop.outputs[max(len(loop.inputs) - 2, 0) :])
+
+
 def _inside(node: Node, graph: Graph, runtime: Runtime) -> int:
     """What a node's subgraphs need on top of its own results."""
     peak = max(as_run(body, runtime).peak for body in node.op.graphs)
     if node.op.kind == "If":
         return max(peak - sum(tensor.nbytes for tensor in graph.types_of(node.writes)), 0)
     if node.op.kind == "Loop":  # it keeps every trip's results, and only then joins them
-        return max(peak, sum(t.nbytes for t in graph.types_of(node.outputs[max(len(node.inputs) - 2, 0) :])))
+        return max(peak, sum(t.nbytes for t in stacked_results(node, graph)))
     return peak

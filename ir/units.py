@@ -1,8 +1,10 @@
-"""Byte counts as people type and read them."""
+"""Bytes, counts and sizes as people type and read them."""
 
 from __future__ import annotations
 
 import re
+import shlex
+from collections.abc import Mapping
 from fractions import Fraction
 
 from eopt.ir.errors import OptionError
@@ -26,6 +28,17 @@ def format_bytes(size: float) -> str:
         if abs(size) >= scale * (10 if unit == "GiB" else 1):
             return f"{size / scale:,.{0 if abs(size) >= 100 * scale else 1}f} {unit}"
     return f"{size:.0f} B"
+
+
+def format_count(count: float) -> str:
+    for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6)):
+        if count >= scale:
+            return f"{count / scale:,.1f} {prefix}"
+    return f"{count:,.0f}"
+
+
+def dim_flags(sizes: Mapping[str, int]) -> str:
+    return " ".join(f"--dim {shlex.quote(f'{name}={size}')}" for name, size in sizes.items())
 
 
 def flag_bytes(size: int) -> str:

@@ -231,10 +231,23 @@ def test_rules_list_shows_name_file_contract_and_equation(eopt):
     assert line.split(maxsplit=3) == ["drop-identity", "cse.egg", "exact", "Identity(x) = x"]
 
 
+def imported_by(*arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "eopt", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return {line.rpartition("|")[2].strip().partition(".")[0] for line in done.stderr.splitlines()}
+
+
 def test_help_imports_nothing_heavy():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "eopt", "-h"], capture_output=True, text=True
-    )
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "extract" in done.stdout
-    assert imported.isdisjoint({"numpy", "onnx", "onnxruntime", "egglog", "pydantic"})
+    assert imported_by("-h") & {"typer", "numpy", "onnx", "onnxruntime", "egglog", "pydantic"} == {"typer"}
+
+
+@pytest.mark.parametrize(
+    ("via", "is_needed"), [(onnx.TensorProto.FLOAT16, False), (onnx.TensorProto.BFLOAT16, True)]
+)
+def test_ml_dtypes_is_loaded_only_for_a_type_that_numpy_lacks(tmp_path, via, is_needed):
+    text = f"""g (float[2] x) => (float[2] y) <float[2] w = {{1.5, 257}}>
+        {{ narrow = Cast<to={via}>(w)  wide = Cast<to=1>(narrow)  y = Add(x, wide) }}"""
+    save(text, tmp_path / "m.onnx")
+    assert ("ml_dtypes" in imported_by("extract", tmp_path / "m.onnx", "--cost", "size")) == is_needed
+    (stored,) = onnx.load(tmp_path / "m.opt.onnx").graph.initializer
+    assert onnx.numpy_helper.to_array(stored).tolist() == [1.5, 256 if is_needed else 257]

@@ -110,9 +110,13 @@ def arguments(tmp_path, text, *flags):
 
 
 def started(tmp_path, text, *flags):
+    return launched(tmp_path, arguments(tmp_path, text, *flags))
+
+
+def launched(tmp_path, command):
     """Its temporary files go to the same folder, where leftovers show."""
     return subprocess.Popen(
-        [sys.executable, "-m", "eopt", *arguments(tmp_path, text, *flags)],
+        [sys.executable, "-m", "eopt", *command],
         cwd=tmp_path,
         env=os.environ | {"TMPDIR": str(tmp_path)},
         stderr=subprocess.PIPE,
@@ -171,6 +175,26 @@ def test_ctrl_c_stops_a_runaway_round_at_once(tmp_path, send):
     stats = only_statistics(tmp_path)
     assert stats["stop_reason"] == "interrupted"
     assert stats["egraph"]["rules"]["runaway"]["seconds"] > 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
+def test_ctrl_c_does_not_wait_for_a_run_that_verifies(tmp_path):
+    endless = """<ir_version: 9, opset_import: ["" : 18]>
+        g (float[1] x) => (float[1] y) <int64 n = {9000000000}> {
+            y = Loop<body = b (int64 i, bool on, float[1] v) => (bool go, float[1] w) {
+                go = Identity(on)  w = Sin(v) }>(n, "", x) }"""
+    onnx.save(onnx.parser.parse_model(endless), tmp_path / "in.onnx")
+    (tmp_path / "own.egg").touch()
+    process = launched(tmp_path, ["extract", "in.onnx", "--verify", "--stats", "stats.json"])
+    assert "verify...\n" in process.stderr
+    time.sleep(1)
+    process.send_signal(signal.SIGINT)
+    try:
+        assert process.wait(3) == 130
+    finally:
+        process.kill()
+    assert "Traceback" not in process.communicate()[1]
+    assert only_statistics(tmp_path)["stop_reason"] == "interrupted"
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")

@@ -86,7 +86,7 @@ def extract(
     """Optimize a model."""
     target = output or model.parent / f"{model.stem}.opt.onnx"
     if stats:
-        check_writable(stats, sparing=[model, target, report])
+        check_writable(stats, sparing=[model, target, report, options.get("inputs")])
     progress = _progress()
     with _recorded(progress, stats):
         from eopt.api import extract_to_file

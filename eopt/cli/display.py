@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from eopt.ir.units import format_bytes
+from eopt.ir.units import format_bytes, format_count
 
 if TYPE_CHECKING:
     from eopt.explaining import Explanation
@@ -63,11 +63,6 @@ def _signed(size: int) -> str:
     return f"{'-' if size < 0 else '+'}{format_bytes(abs(size))}"
 
 
-def _count(value: float) -> str:
-    scale, unit = next(((s, u) for s, u in ((1e12, " T"), (1e9, " G"), (1e6, " M")) if value >= s), (1, ""))
-    return f"{value / scale:,.{1 if unit else 0}f}{unit}"
-
-
 def show_extraction(stats: Stats) -> None:
     before, after = stats.before, stats.after
     assert before and after
@@ -75,14 +70,14 @@ def show_extraction(stats: Stats) -> None:
         ("peak of live tensors", before.peak_bytes, after.peak_bytes, format_bytes),
         ("stored weights", before.stored_bytes, after.stored_bytes, format_bytes),
         ("weights once loaded", before.loaded_bytes, after.loaded_bytes, format_bytes),
-        ("FLOPs", before.flops, after.flops, _count),
+        ("FLOPs", before.flops, after.flops, format_count),
         (
             "estimated time",
             before.work,
             after.work,
             lambda work: f"{work / 1e6:,.3g} ms" if work < 1e8 else f"{work / 1e9:,.2f} s",
         ),
-        ("nodes", before.nodes, after.nodes, _count),
+        ("nodes", before.nodes, after.nodes, format_count),
     ]
     table(
         ("planned", "before", "after", "change"),
@@ -128,7 +123,7 @@ def show_inspection(found: Inspection) -> None:
     say(
         f"stored weights: {format_bytes(found.stored_bytes)} ({format_bytes(found.loaded_bytes)} once loaded)"
     )
-    say(f"FLOPs: {_count(found.flops)}\nnodes: {found.nodes:,}")
+    say(f"FLOPs: {format_count(found.flops)}\nnodes: {found.nodes:,}")
     if found.dims:
         say(f"sizes: {', '.join(f'{name}={size}' for name, size in found.dims.items())}")
     rows = [

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from eopt.extract.decisions import Decision, Step
 from eopt.frontier_rows import FrontierRow
 from eopt.inspection import Inspection, LiveTensor
-from eopt.ir.units import format_bytes
+from eopt.ir.units import format_bytes, format_count
 from eopt.report.charts import format_work, frontier_chart, memory_chart
 from eopt.report.markup import Markup, joined, table, tag
 from eopt.report.style import STYLE
@@ -71,7 +71,7 @@ def _figures(before: Inspection, after: Inspection | None) -> Markup:
         card("Peak", lambda state: state.peak_bytes, format_bytes),
         card("Stored weights", lambda state: state.stored_bytes, format_bytes),
         card("Estimated time", lambda state: sum(state.timeline.work), format_work),
-        card("FLOPs", lambda state: state.flops, _format_count),
+        card("FLOPs", lambda state: state.flops, format_count),
         card("Nodes", lambda state: state.nodes, "{:,}".format),
     )
 
@@ -150,10 +150,3 @@ def _frontier(frontier: Sequence[FrontierRow]) -> Markup:
 
 def _signed(change: float, show: Callable[[float], str]) -> str:
     return f"{'+' if change > 0 else '−'}{show(abs(change))}" if change else "0"
-
-
-def _format_count(count: float) -> str:
-    for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6)):
-        if count >= scale:
-            return f"{count / scale:,.1f} {prefix}"
-    return f"{count:,.0f}"

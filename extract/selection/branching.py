@@ -18,7 +18,7 @@ from eopt.extract.selection.landmarks import Landmarks
 from eopt.extract.selection.problem import Choice, Limits, Picks, Problem, needed, total_cost
 
 # A step is a visit to one choice. A simplex iteration covers many in the same time.
-MAX_STEPS = 300_000
+MAX_STEPS, MAX_QUICK_STEPS = 300_000, 20_000
 STEPS_PER_SOLVE = 1_000
 CHOICES_PER_SIMPLEX_STEP = 50
 # HiGHS's tolerances are absolute, near 1e-7. With the cost to beat at this scale it sees 13 digits.
@@ -65,7 +65,7 @@ class _Relaxation:
         self.problem = problem
         self.limits = limits
         self.landmarks = Landmarks(problem)
-        self.steps_left = MAX_STEPS * limits.effort**2
+        self.steps_left = (MAX_QUICK_STEPS if limits.quickly else MAX_STEPS) * limits.effort**2
         self.priced = len(self.landmarks.costs)
         # A choice that dear loses anyway, and would spoil the scaling.
         self.costs = np.minimum(self.landmarks.costs, 2 * cost_to_beat) / cost_to_beat * COST_SCALE

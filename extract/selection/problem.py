@@ -25,6 +25,7 @@ class Limits(NamedTuple):
 
     effort: int
     deadline: float
+    quickly: bool = False
 
     def expired(self) -> bool:
         return time.monotonic() >= self.deadline

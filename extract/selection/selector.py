@@ -16,18 +16,20 @@ def select(
     effort: int = 1,
     start: Mapping[int, int] | None = None,
     seconds: float | None = None,
+    quickly: bool = False,
 ) -> dict[int, int]:
     """The index of the chosen `Choice` for exactly the classes that the roots need.
 
     The result never costs more than `start`, a valid selection. Ties keep its choice, or else the
     earlier one. Effort 0 runs greedy and local search, 1 adds exact search, and more raises its bounds.
     The bounds are counts, so results repeat unless `seconds` runs out and stops the search early.
+    `quickly` is for one trial among many, whose exact search gets few steps.
     """
     if effort < 0:
         raise OptionError(f"effort must be 0 or more, not {effort}")
     if seconds is not None and not seconds >= 0:
         raise OptionError(f"seconds must be 0 or more, not {seconds}")
-    limits = Limits(effort, math.inf if seconds is None else time.monotonic() + seconds)
+    limits = Limits(effort, math.inf if seconds is None else time.monotonic() + seconds, quickly)
     _check(problem)
     start = {} if start is None else _checked_start(problem, start)
     witness = _witness(problem, start)

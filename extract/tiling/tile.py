@@ -23,9 +23,7 @@ def write_tile(
         for name in node.writes:
             whole[name] = builder.names.fresh(f"{name}_tile")
             builder.types[whole[name]] = graph.type_of(name)
-        builder.nodes.append(
-            replace(node.reading(whole), outputs=tuple(whole.get(n, "") for n in node.outputs))
-        )
+        builder.nodes.append(node.renamed(whole))
     for node, slicing in region.members.items():
         operands = zip(node.inputs, slicing.operands, strict=True)
         inputs = [named[name, cut] if cut else whole.get(name, name) for name, cut in operands]

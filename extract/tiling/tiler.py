@@ -130,8 +130,9 @@ class Tiler:
                     self._sites += [Site(part, band, self._scene) for part in parts_of(band, self._scene)]
 
     def _price(self, tiling: Tiling) -> float:
-        per_node, per_byte = self._context.work_per_node, self._context.work_per_loaded_byte
-        return tiling.work_added + tiling.nodes_added * per_node + tiling.loaded_added * per_byte
+        prices = self._context.prices
+        held = tiling.nodes_added * prices.node + tiling.loaded_added * prices.loaded_byte
+        return tiling.work_added + held / prices.work
 
     def _region(self, site: Site) -> Region | None:
         return region_of(site.part, site.band, self._scene, self._ambient)

@@ -10,7 +10,7 @@ from onnx import helper
 from eopt.ir import forms
 from eopt.ir.attributes import is_reference, read_attribute, write_attribute
 from eopt.ir.constants import Constant
-from eopt.ir.graph import UNKNOWN, Attribute, Function, Graph, Names, Node, Op, RawAttribute
+from eopt.ir.graph import UNKNOWN, Attribute, Function, Graph, Model, Names, Node, Op, RawAttribute
 from eopt.ir.inference.control import Body, through_subgraphs
 from eopt.ir.inference.operators import Operands, Outcome
 from eopt.ir.inference.scope import Scope
@@ -21,9 +21,7 @@ CALL_DEPTH = 32
 
 @dataclass
 class Calls:
-    """`functions` is keyed by domain, name and overload."""
-
-    functions: Mapping[tuple[str, str, str], Function]
+    model: Model
     _outcomes: dict[tuple[Op, Operands, tuple[bool, ...]], Outcome] = field(default_factory=dict)
     _is_plain: dict[Op, bool] = field(default_factory=dict)
     _depth: int = 0
@@ -33,7 +31,7 @@ class Calls:
     ) -> tuple[Op, Outcome | None] | None:
         if op in self._is_plain:
             return None
-        if function := self.functions.get((op.domain, op.name, op.overload)):
+        if function := self.model.called_by(op):
             return op, self._call(function, Body(scope, op, inputs, outputs))
         if op.graphs:
             return through_subgraphs(Body(scope, op, inputs, outputs))

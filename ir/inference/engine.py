@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from eopt.ir import forms
 from eopt.ir.constants import Constant, Pool
 from eopt.ir.graph import UNKNOWN, Evaluator, Graph, Model, Op, TensorType
 from eopt.ir.inference.calls import Calls
@@ -35,9 +34,7 @@ class Inference:
         self._assumed = sizes.observed if sizes.assume_observed else {}
         self._inputs = InputSizes(model.graph, sizes)
         self._operators = Operators(evaluator, pool, like or {})
-        self._calls = Calls(
-            {(forms.domain_of(f.shell.domain), f.shell.name, f.shell.overload): f for f in model.functions}
-        )
+        self._calls = Calls(model)
         self._context = self._new_context(Facts())
         self.input_dims = self._inputs.estimates
         self.defaulted = self._inputs.defaulted
@@ -68,7 +65,7 @@ class Inference:
     ) -> tuple[TensorType, ...] | None:
         """The result types of a node without subgraphs, or None if it is provably ill-typed."""
         operands, wanted, context = tuple(inputs), tuple(outputs), self._context
-        if (op.domain, op.name, op.overload) in self._calls.functions:
+        if self._model.called_by(op):
             found = self._calls(Scope(context, Graph((), (), ()), self._calls), op, operands, wanted)
             if found is None or (outcome := found[1]) is None:
                 return (UNKNOWN,) * len(wanted)

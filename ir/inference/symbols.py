@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +9,7 @@ import onnx
 
 from eopt.ir import dims
 from eopt.ir.dims import Dim, Symbol
-from eopt.ir.errors import OptionError
+from eopt.ir.errors import OptionError, unknown_name
 from eopt.ir.graph import Graph, Names, TensorType
 from eopt.ir.inference.facts import Facts
 from eopt.ir.inference.site import LARGEST_SIZE, Datum, is_guess
@@ -98,10 +97,7 @@ class InputSizes:
 def _check(given: Mapping[str, int], known: Sequence[str]) -> None:
     for name, size in given.items():
         if name not in known:
-            close = difflib.get_close_matches(name, known)
-            listed = ", ".join(map(repr, close or known))
-            hint = f"did you mean {listed}?" if close else f"it has {listed}" if known else "all are fixed"
-            raise OptionError(f"the model has no input dimension {name!r}; {hint}")
+            raise unknown_name("input dimension", name, known)
         if not isinstance(size, int) or not 0 <= size <= LARGEST_SIZE:
             raise OptionError(f"dimension {name!r} must be a whole number from 0 to 2**63 - 1, not {size!r}")
 

@@ -125,10 +125,7 @@ class Judge:
         nodes += [Node(Op("Identity"), (n,), (side,)) for side, n in sides.items() if names.get(n) != side]
         graph = replace(
             graph,
-            nodes=[
-                replace(node.reading(names), outputs=tuple(names.get(name, name) for name in node.outputs))
-                for node in nodes
-            ],
+            nodes=[node.renamed(names) for node in nodes],
             outputs=tuple(sides),
             constants={**graph.constants, **{names[name]: value for name, value in claim.constants.items()}},
             types={side: type_of(values.get(name, wanted)) for side, name in sides.items()},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,6 +31,7 @@ class Database:
         self._loadable: set[str] = set()
         self._pending: dict[str, list[Sequence[Cell]]] = {}
         self._rule_count = 0
+        self._file_names = (f"{index}.tsv" for index in itertools.count())  # writing over a file is slow
         process.call("reset", str(folder))
         self._execute(["(sort Tensor)", "(constructor V (i64) Tensor)", "(ruleset load)"])
 
@@ -68,26 +70,24 @@ class Database:
         self.process.require_time()  # typing what one round built can take longer than the round
         self._pending.setdefault(table, []).append(row)
 
-    def flush(self) -> bool:
-        """Loads the rows added since the last call, and says whether there were any."""
+    def flush(self) -> None:
+        """Loads the rows added since the last call."""
         pending, self._pending = self._pending, {}
         forms = self._declarations(pending)
-        for index, (table, rows) in enumerate(pending.items()):
+        for table, rows in pending.items():
             if table not in self._loadable:
                 self._loadable.add(table)
                 forms += self._loader(table)
+            path = self.folder / next(self._file_names)
             try:
-                Path(self.folder, f"{index}.tsv").write_text(
-                    "".join(["\t".join(map(str, r)) + "\n" for r in rows])
-                )
+                path.write_text("".join(["\t".join(map(str, r)) + "\n" for r in rows]))
             except OSError as problem:
                 raise OutputError(
                     f"cannot write to the temporary folder {self.folder}: {problem.strerror}"
                 ) from None
-            forms.append(f'(input in.{table} "{index}.tsv")')
+            forms.append(f'(input in.{table} "{path.name}")')
         if pending:
             self._execute([*forms, "(run load 1)"])
-        return bool(pending)
 
     def _loader(self, table: str) -> list[str]:
         """Rows arrive as numbers, and one rule turns them into terms: 20 times faster than commands."""

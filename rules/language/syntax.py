@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from eopt.ir.errors import RuleError
+from eopt.ir.files import read_text
 
 MAX_NESTING = 100
 MAX_ERRORS = 10
@@ -100,12 +101,7 @@ Expression: TypeAlias = Atom | Form
 
 
 def read_forms(path: Path) -> list[Form]:
-    try:
-        return parse(path.read_text(encoding="utf-8-sig"), path)
-    except OSError as problem:
-        raise RuleError(f"cannot read {path}: {problem.strerror}") from None
-    except UnicodeDecodeError:
-        raise RuleError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    return parse(read_text(path, RuleError), path)
 
 
 def parse(text: str, path: Path) -> list[Form]:

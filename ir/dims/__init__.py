@@ -1,0 +1,50 @@
+"""Exact symbolic sizes: polynomials with integer coefficients over named and derived quantities.
+
+A `Dim` is an `int` or an `Expr`. Equal expressions are equal at every input size; unequal ones may
+still agree at some. Every `Symbol` carries a lower bound and the size to cost it at.
+"""
+
+from eopt.ir.dims.bounds import at_most, lower_bound
+from eopt.ir.dims.calls import broadcast, ceildiv, evaluate, floordiv, maximum, minimum, substitute
+from eopt.ir.dims.polynomials import (
+    Atom,
+    Call,
+    Dim,
+    Expr,
+    Symbol,
+    as_atom,
+    common_factor,
+    divide,
+    estimate,
+    from_atom,
+    product,
+    symbol,
+    symbols,
+    terms,
+)
+
+__all__ = [
+    "Atom",
+    "Call",
+    "Dim",
+    "Expr",
+    "Symbol",
+    "as_atom",
+    "at_most",
+    "broadcast",
+    "ceildiv",
+    "common_factor",
+    "divide",
+    "estimate",
+    "evaluate",
+    "floordiv",
+    "from_atom",
+    "lower_bound",
+    "maximum",
+    "minimum",
+    "product",
+    "substitute",
+    "symbol",
+    "symbols",
+    "terms",
+]
