@@ -1,6 +1,7 @@
 """Time ratios with little noise: `python -m benchmarks.paired [WORKLOAD...]`.
 
 The original and eopt's results take turns in one process, so that a busy spell slows all alike.
+A second session of the original shows how much noise is left.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ import eopt
 from benchmarks.page import REAL
 from benchmarks.workloads import WORKLOADS, Workload
 
-_COSTS, _ROUNDS = ("memory", "flops", "size"), 4
+_COSTS, _ROUNDS = ("memory", "flops", "size"), 7
 _NAMES = *REAL, "int4_merged", "merged_dims"
-COLUMNS = "workload", "seconds", *(f"`--cost {cost}`" for cost in _COSTS)
+COLUMNS = "workload", "seconds", "the original again", *(f"`--cost {cost}`" for cost in _COSTS)
 
 
 def _row(workload: Workload, folder: str) -> list[str]:
@@ -32,14 +33,18 @@ def _row(workload: Workload, folder: str) -> list[str]:
     estimates = [usage.work / 1e9 for usage in (stats[0].before, *(s.after for s in stats)) if usage]
     options, feeds = ort.SessionOptions(), workload.feeds(workload.dims)
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    times: dict[ort.InferenceSession, list[float]] = {ort.InferenceSession(p, options): [] for p in paths}
+    times: dict[ort.InferenceSession, list[float]] = {
+        ort.InferenceSession(p, options): [] for p in (paths[0], *paths)
+    }
     for session in [*times] * _ROUNDS:
         began = time.process_time()
         session.run(None, feeds)
         times[session].append(time.process_time() - began)
-    (seconds, estimate), *others = zip(map(min, times.values()), estimates, strict=True)
-    ratios = (f"{found / seconds:.2f}× ({guess / estimate:.2f})" for found, guess in others)
-    return [workload.name, f"{seconds:.2f} ({estimate:.2f})", *ratios]
+    (seconds, again, *others), (estimate, *guesses) = map(min, times.values()), estimates
+    ratios = (
+        f"{s / seconds:.2f}× ({guess / estimate:.2f})" for s, guess in zip(others, guesses, strict=True)
+    )
+    return [workload.name, f"{seconds:.2f} ({estimate:.2f})", f"{again / seconds:.2f}×", *ratios]
 
 
 def rows(names: Sequence[str] = _NAMES) -> Iterator[list[str]]:

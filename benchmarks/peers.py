@@ -60,20 +60,8 @@ def run(command: list[str]) -> Run:
 def optimize(tool: str, workload: Workload, target: Path, *options: str) -> Run:
     source = str(workload.path())
     if tool == "eopt":
-        return run(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "eopt",
-                "extract",
-                source,
-                "-o",
-                str(target),
-                *workload.flags(),
-                *options,
-            ]
-        )
+        command = [sys.executable, "-P", "-m", "eopt", "extract", source, "-o", str(target)]
+        return run([*command, *workload.flags(), *options])
     script = f"import sys; source, target = sys.argv[1:]; {SCRIPTS[tool]}"
     return run([sys.executable, "-c", script, source, str(target)])
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 import argparse
 import hashlib
 import json
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from benchmarks.workloads import HELD_OUT, WORKLOADS, Workload
 
 RESULTS = Path("build/bench")
 _FLAGS = {"eopt": (), "size": ("--cost", "size"), **ABLATIONS}
+_TIMED_RUNS = 3
 _TOO_LARGE_TO_RUN_AS_GIVEN = "int4_external"
 _SIDE_TABLES = {"paired": paired, "threshold": threshold, "work_model": work_model, "prediction": prediction}
 
@@ -40,19 +42,34 @@ def _outcomes(workload: Workload) -> Iterator[tuple[str, Outcome]]:
         original = yardstick.measure(workload, workload.path())
         yield "original", Outcome.of(original, original, workload.path().stat().st_size)
     measured: dict[bytes, yardstick.Figures] = {}  # variants often write the same file
-    for variant in _variants(workload.name):
-        with tempfile.TemporaryDirectory() as folder:
-            target = Path(folder, "optimized.onnx")
-            if variant in _FLAGS:
-                run = peers.optimize("eopt", workload, target, *_FLAGS[variant])
-            else:
-                run = peers.optimize(variant, workload, target)
-            if not run.ok:
-                continue
+    with tempfile.TemporaryDirectory() as scratch:
+        targets = {v: Path(scratch, str(i), "optimized.onnx") for i, v in enumerate(_variants(workload.name))}
+        for variant, run in _fastest_runs(workload, targets).items():
+            target = targets[variant]
             if (digest := hashlib.sha256(target.read_bytes()).digest()) not in measured:
                 measured[digest] = yardstick.measure(workload, target)
-            size = sum(file.stat().st_size for file in Path(folder).iterdir())
+            size = sum(file.stat().st_size for file in target.parent.iterdir())
             yield variant, Outcome.of(measured[digest], original, size, run)
+
+
+def _fastest_runs(workload: Workload, targets: Mapping[str, Path]) -> dict[str, peers.Run]:
+    """eopt and the peers that come near it take turns, so that a busy spell slows all alike."""
+
+    def run(variant: str) -> peers.Run:
+        shutil.rmtree(targets[variant].parent, ignore_errors=True)
+        targets[variant].parent.mkdir()
+        tool = "eopt" if variant in _FLAGS else variant
+        return peers.optimize(tool, workload, targets[variant], *_FLAGS.get(variant, ()))
+
+    runs = {variant: done for variant in targets if (done := run(variant)).ok}
+    racing = [
+        v for v in ("eopt", *peers.PACKAGES) if v in runs and runs[v].seconds < 2 * runs["eopt"].seconds
+    ]
+    for variant in racing * (_TIMED_RUNS - 1) if workload.name not in HELD_OUT else ():
+        if not (again := run(variant)).ok:
+            raise RuntimeError(f"{variant} failed on {workload.name} the second time: {again.log}")
+        runs[variant] = min(runs[variant], again, key=lambda done: done.seconds)
+    return runs
 
 
 def _measure(name: str) -> object:
