@@ -53,18 +53,25 @@ def load_of(op: Op, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, .
     result = max((tensor.elements for tensor in outputs), default=0)
     if (products := _multiply_adds(op, inputs, result)) is not None:
         # Each weight is fetched, or packed, however few rows use it.
-        return Load(2 * products, 2 * products + _EFFORT_PER_WEIGHT * inputs[1].elements, read + written)
+        return Load(
+            2 * products, 2 * products + _EFFORT_PER_WEIGHT * _weight(op, inputs).elements, read + written
+        )
     elements = result if op.kind in _COPIES or not inputs else max(result, inputs[0].elements)
-    elements *= math.prod(op.get("kernel_shape") or ()) if op.name.endswith("Pool") else 1
+    if op.name.endswith("Pool") and inputs and (kernel := op.get("kernel_shape")):
+        elements = max(elements, result * math.prod(map(min, kernel, inputs[0].sizes[2:])))
     effort = elements * _EFFORT_PER_ELEMENT.get(op.name, 0 if op.kind in _COPIES else _DEFAULT_EFFORT)
     return Load(0 if op.kind in _COPIES else elements, effort, read + written)
 
 
+def _weight(op: Op, inputs: Sequence[TensorType]) -> TensorType:
+    return inputs[3 if op.name.startswith("QLinear") and len(inputs) > 3 else 1]
+
+
 def _multiply_adds(op: Op, inputs: Sequence[TensorType], result: int) -> float | None:
     first = inputs[0].sizes if inputs else ()
-    weight = inputs[3 if op.name == "QLinearConv" else 1] if len(inputs) > 1 else None
-    if not first or weight is None:
+    if not first or len(inputs) < 2:
         return None
+    weight = _weight(op, inputs)
     if "MatMul" in op.name or op.name == "Gemm":
         return result * first[-2 if op.get("transA") and len(first) > 1 else -1]
     if op.name == "ConvTranspose":

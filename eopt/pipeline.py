@@ -74,7 +74,7 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
         simplified = simplifier.model()
         context = Context(
             meter=job.meter,
-            prices=simplifier.prices,
+            before=before,
             evaluator=job.services.evaluator,
             opset=job.model.opsets.get("", 0),
             names=simplifier.names,

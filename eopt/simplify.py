@@ -26,11 +26,11 @@ class Simplifier:
 
     def __init__(self, job: Job, book: Rulebook, rules: Sequence[Rule], before: Usage, scratch: Path) -> None:
         """Folded weights wait in the `scratch` folder."""
-        self._job, self.prices, self.names = job, Prices.around(before, job.meter), job.model.names()
+        self._job, self.names, prices = job, job.model.names(), Prices.around(before, job.meter)
         largest_fold = job.watchdog.limits.memory_bytes // _COPIES_IN_A_FOLD
         self.folder = Folder(job.services.evaluator, scratch / "folded", largest_fold)
         self._saturator = Saturator(book, rules, job.services, job.watchdog)
-        self._chooser = Chooser(job.meter, self.prices, self.folder, self.names, job.settings.effort)
+        self._chooser = Chooser(job.meter, prices, self.folder, self.names, job.settings.effort)
         self.selections: list[Selection] = []
 
     def model(self) -> Model:
@@ -69,8 +69,9 @@ class Simplifier:
             graph = replace(graph, nodes=nodes)
         if not graph.nodes:
             return graph
+        sealed = self._job.settings.runtime.sealed(graph, self._job.settings.exact)
         with self._job.progress.stage("saturate"):
-            egraph = self._saturator.saturate(graph, self._job.settings.runtime.sealed(graph), keep_bits)
+            egraph = self._saturator.saturate(graph, sealed, keep_bits)
         if egraph is None:
             return graph
         with self._job.progress.stage("select"):

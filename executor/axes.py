@@ -24,6 +24,7 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 # Limits that keep a check affordable: the elements of a made-up input, and the guesses of one kind.
 MAX_INPUT_ELEMENTS = 1 << 20
 MAX_GUESSES = 12
+_MAX_GROWTH = 4  # from relating axes: a sum may double two of them, but a batch must not grow to a length
 
 _PRIMES = 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31
 # Three tiles of 128 and a remainder; then what strided, windowed and audio models tend to need.
@@ -158,17 +159,22 @@ class Axes:
     def _spread(self, outer: int, inner: int) -> Sizes:
         return dict.fromkeys(self._places, inner) | dict.fromkeys(self._outer(), outer)
 
-    def _affordable(self, size: int) -> Sizes:
-        def elements(inner: int) -> int:
-            return max(map(math.prod, self.shapes(self._spread(2, inner) | self._pinned).values()), default=0)
+    def _elements(self, sizes: Sizes) -> int:
+        return max(map(math.prod, self.shapes(sizes).values()), default=0)
 
-        while size > 3 and elements(size) > MAX_INPUT_ELEMENTS:
+    def _affordable(self, size: int) -> Sizes:
+        while size > 3 and self._elements(self._spread(2, size) | self._pinned) > MAX_INPUT_ELEMENTS:
             size = size * 3 // 4 | 1  # odd, so that tiles leave a remainder
         return self._spread(2, size)
 
     def _variants(self, choices: Sequence[Sizes], dims: Mapping[str, int]) -> list[Sizes]:
         fixed = self._pinned | dict(dims)
-        related = (sizes for choice in choices for sizes in self._related(choice | fixed, fixed))
+        related = (
+            sizes
+            for choice in choices
+            for sizes in self._related(choice | fixed, fixed)
+            if self._elements(sizes) <= max(MAX_INPUT_ELEMENTS, self._elements(choice | fixed)) * _MAX_GROWTH
+        )
         return list({tuple(sizes.values()): sizes for sizes in related}.values())
 
     def _related(self, sizes: Sizes, fixed: Sizes) -> Iterator[Sizes]:

@@ -9,9 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from eopt.executor.closeness import Depth, Gap, gap
+from eopt.executor.closeness import TOLERANCES, Depth, Gap, gap
 from eopt.executor.divergence import Subject, first_divergence
 from eopt.executor.feeds import fit_feeds, given_feeds
+from eopt.executor.precision import through_half_precision
 from eopt.executor.randomness import Randomness, find_randomness
 from eopt.executor.samples import Sample, Sampler
 from eopt.executor.sessions import Feeds, Port, RuntimeFailure, Session, Settings
@@ -71,7 +72,7 @@ class _Comparison:
         self._a, self._b, self._tolerance, self._seed = a, b, tolerance, seed
         self._is_cut = bool(outputs)
         self._outputs = list(dict.fromkeys(outputs or graph.outputs))
-        self._sampler = Sampler(a.model)
+        self._sampler, self._halved = Sampler(a.model), through_half_precision(a.model)
         self._differences: list[str] = []
         self._warnings: dict[str, str] = {}  # one for each subject
         self._not_compared: dict[str, None] = {}
@@ -238,7 +239,8 @@ class _Comparison:
         """For each output, how far it is off, and whether randomness kept its values from counting."""
         got = b.run(trial.sample.feeds, self._outputs)
         gaps = {
-            name: (gap(wanted, got[name], self._tolerance), False) for name, wanted in trial.wanted.items()
+            name: (gap(wanted, got[name], self._tolerance_of(name)), False)
+            for name, wanted in trial.wanted.items()
         }
         if differing := [name for name, (found, _) in gaps.items() if found.problem]:
             random = self._randomness(trial.sample)
@@ -247,6 +249,9 @@ class _Comparison:
                     depth: Depth = "types" if name in random.shapes else "shapes"
                     gaps[name] = gap(trial.wanted[name], got[name], depth=depth), True
         return gaps
+
+    def _tolerance_of(self, name: str) -> float | None:
+        return TOLERANCES[2] if self._tolerance is None and name in self._halved else self._tolerance
 
     def _randomness(self, sample: Sample) -> Randomness:
         return find_randomness(self._a.model, self._sampler.silenced(sample.feeds))
@@ -259,7 +264,7 @@ class _Comparison:
                 outputs,
                 sample.feeds,
                 settings=settings,
-                tolerance=self._tolerance,
+                tolerance_of=self._tolerance_of,
                 ignored=self._randomness(sample).values,
             )
         except RuntimeFailure as failure:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,7 +44,7 @@ def first_divergence(
     feeds: Feeds,
     *,
     settings: Settings,
-    tolerance: float | None,
+    tolerance_of: Callable[[str], float | None],
     ignored: Collection[str],
 ) -> str | None:
     """The first tensor on A's way to `outputs` that B has too, with another value."""
@@ -55,7 +55,7 @@ def first_divergence(
     for batch in _batches(readable_tensors(b.source, shared, b.model.graph.outputs), shapes):
         wanted, got = a.fetch(settings, feeds, batch), b.fetch(settings, feeds, batch)
         for name in batch:
-            if gap(wanted.pop(name), got.pop(name), tolerance).problem:
+            if gap(wanted.pop(name), got.pop(name), tolerance_of(name)).problem:
                 return name
     return None
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from onnx import TensorProto
 
+from eopt.cost_models import Usage
 from eopt.cost_models.meter import Meter
 from eopt.extract.choose import Selection
 from eopt.extract.prices import Prices
@@ -33,7 +34,7 @@ _PLUMBING = {
 @dataclass(kw_only=True, eq=False)
 class Context:
     meter: Meter
-    prices: Prices
+    before: Usage
     evaluator: Evaluator
     opset: int
     names: Names
@@ -55,6 +56,9 @@ class Context:
     @property
     def runtime(self) -> Runtime:
         return self.meter.runtime
+
+    def prices_at(self, peak: float) -> Prices:
+        return Prices.around(self.before, self.meter, int(peak))
 
     def allow(self, selection: Selection) -> None:
         """Takes note of what the rules allow for the tensors of a selected graph."""

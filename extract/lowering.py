@@ -17,6 +17,7 @@ from eopt.extract.pins import with_pins
 from eopt.extract.recompute import Recomputer
 from eopt.extract.reschedule import Rescheduler
 from eopt.extract.sweep import CLOSE_ENOUGH, Sweep
+from eopt.extract.tiling.sizes import with_sizes_from_inputs
 from eopt.extract.tiling.tiler import Tiler
 from eopt.ir.constants import Constant
 from eopt.ir.graph import Graph
@@ -92,7 +93,13 @@ class Lowerer:
             return start
         scene = self.scene(start, goal)
         if (scene, mover) not in self._sweeps:
-            self._sweeps[scene, mover] = Sweep(start, scene, mover(scene), partial(self.candidate, start))
+            seen = scene
+            if (
+                mover is Tiler
+                and (graph := with_sizes_from_inputs(scene.graph, self._context)) is not scene.graph
+            ):
+                seen = replace(scene, graph=graph)
+            self._sweeps[scene, mover] = Sweep(start, seen, mover(seen), partial(self.candidate, start))
         return self._sweeps[scene, mover].best(goal, to_beat)
 
     def can_gain(

@@ -86,7 +86,7 @@ class Scene:
     @cached_property
     def welded(self) -> set[str]:
         """Tensors inside fusions that must survive, because losing them would change bits that matter."""
-        graph, sealed = self.graph, self.context.runtime.sealed(self.graph)
+        graph, sealed = self.graph, self.context.runtime.sealed(self.graph, self.context.exact)
         inner = {
             name
             for node in sealed

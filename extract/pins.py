@@ -12,7 +12,7 @@ from dataclasses import replace
 from onnx import TensorProto
 
 from eopt.extract.context import Context
-from eopt.ir.builder import Builder
+from eopt.ir.builder import SIZE, Builder
 from eopt.ir.constants import Constant
 from eopt.ir.forms import attribute_operands
 from eopt.ir.fusions import fused_tensors
@@ -93,7 +93,7 @@ def _is_dequantized(name: str, graph: Graph) -> bool:
 
 def _only_sizes(node: Node, graph: Graph) -> bool:
     """The runtime may know such a tensor at load."""
-    return any(tensor.items is not None for tensor in graph.types_of(node.writes))
+    return any(tensor.items is not None or tensor is SIZE for tensor in graph.types_of(node.writes))
 
 
 def _can_anchor(tensor: TensorType, context: Context) -> bool:

@@ -14,7 +14,7 @@ from eopt.extract.context import Context
 from eopt.extract.decisions import Candidate, Decision, counted, step_between
 from eopt.extract.goals import Goal
 from eopt.extract.lowering import WORTH_TILES, Lowerer
-from eopt.extract.pins import unpacked
+from eopt.extract.pins import unpacked, with_pins
 from eopt.extract.reselect import changes, try_selections
 from eopt.extract.weights import Derivation, Weights
 from eopt.ir.errors import BudgetError
@@ -67,13 +67,15 @@ class Planner:
 
     @cached_property
     def _input(self) -> Candidate:
-        graph = self._original.pruned()
-        return Candidate(graph, self.context.meter.usage(graph), graph)
+        """Dropping what no output needs may already take a pin."""
+        planned = unpacked(self._original.pruned(), self.context, self._lowerer.packed_weights)
+        graph = with_pins(planned, self.context, self._lowerer.packed_weights)
+        return Candidate(graph, self.context.meter.usage(graph), planned)
 
     @cached_property
     def _start(self) -> Candidate:
         if self._original is self._simplified:
-            return replace(self._input, planned=self.context.runtime.ordered(self._input.graph))
+            return replace(self._input, planned=self.context.runtime.ordered(self._input.planned))
         return self._selected(self._simplified, self.context.selections)
 
     def _selected(self, planned: Graph, selections: Sequence[Selection]) -> Candidate:

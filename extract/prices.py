@@ -24,9 +24,9 @@ class Prices:
     loaded_byte: float
 
     @staticmethod
-    def around(usage: Usage, meter: Meter) -> Prices:
-        # Planning may remove most of the working memory, so a stored byte is priced as if it had.
-        base = replace(usage, peak_bytes=0, working_bytes=0)
+    def around(usage: Usage, meter: Meter, peak: int = 0) -> Prices:
+        """Planning may remove most of the working memory, so bytes are priced as if only `peak` were left."""
+        base = replace(usage, peak_bytes=peak, working_bytes=meter.working_bytes(peak, peak))
         score = meter.cost.score
         file = int(meter.cost.file_bytes(usage))
         work, size, nodes = usage.work / 100 + 1, file // 100 + 1, usage.nodes // 100 + 1

@@ -126,7 +126,7 @@ class Weights:
 
 
 def _connected(graph: Graph, context: Context) -> list[list[Node]]:
-    sealed = context.runtime.sealed(graph)
+    sealed = context.runtime.sealed(graph, context.exact)
     known, nodes = set(graph.constants), []
     for node in graph.nodes:
         allowed = context.may_recompute(node) or not context.foldable.isdisjoint(node.writes)

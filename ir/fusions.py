@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+from functools import cache
 
+from onnx import TensorProto
+
+from eopt.ir.constants import Constant
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Node, TensorType
 
 _DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
+_MERGED_ELEMENTS = 8
+_PASS_QUANTIZATION = {"MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _QUANTIZERS = {
     _QUANTIZE,
     "DynamicQuantizeLinear",
@@ -26,6 +33,7 @@ _WITH_EPILOGUE = {"MatMul", "MatMulInteger", "Gemm", "Conv"}
 
 def packed_products(graph: Graph) -> Iterator[tuple[Node, Node]]:
     """The dequantizations and products that become MatMulNBits, which rounds differently."""
+    small = cache(lambda: Counter(_bits(c) for n, c in graph.constants.items() if n in graph.consumers))
     for node in graph.nodes:
         if (
             node.op.name == _DEQUANTIZE
@@ -34,7 +42,14 @@ def packed_products(graph: Graph) -> Iterator[tuple[Node, Node]]:
         ):
             readers = [graph.consumers.get(name, []) for name in (node.outputs[0], *node.inputs[:2])]
             if all(len(some) == 1 for some in readers) and _packs(node, readers[0][0], graph):
-                yield node, readers[0][0]
+                scale = _bits(graph.constants[node.inputs[1]])
+                if scale is None or small()[scale] == 1:
+                    yield node, readers[0][0]
+
+
+def _bits(constant: Constant) -> Hashable:
+    """Equal for small constants that the runtime merges, after which a scale has several readers."""
+    return (constant.dtype, constant.shape, constant.digest) if constant.size <= _MERGED_ELEMENTS else None
 
 
 def _packs(dequantize: Node, product: Node, graph: Graph) -> bool:
@@ -68,7 +83,19 @@ def quantized_groups(graph: Graph) -> set[Node]:
             for reader in graph.consumers.get(node.outputs[0], ()):
                 sources = filter(None, map(graph.producers.get, reader.inputs))
                 nodes.update([reader, *(source for source in sources if source.op.name == _DEQUANTIZE)])
+            if graph.type_of(node.inputs[0]).dtype == TensorProto.INT8:
+                nodes.update(_readers_past_layout(node, graph))
     return nodes
+
+
+def _readers_past_layout(node: Node, graph: Graph) -> set[Node]:
+    """The runtime quantizes again after a change of layout, and may fail to load if one node reads that."""
+    found, pending = set[Node](), [node]
+    while pending:
+        readers = set(graph.consumers.get(pending.pop().outputs[0], ())) - found
+        found |= readers
+        pending += [reader for reader in readers if reader.op.kind in _PASS_QUANTIZATION]
+    return found
 
 
 def _is_requantized(node: Node, graph: Graph) -> bool:
@@ -129,6 +156,15 @@ def computed_scales(graph: Graph) -> set[Node]:
 
 def _is_known_scalar(tensor: TensorType) -> bool:
     return tensor.constant is not None and tensor.constant.size == 1
+
+
+def half_precision(graph: Graph) -> set[Node]:
+    """Nodes on float16. The runtime widens chains of them, and rounds wherever a chain is broken."""
+    return {
+        node
+        for node in graph.nodes
+        if any(tensor.dtype == TensorProto.FLOAT16 for tensor in graph.types_of((*node.reads, *node.writes)))
+    }
 
 
 def fused_tensors(graph: Graph) -> set[str]:

@@ -19,7 +19,7 @@ from eopt.ir.forms import canonical
 from eopt.ir.graph import Graph, Names, Node, Op
 
 TILE_SHELL = onnx.GraphProto(name="eopt_tile")
-_MUST_OWN = "Conv", "DequantizeLinear"
+_MUST_OWN = "Conv", "QLinearConv", "DequantizeLinear"
 
 
 def has_tiles(graph: Graph) -> bool:

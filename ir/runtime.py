@@ -9,7 +9,7 @@ from typing import NoReturn
 from eopt.ir.constants import Constant
 from eopt.ir.errors import OptionError
 from eopt.ir.forms import is_pure
-from eopt.ir.fusions import computed_scales, packed_products, quantized_groups
+from eopt.ir.fusions import computed_scales, half_precision, packed_products, quantized_groups
 from eopt.ir.graph import Graph, Node
 
 
@@ -30,11 +30,12 @@ class Runtime:
     def packed(self, graph: Graph) -> list[tuple[Node, Node]]:
         return list(packed_products(graph)) if self.optimizes else []
 
-    def sealed(self, graph: Graph) -> set[Node]:
+    def sealed(self, graph: Graph, exact: bool) -> set[Node]:
         """Nodes that must reach the runtime as they are."""
-        return quantized_groups(graph).union(
-            *self.packed(graph), computed_scales(graph) if self.optimizes else ()
-        )
+        nodes = quantized_groups(graph).union(*self.packed(graph))
+        if self.optimizes:
+            nodes.update(computed_scales(graph), half_precision(graph) if exact else ())
+        return nodes
 
     def folded(self, graph: Graph) -> set[str]:
         """Tensors that are computed once at load, and then stay in memory."""

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import copy
 import multiprocessing
 import random
 import re
@@ -144,11 +145,31 @@ def differences(trial: Trial, model: onnx.ModelProto, *, defaults: bool) -> Iter
                 output.noise, ROUNDING[np.dtype(np.float32)] * (defaults and wanted.dtype.kind == "f")
             )
             if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
-                yield f"{where}: {got.dtype}{got.shape} instead of {wanted.dtype}{wanted.shape}"
+                if not _copies_for_a_computed_zero(trial.model, feed):
+                    yield f"{where}: {got.dtype}{got.shape} instead of {wanted.dtype}{wanted.shape}"
                 continue
             scale = np.abs(wanted.astype(float)).max(initial=1, where=np.isfinite(wanted))
             if not np.allclose(got, wanted, 0, noise * scale, equal_nan=True):
                 yield f"{where}: off by {np.abs(got.astype(float) - wanted).max():.2g} of {scale:.2g}"
+
+
+def _copies_for_a_computed_zero(model: onnx.ModelProto, feed: dict) -> bool:
+    """See "What eopt assumes" in docs/limits.md."""
+    computed = {name for node in model.graph.node if node.op_type != "Constant" for name in node.output}
+    pairs = [
+        (n.input[1], n.output[0])
+        for n in model.graph.node
+        if n.op_type == "Reshape" and n.input[1] in computed
+    ]
+    probed = copy.deepcopy(model)
+    names = {name for pair in pairs for name in pair} - {output.name for output in model.graph.output}
+    probed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    values = dict(
+        zip((output.name for output in probed.graph.output), session(probed).run(None, feed), strict=True)
+    )
+    return any(
+        np.any((values[target] == 0) & (np.array(values[result].shape) > 0)) for target, result in pairs
+    )
 
 
 def check_result(trial: Trial, result: onnx.ModelProto) -> None:
@@ -160,7 +181,8 @@ def check_result(trial: Trial, result: onnx.ModelProto) -> None:
         assert not (found := next(differences(trial, result, defaults=True), "")), found
     except Exception:
         # Without pins, nothing stops the runtime from turning a product into MatMulNBits.
-        may_pack = trial.options["runtime"] == "plain" and any(packed_products(load(result).graph))
+        unpinned = load(result).roots[trial.options["runtime"] != "plain" :]
+        may_pack = any(any(packed_products(graph)) for graph in unpinned)
         if _runtime_keeps_original(trial) and not may_pack:
             raise
 

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import onnx
 import pytest
@@ -6,7 +8,9 @@ from case_checks import CASES, notes
 from eopt.executor import divergence
 from eopt.executor.closeness import gap
 from eopt.executor.compare import verify
+from eopt.executor.samples import Sampler
 from eopt.ir.errors import ModelError, OptionError
+from eopt.ir.load import load
 
 
 def parse(text):
@@ -189,3 +193,17 @@ def test_sequences_are_compared_item_by_item():
 )
 def test_closeness_depends_on_type_and_magnitude(wanted, got, equal):
     assert (not gap(wanted, got).problem) == equal
+
+
+@pytest.mark.parametrize(("via", "ok"), [(onnx.TensorProto.FLOAT16, True), (onnx.TensorProto.DOUBLE, False)])
+def test_a_float_output_that_came_through_float16_gets_its_tolerance(via, ok):
+    body = f"narrow = Cast<to={via}>(x)  wide = Cast<to=1>(narrow)  y = Mul(wide, k)"
+    assert verify(unary(body, "float k = {1}"), unary(body, "float k = {1.001}")).ok == ok
+
+
+def test_a_batch_is_never_made_as_large_as_a_length():
+    """Odd sides fail here, so every relation between the axes gets its turn."""
+    model = parse("""g (float[n,1,h,w] x) => (float[?,?,?,?] y) { y = SpaceToDepth<blocksize=2>(x) }""")
+    choices = [sizes for kind in Sampler(load(model)).axes.survey() for sizes in kind]
+    assert max(math.prod(sizes.values()) for sizes in choices) < 389**3
+    assert {"n": 2, "h": 256, "w": 256} in choices

@@ -60,6 +60,12 @@ def test_flops_are_counted_as_usual(text, flops):
     assert eopt.inspect(graph(text)).flops == flops
 
 
+def test_a_pool_reads_no_more_than_its_image():
+    pool = """g (float[1,2,7,7] x) => (float[?,?,?,?] y) {
+        y = AveragePool<kernel_shape=[9, 9], strides=[9, 9], ceil_mode=1>(x) }"""
+    assert eopt.inspect(graph(pool)).flops == 2 * 7 * 7
+
+
 def test_a_cost_model_written_in_python_decides():
     class NoWeights(eopt.CostModel):
         def score(self, usage):

@@ -76,6 +76,39 @@ def batched_convolutions(g):
     return g.op("GlobalAveragePool", g.op("Conv", g.op("Tanh", x), g.weight([4, 96, 2, 2], np.float32)))
 
 
+def enlarging(g):
+    x = g.op("Conv", g.draft.input([1, 2, "m", 3]), g.weight([64, 2, 1, 1], np.float32))
+    how = one(g, "half_pixel", "asymmetric", "pytorch_half_pixel")
+    scales, roi = np.array([1, 1, one(g, 2, 4), 1], np.float32), np.zeros(0, np.float32)
+    x = g.op(
+        "Resize",
+        x,
+        roi,
+        scales,
+        mode=one(g, "nearest", "linear", "cubic"),
+        coordinate_transformation_mode=how,
+    )
+    return g.op("Conv", g.op("Tanh", x), g.weight([1, 64, 1, 1], np.float32))
+
+
+def group_normalization(g):
+    """As PyTorch exports it: the shape of a tensor inside the tiles is asked for, and is no input's."""
+    x = g.op("Conv", g.draft.input(["n", 2, "m"]), g.weight([64, 2, 1], np.float32), strides=[2])
+    scale, bias = np.ones(4, np.float32), np.zeros(4, np.float32)
+    groups = g.op("InstanceNormalization", g.op("Reshape", x, [0, 4, -1]), scale, bias)
+    return g.op("Conv", g.op("Reshape", groups, g.op("Shape", x)), g.weight([1, 64, 1], np.float32))
+
+
+def integer_layers(g):
+    scale, zero, is_conv = np.float32(0.05), np.uint8(128), one(g, 0, 1)
+    x = g.op("QuantizeLinear", g.draft.input([1, 4, "m"] if is_conv else ["n", "m", 4]), scale, zero)
+    for rows, columns in ((4, 96), (96, 4)):
+        weight = g.draft.array([columns, rows, 3] if is_conv else [rows, columns], np.int8)
+        operands = x, scale, zero, weight, scale, np.int8(0), scale, zero
+        x = g.op("QLinearConv", *operands, pads=[1, 1]) if is_conv else g.op("QLinearMatMul", *operands)
+    return x
+
+
 def merged_axes(g):
     x = g.draft.input(["n", "m", 8])
     rows = g.op("Reshape", x, [-1, 8])
@@ -173,6 +206,12 @@ def check_tiled(family, opset, goals=GOALS):
     [(f, opset) for i, f in enumerate(FAMILIES) for opset in (9, 11, 13, 17, 21, 23)[i % 2 :: 2]],
 )
 def test_tiles_change_no_result(family, opset):
+    check_tiled(family, opset)
+
+
+@pytest.mark.parametrize("family", [enlarging, group_normalization, integer_layers])
+@pytest.mark.parametrize("opset", [11, 13, 19, 21])
+def test_tiles_pass_through_layers_of_image_models(family, opset):
     check_tiled(family, opset)
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from eopt.cost_models.meter import TRIP_NODES, unreleased_bytes
 from eopt.cost_models.operators import Load, load_of
 from eopt.extract.moves import Scene
+from eopt.extract.prices import Prices
 from eopt.extract.tiling.cuts import Cut
 from eopt.extract.tiling.region import Region
 from eopt.ir import dims
@@ -22,7 +23,11 @@ LOOP_SINCE = 11
 MAX_UNROLLED = 64
 _TRIP_COUNTS = 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096
 _GLUE_NODES = 8  # to find a tile's bounds, or to join one result
-_PREPACKED = "MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger"
+# The operand that the runtime packs, for each operator that has one.
+_PREPACKED = {
+    **dict.fromkeys(("MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger"), 1),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul"), 3),
+}
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,13 @@ class Tiling:
     nodes_added: int
     loaded_added: int = 0
     inner_level: float | None = None
+
+    def price(self, prices: Prices) -> float:
+        return (
+            self.work_added * prices.work
+            + self.nodes_added * prices.node
+            + self.loaded_added * prices.loaded_byte
+        )
 
 
 class Quote:
@@ -184,9 +196,9 @@ class Quote:
             return False
         # The runtime packs a weight once for each node that reads it.
         return not self._scene.context.runtime.optimizes or not any(
-            node.op.name in _PREPACKED
-            and slicing.operands[1] is None
-            and node.inputs[1] not in self._scene.plan.home
-            and node.inputs[1] not in graph.inputs
+            (slot := _PREPACKED.get(node.op.name))
+            and slicing.operands[slot] is None
+            and node.inputs[slot] not in self._scene.plan.home
+            and node.inputs[slot] not in graph.inputs
             for node, slicing in region.members.items()
         )

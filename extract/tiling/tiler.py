@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from eopt.extract.tiling.region import Region, region_of
 from eopt.extract.tiling.sites import Site
 from eopt.extract.tiling.unroll import Unroller
 from eopt.ir.builder import Builder, Sources
+from eopt.ir.fusions import half_precision
 from eopt.ir.graph import Graph, Names, Node, TensorType
 from eopt.ir.tiles import TileFacts
 
@@ -52,7 +54,8 @@ class Tiler:
         given = [name for name in (*graph.inputs, *graph.captures) if name not in graph.defaults]
         self._ambient = ambient or {name: graph.type_of(name) for name in given}
         if facts is None:
-            results = ((node, graph.type_of(node.outputs[0])) for node in graph.nodes)
+            kept = half_precision(graph) if self._context.exact and self._context.runtime.optimizes else set()
+            results = ((node, graph.type_of(node.outputs[0])) for node in graph.nodes if node not in kept)
             facts = self._context.tile_facts(
                 graph, [node for node, t in results if t.shape and t.items is None]
             )
@@ -107,13 +110,18 @@ class Tiler:
 
     def _spanning(self, level: float, hot_before: Sequence[int]) -> Sequence[tuple[Site, Tiling]] | None:
         """The cheapest sites that span every step above the level and do not overlap."""
+        price = partial(Tiling.price, prices=self._context.prices_at(level))
         covers = {0: [_Cover()]}  # by the number of hot steps that they take care of
         for site in sorted(self._sites, key=lambda site: site.last):
             done, covered = hot_before[site.first], hot_before[site.last + 1]
             ways = [way for way in covers.get(done, ()) if way.last < site.first] if covered > done else []
-            if ways and site.least_peak <= level and (tiling := self._cheapest(site, level - site.held)):
+            if (
+                ways
+                and site.least_peak <= level
+                and (tiling := self._cheapest(site, level - site.held, price))
+            ):
                 way = min(ways, key=lambda way: way.price)
-                cover = _Cover(site.last, way.price + self._price(tiling), (*way.tiled, (site, tiling)))
+                cover = _Cover(site.last, way.price + price(tiling), (*way.tiled, (site, tiling)))
                 covers.setdefault(covered, []).append(cover)
         complete = covers.get(hot_before[-1])
         return min(complete, key=lambda way: way.price).tiled if complete else None
@@ -129,11 +137,6 @@ class Tiler:
                     self._grown.update((n, s.cut.axis) for n, s in band.items() if s.cut.outer == 1)
                     self._sites += [Site(part, band, self._scene) for part in parts_of(band, self._scene)]
 
-    def _price(self, tiling: Tiling) -> float:
-        prices = self._context.prices
-        held = tiling.nodes_added * prices.node + tiling.loaded_added * prices.loaded_byte
-        return tiling.work_added + held / prices.work
-
     def _region(self, site: Site) -> Region | None:
         return region_of(site.part, site.band, self._scene, self._ambient)
 
@@ -145,11 +148,11 @@ class Tiler:
             self._quote_at[site] = self._quotes[site.pattern]
         return self._quote_at[site]
 
-    def _cheapest(self, site: Site, room: float) -> Tiling | None:
+    def _cheapest(self, site: Site, room: float, price: Callable[[Tiling], float]) -> Tiling | None:
         if (quote := self._quote(site)) is None:
             return None
         if fitting := [tiling for tiling in quote.tilings if tiling.peak <= room]:
-            return min(fitting, key=self._price)
+            return min(fitting, key=price)
         finest = next((tiling for tiling in quote.tilings if tiling.size == 1 and not tiling.unrolled), None)
         if finest is None or self._depth >= MAX_NESTING:
             return None

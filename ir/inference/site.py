@@ -17,7 +17,7 @@ LARGEST_SIZE = 2**63 - 1
 UNKNOWN_LENGTH = 1024
 
 # A limit that protects the optimizer: an expression with more terms and atoms becomes a fresh symbol.
-LONGEST_EXPRESSION = 48
+LONGEST_EXPRESSION = 128
 
 
 class IllTypedError(Exception):

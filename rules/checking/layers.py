@@ -42,6 +42,23 @@ def _matmul(draft: Draft) -> None:
         draft.operand(3, b.like(draft.choices.choice([(), b.shape[-1:]])))
 
 
+@recipe("QLinearMatMul", "QLinearConv")
+def _quantized_product(draft: Draft) -> None:
+    dtype = draft.choices.choice([TensorProto.UINT8, TensorProto.INT8])
+    draft.wish = Wish(dtype)
+    if draft.signature.name == "QLinearConv":
+        x = _image(draft)
+        weight = required(draft, 3, x.like((*draft.shape([1]), x.shape[1], *_window(draft, x))))
+        draft.operand(8, Wish(TensorProto.INT32, weight.shape[:1]))
+    else:
+        x = first(draft, [2, 3, 4])
+        batch = draft.choices.choice([(), broadcast(draft, x.shape[:-2])])
+        required(draft, 3, x.like((*batch, x.shape[-1], *draft.shape([1]))))
+    for scale in (1, 4, 6):
+        required(draft, scale, Wish.of(draft.choices.uniform(0.3, 1), TensorProto.FLOAT))
+        required(draft, scale + 1, Wish.of(0, dtype))
+
+
 @recipe("Gemm")
 def _gemm(draft: Draft) -> None:
     wished = draft.wish.shape if len(draft.wish.shape or ()) == 2 else None

@@ -118,5 +118,6 @@ def _windows(
                 wrong, size = converted(77, dtype_of(x)), piece.shape[axis]
                 _cut(piece, axis, 0, spoiled * bool(front))[...] = wrong
                 _cut(piece, axis, max(size - spoiled * bool(back), 0), size)[...] = wrong
-        if trusted.start < trusted.stop:
+        # A tile's overlap is wider than the padding, so its operands are never empty.
+        if trusted.start < trusted.stop and all(x is None or x.size for x in cut):
             yield _Slice(cut, start, stop, trusted)

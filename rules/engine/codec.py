@@ -13,7 +13,7 @@ from eopt.ir.graph import Attribute, Op, TensorType
 from eopt.ir.versions import NEWEST
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature
 
-_WINDOWED = {"Conv", "ConvInteger", "ConvTranspose", "AveragePool", "MaxPool", "LpPool"}
+_WINDOWED = {"Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "AveragePool", "MaxPool", "LpPool"}
 _VALUE_TYPES = {Kind.INT: int, Kind.FLOAT: float, Kind.STRING: str, Kind.INTS: tuple, Kind.TENSOR: Constant}
 
 
@@ -29,7 +29,8 @@ def explicit(op: Op, inputs: Sequence[TensorType]) -> Op:
         implied = {"strides": (1,) * (rank - 2), "dilations": (1,) * (rank - 2)}
         if op.get("auto_pad") == "NOTSET" and op.get("output_shape") is None:
             implied["pads"] = (0, 0) * (rank - 2)
-        if len(inputs) > 1 and (kernel := inputs[1].static_shape):
+        weight = 3 if op.kind == "QLinearConv" else 1
+        if len(inputs) > weight and (kernel := inputs[weight].static_shape):
             implied["kernel_shape"] = kernel[2:]
     return op.with_attributes(**(implied | dict(op.attributes))) if implied else op
 

@@ -1,0 +1,40 @@
+"""Where ONNX Runtime's own rewrites round differently, eopt neither gains nor loses them."""
+
+import numpy as np
+import onnx
+import pytest
+from case_checks import session
+
+import eopt
+
+
+def model_of(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
+    return model
+
+
+def assert_same_bits(model, result, shape, defaults):
+    feeds = {"x": np.random.default_rng(1).standard_normal(shape, np.float32)}
+    wanted, got = (session(m, defaults=defaults).run(None, feeds)[0] for m in (model, result))
+    np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.parametrize("other", [0.05, 0.07])
+def test_a_scale_that_the_runtime_merges_with_another_constant_is_not_packed_when_that_goes(other):
+    text = f"""g (float[8,32] x) => (float[8,32] y) <float scale = {{0.05}}, float other = {{{other}}}> {{
+        dead = Mul(x, other)  w = DequantizeLinear(q, scale)  y = MatMul(x, w) }}"""
+    model = model_of(text, q=np.random.default_rng(0).integers(-99, 99, (32, 32), np.int8))
+    assert_same_bits(model, eopt.optimize(model), (8, 32), defaults=True)
+
+
+@pytest.mark.parametrize("defaults", [False, True])
+def test_exact_breaks_no_chain_of_float16(defaults):
+    text = """g (float[n,8] x) => (float[n,8] y) <int64[2] same = {-1, 512}> {
+        h = Cast<to=10>(x)  a = MatMul(h, wide)  b = Tanh(a)  c = Reshape(b, same)  d = Mul(c, c)
+        e = MatMul(d, narrow)  y = Cast<to=1>(e) }"""
+    weights = np.random.default_rng(0).standard_normal((8, 512)).astype(np.float16)
+    model = model_of(text, wide=weights, narrow=weights.T.copy())
+    result = eopt.optimize(model, exact=True, dims={"n": 4096})
+    assert [node.op_type for node in result.graph.node] == [node.op_type for node in model.graph.node]
+    assert_same_bits(model, result, (300, 8), defaults)
