@@ -9,7 +9,7 @@ from eopt.cost_models.objectives import CostModel, Usage
 from eopt.cost_models.operators import load_of
 from eopt.ir.dims import estimate
 from eopt.ir.graph import Graph, Node
-from eopt.ir.plan import as_run, stacked_results
+from eopt.ir.plan import Plan, as_run, stacked_results
 from eopt.ir.runtime import Runtime
 
 
@@ -25,12 +25,21 @@ class Meter:
         return int(peak + self.runtime.arena_overhead * scratch)
 
     def usage(self, graph: Graph) -> Usage:
-        plan = as_run(graph, self.runtime)
+        return self.leanest([graph])[1]
+
+    def leanest(self, listings: Iterable[Graph]) -> tuple[Graph, Usage]:
+        """The first with the fewest working bytes."""
+
+        def working(plan: Plan) -> int:
+            return self.working_bytes(plan.peak, plan.scratch.max(initial=0))
+
+        plans = ((graph, as_run(graph, self.runtime)) for graph in listings)
+        graph, plan = min(plans, key=lambda entry: working(entry[1]))
         flops, work, loaded_bytes, loaded_nodes = self._totals(plan.graph, graph)
         parts = list(graph.walk())
-        return Usage(
+        return graph, Usage(
             peak_bytes=plan.peak,
-            working_bytes=self.working_bytes(plan.peak, plan.scratch.max(initial=0)),
+            working_bytes=working(plan),
             stored_bytes=sum(map(_weight_bytes, parts)),
             loaded_bytes=loaded_bytes,
             node_bytes=loaded_nodes * self.runtime.bytes_per_node,

@@ -74,6 +74,7 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
         simplified = simplifier.model()
         context = Context(
             meter=job.meter,
+            whole=job.whole,
             before=before,
             evaluator=job.services.evaluator,
             opset=job.model.opsets.get("", 0),

@@ -33,7 +33,10 @@ _PLUMBING = {
 
 @dataclass(kw_only=True, eq=False)
 class Context:
+    """`whole` is the model's main graph as it was given, and `before` what that uses."""
+
     meter: Meter
+    whole: Graph
     before: Usage
     evaluator: Evaluator
     opset: int

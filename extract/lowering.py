@@ -48,7 +48,7 @@ class Lowerer:
                 if lowest <= scene.floor:
                     break
                 other = replace(scene, graph=replace(scene.graph, nodes=order))
-                if (peak := other.profile.max(initial=0)) < lowest:
+                if (peak := other.profile.max(initial=0)) < lowest * (1 - _NEGLIGIBLE):
                     decision = Decision("reordered", (), "", int(top - peak), 0)
                     moved = self.candidate(base, other.graph, [decision])
                     if moved.usage.working_bytes < best.usage.working_bytes:
@@ -129,12 +129,10 @@ class Lowerer:
 
     def candidate(self, parent: Candidate, planned: Graph, decisions: Sequence[Decision]) -> Candidate:
         """Lists the graph as planned, or mirrored if that makes the runtime's own search follow the plan."""
-        meter, graph = self._context.meter, self.finished(planned)
-        usage = meter.usage(graph)
+        listings = [graph := self.finished(planned)]
         if self._context.runtime.reorders:
-            mirrored = replace(graph, nodes=depth_first(graph, graph.nodes))
-            if (other := meter.usage(mirrored)).working_bytes < usage.working_bytes:
-                graph, usage = mirrored, other
+            listings.append(replace(graph, nodes=depth_first(graph, graph.nodes)))
+        graph, usage = self._context.meter.leanest(listings)
         step = step_between(decisions[-1].kind, summary_of(decisions), parent.usage, usage)
         return Candidate(graph, usage, planned, (*parent.steps, step), (*parent.decisions, *decisions))
 

@@ -70,7 +70,8 @@ class Planner:
         """Dropping what no output needs may already take a pin."""
         planned = unpacked(self._original.pruned(), self.context, self._lowerer.packed_weights)
         graph = with_pins(planned, self.context, self._lowerer.packed_weights)
-        return Candidate(graph, self.context.meter.usage(graph), planned)
+        is_whole = graph is self.context.whole
+        return Candidate(graph, self.context.before if is_whole else self.context.meter.usage(graph), planned)
 
     @cached_property
     def _start(self) -> Candidate:

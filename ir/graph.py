@@ -237,7 +237,8 @@ class Graph:
                 needed.update(node.reads)
                 nodes.append(node)
         constants = {name: value for name, value in self.constants.items() if name in needed}
-        return replace(self, nodes=nodes[::-1], constants=constants)
+        is_whole = len(nodes) == len(self.nodes) and len(constants) == len(self.constants)
+        return self if is_whole else replace(self, nodes=nodes[::-1], constants=constants)
 
     def walk(self) -> Iterator[Graph]:
         """This graph and all its subgraphs."""

@@ -132,8 +132,8 @@ def depth_first(graph: Graph, listing: Sequence[Node]) -> list[Node]:
 
 def post_order(graph: Graph, arrange: Callable[[Iterable[Node]], Iterable[Node]]) -> list[Node]:
     """Each node after its operands' producers, which run in the reverse of `arrange`'s order."""
-    producers, consumers = graph.producers, graph.consumers
-    ends = [node for node in graph.nodes if consumers.keys().isdisjoint(node.writes)]
+    producers, read = graph.producers, {name for node in graph.nodes for name in node.reads}
+    ends = [node for node in graph.nodes if read.isdisjoint(node.writes)]
     stack = [(node, False) for node in arrange(ends)]
     seen: set[Node] = set()
     order = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -40,6 +41,7 @@ def _progress() -> Progress:
     from eopt.rules.engine.process import warm_up
 
     warm_up()
+    gc.disable()  # the pipeline pauses it, and nothing that follows is worth a scan of what that made
     from eopt.stats import Progress
 
     return Progress(display.warn, display.stage)

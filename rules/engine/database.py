@@ -14,7 +14,7 @@ from eopt.ir.errors import OutputError
 from eopt.ir.files import scratch_folder
 from eopt.rules.engine.process import EgglogProcess, borrowed
 from eopt.rules.language.functions import FUNCTIONS
-from eopt.rules.language.rulebook import Rulebook
+from eopt.rules.language.rulebook import Rule, Rulebook
 from eopt.rules.language.terms import STRUCTURES, Call, Instance, Term, Variable, heads
 
 Cell: TypeAlias = int | float
@@ -32,12 +32,21 @@ class Database:
         self._pending: dict[str, list[Sequence[Cell]]] = {}
         self._rule_count = 0
         self._file_names = (f"{index}.tsv" for index in itertools.count())  # writing over a file is slow
-        process.call("reset", str(folder))
+        process.post(lambda _: None, "reset", str(folder))
         self._execute(["(sort Tensor)", "(constructor V (i64) Tensor)", "(ruleset load)"])
 
-    def _execute(self, forms: Sequence[str]) -> None:
-        if failure := self.process.call("execute", forms):
-            raise AssertionError(f"egglog refused {forms[failure[0]]}: {failure[1]}")
+    def _execute(self, forms: Sequence[str], rules: Sequence[Rule] = ()) -> None:
+        """`rules` has the source of each form, if it has one. A refusal is raised by a later call."""
+
+        def require_success(failure: tuple[int, str] | None) -> None:
+            if failure is None:
+                return
+            index, message = failure
+            assert rules, f"egglog refused {forms[index]}: {message}"
+            cause = re.sub(r"\b(op|t|f)\.|\?\d+_", "", message.strip().splitlines()[-1].strip())
+            raise rules[index].place.error(f'{cause} (in rule "{rules[index].name}")')
+
+        self.process.post(require_success, "execute", forms)
 
     def columns(self, table: str) -> tuple[str, ...] | None:
         prefix, _, name = table.partition(".")
@@ -125,10 +134,7 @@ class Database:
             forms.append(
                 f'(rule ({facts}) ({actions}) :ruleset {self.rulesets[rule.name]} :name "{self._rule_count}")'
             )
-        if failure := self.process.call("execute", forms):
-            rule = stages[failure[0]][0]
-            cause = re.sub(r"\b(op|t|f)\.|\?\d+_", "", failure[1].strip().splitlines()[-1].strip())
-            raise rule.place.error(f'{cause} (in rule "{rule.name}")')
+        self._execute(forms, [rule for rule, _ in stages])
 
     def dump(self, tables: Iterable[str]) -> tuple[dict[int, int], dict[str, list[tuple[Any, ...]]]]:
         """The classes that merged into lower ones, and the rows of the tables that are in use."""

@@ -11,7 +11,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -47,6 +48,7 @@ class EgglogProcess:
         )
         self._usage = psutil.Process(self._child.pid)
         self._replies: SimpleQueue[Any] = SimpleQueue()
+        self._awaited: deque[Callable[[Any], None]] = deque()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
@@ -60,14 +62,25 @@ class EgglogProcess:
     def alive(self) -> bool:
         return self._child.poll() is None
 
+    def post(self, on_reply: Callable[[Any], None], method: str, *arguments: object) -> None:
+        """A call that runs beside this process. `on_reply` gets its result during the next one that waits."""
+        self._send(method, arguments)
+        self._awaited.append(on_reply)
+
+    def catch_up(self) -> None:
+        while self._awaited:
+            self._awaited.popleft()(self._receive())
+
     def call(self, method: str, *arguments: object) -> Any:
         self._send(method, arguments)
+        self.catch_up()
         reply = self._receive()
         self._watch()
         return reply
 
     def stream(self, method: str, *arguments: object) -> Iterator[Any]:
         """The items of a generator method as they come. It must be read to its end."""
+        self.catch_up()
         self._send(method, arguments)
         while (item := self._receive()) is not None:
             yield item
@@ -140,6 +153,7 @@ def borrowed() -> Iterator[EgglogProcess]:
         process = EgglogProcess()
     try:
         yield process
+        process.catch_up()
     except BaseException:
         process.kill()
         raise

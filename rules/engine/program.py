@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from onnx import defs
 
@@ -44,10 +44,14 @@ class Program:
         self._seen: set[tuple[Rule, tuple[str, ...]]] = set()
         self.builds: dict[str, set[str]] = {}  # the tables that each loaded rule adds to
 
-    def extend(self, sizes: Mapping[str, int]) -> None:
-        """`sizes` has the rows in each table."""
+    def anticipate(self, operators: Iterable[str]) -> None:
+        """Lets egglog compile most rules while the graph that has these operators is still being loaded."""
+        stated = {name for rule in self.rules for name in rule.writes}
+        self.extend({*operators, *(self._database.book.tables.keys() - stated)})
+
+    def extend(self, present: set[str]) -> None:
+        """`present` names the operators, relations and functions that have rows."""
         database = self._database
-        present = {t.partition(".")[2] for t, size in sizes.items() if size and t.startswith(("op.", "t."))}
         if present == self._present:
             return
         self._present, instances = present, []

@@ -68,7 +68,14 @@ class Rounds:
         self._nodes, self._rows = sum(sizes[table] for table in database.constructors), sum(sizes.values())
         try:
             self._require_room()
-            self._program.extend(sizes)
+            self._program.extend(
+                {
+                    table.partition(".")[2]
+                    for table, size in sizes.items()
+                    if size and table.startswith(("op.", "t."))
+                }
+            )
+            self._process.catch_up()  # no rule is to blame for the time that this takes
             names = [
                 name
                 for name in self._order

@@ -27,11 +27,12 @@ class Saturator:
         """None if the limits leave no room for the graph."""
 
         def attempt(database: Database) -> EGraph:
+            opset = self.services.opsets.get("", 0)
+            program = Program(database, self.rules, opset, guard_bits=bool(keep_bits))
+            program.anticipate(node.op.kind for node in graph.nodes if node not in sealed)
             mirror = Mirror(database, self.services)
             mirror.load(graph, sealed, keep_bits)
             database.flush()
-            opset = self.services.opsets.get("", 0)
-            program = Program(database, self.rules, opset, guard_bits=bool(keep_bits))
             # A class may turn out to be one whose bits must be kept, so exact rules go first.
             waiting = {rule.name for rule in self.rules if keep_bits and rule.contract is Contract.ROUNDING}
             self.watchdog.saturate(program, mirror, waiting)

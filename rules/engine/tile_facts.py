@@ -70,10 +70,12 @@ def ask(
             ]
             return replace(instance, stages=(*early, Stage(last.facts, (*last.actions, *notes))))
 
+        program = Program(database, rules, services.opsets.get("", 0), edit=noting)
+        program.anticipate(node.op.kind for node in nodes)
         mirror = Mirror(database, services)
         loaded = dict(_load(mirror, graph, node) for node in nodes)
         database.flush()
-        watchdog.saturate(Program(database, rules, services.opsets.get("", 0), edit=noting), mirror)
+        watchdog.saturate(program, mirror)
         return loaded, database.dump([*map(table_name, sorted(TILING)), applied])[1]
 
     if not (found := watchdog.guard(book, attempt)):
