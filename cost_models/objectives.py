@@ -42,9 +42,9 @@ class CostModel(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    flops_per_ns: float = Field(default=100, gt=0, description="Speed of a large matrix product")
-    bytes_per_ns: float = Field(default=35, gt=0, description="Memory bandwidth")
-    ns_per_node: float = Field(default=700, ge=0, description="Time to dispatch one node")
+    flops_per_ns: float = Field(default=70, gt=0, description="Speed of a large matrix product")
+    bytes_per_ns: float = Field(default=18, gt=0, description="Memory bandwidth")
+    ns_per_node: float = Field(default=1200, ge=0, description="Time to dispatch one node")
     file_bytes_per_node: float = Field(
         default=100, ge=0, description="What a node and its names take in the file"
     )

@@ -24,7 +24,6 @@ Shapes: TypeAlias = dict[str, tuple[int, ...]]
 # Limits that keep a check affordable: the elements of a made-up input, and the guesses of one kind.
 MAX_INPUT_ELEMENTS = 1 << 20
 MAX_GUESSES = 12
-_MAX_GROWTH = 4  # from relating axes: a sum may double two of them, but a batch must not grow to a length
 
 _PRIMES = 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31
 # Three tiles of 128 and a remainder; then what strided, windowed and audio models tend to need.
@@ -169,12 +168,7 @@ class Axes:
 
     def _variants(self, choices: Sequence[Sizes], dims: Mapping[str, int]) -> list[Sizes]:
         fixed = self._pinned | dict(dims)
-        related = (
-            sizes
-            for choice in choices
-            for sizes in self._related(choice | fixed, fixed)
-            if self._elements(sizes) <= max(MAX_INPUT_ELEMENTS, self._elements(choice | fixed)) * _MAX_GROWTH
-        )
+        related = (sizes for choice in choices for sizes in self._related(choice | fixed, fixed))
         return list({tuple(sizes.values()): sizes for sizes in related}.values())
 
     def _related(self, sizes: Sizes, fixed: Sizes) -> Iterator[Sizes]:
@@ -206,7 +200,11 @@ class Axes:
         yield sizes | equal(outer)
         yield from sums(inner)
         yield sizes | equal(outer) | equal(inner)
-        yield sizes | equal(list(sizes))
+        # A batch as large as a length can be more than any machine holds.
+        if self._elements(cube := sizes | equal(list(sizes))) <= max(
+            self._elements(sizes), MAX_INPUT_ELEMENTS
+        ):
+            yield cube
 
 
 def _spelled(axis: str, sizes: Sizes) -> int:

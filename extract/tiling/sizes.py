@@ -22,7 +22,8 @@ def with_sizes_from_inputs(graph: Graph, context: Context) -> Graph:
         items = graph.type_of(node.outputs[0]).items
         return bool(items) and all(map(sources.can_spell, items or ()))
 
-    if context.opset < LOOP_SINCE or not (asking := set(filter(can_respell, graph.nodes))):
+    asking = set(filter(can_respell, graph.nodes)) if context.opset >= LOOP_SINCE else set()
+    if not asking or not (asking := asking - context.runtime.sealed(graph, context.exact)):
         return graph
     builder, spelled = Builder(graph, context.names_beside(graph), context.opset), dict[str, str]()
     builder.sources = sources
@@ -33,4 +34,4 @@ def with_sizes_from_inputs(graph: Graph, context: Context) -> Graph:
             builder.types[name] = sizes
         else:
             builder.nodes.append(node if spelled.keys().isdisjoint(node.reads) else node.reading(spelled))
-    return builder.graph()
+    return builder.graph().pruned()
