@@ -46,6 +46,8 @@ def explain(model_or_path: Source, tensor: str | None = None, **options: Unpack[
 
 def explained(source: Source, tensor: str | None, settings: Settings, progress: Progress) -> Explanation:
     with extraction(source, settings, progress) as extracted:
+        graph = extracted.simplified.graph
+        extracted.context.tile_facts(graph, graph.nodes)  # so that the tiling rules' matches are counted
         records = sorted(progress.stats.egraph.rules.items(), key=lambda entry: -entry[1].matches)
         fired = {name: record.matches for name, record in records if record.matches}
         if tensor is None:
@@ -139,4 +141,15 @@ def _why_kept(names: list[str], recomputable: bool, plan: Candidate, extracted: 
         if recomputable
         else "no rule lets it be recomputed"
     )
-    return f"{kept}, although it is live at the peak of {format_bytes(run.peak)}: {cause}."
+    kept += f", although it is live at the peak of {format_bytes(run.peak)}: {cause}."
+    uncut = ", ".join(_uncut_neighbours(names, extracted))
+    return f"{kept} No rule lets it be tiled through {uncut}." if uncut else kept
+
+
+def _uncut_neighbours(names: list[str], extracted: Extraction) -> list[str]:
+    """The operators that write or read the tensor, and have no axis to tile along."""
+    graph = extracted.simplified.graph
+    nodes = [node for node in graph.nodes if not set(names).isdisjoint((*node.writes, *node.reads))]
+    facts = extracted.context.tile_facts(graph, nodes)
+    cut = {node for node, found in facts.items() if found.passages or found.regroups}
+    return sorted({node.op.kind for node in nodes if node not in cut} - {"Shape", "Size"})

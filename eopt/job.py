@@ -20,6 +20,7 @@ from eopt.ir.load import Source, load
 from eopt.ir.ownership import has_tiles, reclaimed
 from eopt.ir.units import dim_flags
 from eopt.options import PathLike, Settings
+from eopt.rules.engine.codec import misfit
 from eopt.rules.engine.mirror import Services
 from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Rulebook
@@ -68,6 +69,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     if settings.outputs is not None:
         graph = interface.with_outputs(graph, settings.outputs)
     model = replace(model, graph=graph)
+    _warn_of_misfits(model, book, progress)
     caps = settings.limits.for_model(sum(len(part.nodes) for root in model.roots for part in root.walk()))
     warn = None if settings.strict else progress.warn
     watchdog = Watchdog(caps, time.monotonic() + caps.seconds, progress.stats.egraph, warn)
@@ -78,6 +80,15 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
 
 def title_of(source: Source) -> str:
     return source.graph.name if isinstance(source, onnx.ModelProto) else Path(source).name
+
+
+def _warn_of_misfits(model: Model, book: Rulebook, progress: Progress) -> None:
+    problems: dict[str, str] = {}
+    for node in (node for root in model.roots for part in root.walk() for node in part.nodes):
+        if (signature := book.operators.get(node.op.kind)) and (problem := misfit(node, signature)):
+            problems.setdefault(node.op.kind, problem)
+    for kind, problem in problems.items():
+        progress.warn(f"rules leave a {kind} alone: it {problem}")
 
 
 def _fitted(inputs: PathLike | Mapping[str, Any], graph: Graph) -> Mapping[str, Any]:

@@ -189,7 +189,7 @@ class _Comparison:
                     continue
             self._warnings[f"axis {axis}"] = (
                 f"the original also runs when the axes named {axis!r} are unequal (in {name!r}), "
-                "and then the models differ"
+                "and then the models differ; if they can be unequal, optimize with --no-trust-dim-names"
             )
 
     def _run_optimized(self, trials: Sequence[_Trial]) -> None:

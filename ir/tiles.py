@@ -34,10 +34,14 @@ class Passage:
 
 @dataclass(frozen=True)
 class TileFacts:
-    """Passages by output axis. A node that `regroups` keeps its first operand's elements in order."""
+    """Passages by output axis. A node that `regroups` keeps its first operand's elements in order.
+
+    No fact mentions the operands in the `unaccounted` slots, so they block every axis.
+    """
 
     passages: Mapping[int, Passage]
     regroups: bool = False
+    unaccounted: tuple[int, ...] = ()
 
 
 TileOracle: TypeAlias = Callable[[Graph, Sequence[Node]], dict[Node, TileFacts]]

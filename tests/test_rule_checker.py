@@ -80,6 +80,30 @@ def test_an_example_reaches_a_rare_guard(tmp_path):
     assert checked(tmp_path, UNTRIED["rare guard"]).results[0].verdict is Verdict.FAILED
 
 
+PACKED = """(operator com.microsoft.MatMulNBits (a b scales) (K int) (N int) (bits int) (block_size int))
+    (rule ((= e (com.microsoft.MatMulNBits a b scales ...)) (= (rank a) 2)) (%s) :name "rows")"""
+PACKED_EXAMPLE = """=== fires rows
+<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]>
+g (float[n,16] x, uint8[4,1,8] b, float[4] s) => (float[n,4] y) {
+  t = com.microsoft.MatMulNBits<K=16, N=4, bits=4, block_size=16>(x, b, s)
+  y = Relu(t)
+}"""
+
+
+@pytest.mark.parametrize(
+    ("facts", "verdict", "detail"),
+    [
+        ("(carries e 0 a 0) (shares e 0 b) (shares e 0 scales) (rounds e 0)", Verdict.PASSED, "slices match"),
+        ("(carries e 1 a 1) (shares e 1 b) (shares e 1 scales)", Verdict.FAILED, "axis 1"),
+        ("(carries e 0 a 0) (shares e 0 b)", Verdict.NOT_EXERCISED, "no fact for scales"),
+    ],
+)
+def test_an_example_shows_the_checker_how_to_run_a_tiling_rule(tmp_path, facts, verdict, detail):
+    (tmp_path / "own.txt").write_text(PACKED_EXAMPLE)
+    (result,) = checked(tmp_path, PACKED % facts).results
+    assert (result.verdict, detail in result.detail) == (verdict, True), result.detail
+
+
 def test_the_rules_and_examples_in_the_guide_pass(tmp_path):
     for name, text in re.findall(r"```\w+ (\S+)\n(.*?)```", GUIDE, re.DOTALL):
         (tmp_path / name).write_text(text, encoding="utf-8")

@@ -156,6 +156,14 @@ def test_a_subsumed_node_stays_if_nothing_can_replace_it(egg, right):
     assert kinds(eopt.optimize(model("r = Relu(x) y = Sin(r)"), rules=[rules])) == ["Relu", "Sin"]
 
 
+GELU = "(operator com.microsoft.Gelu (x) :like x)"
+WIDE_GELU = model(
+    "s = MatMul(x, k) t = com.microsoft.Gelu(s) y = MatMul(t, x)",
+    "(float[n,4] x, float[4,n] k) => (float[n,4] y)",
+    ', "com.microsoft" : 1',
+)
+
+
 @pytest.mark.parametrize(
     "fact",
     [
@@ -164,12 +172,30 @@ def test_a_subsumed_node_stays_if_nothing_can_replace_it(egg, right):
     ],
 )
 def test_one_rule_makes_an_operator_tileable(egg, fact):
-    original = model(
-        "s = MatMul(x, k) t = com.microsoft.Gelu(s) y = MatMul(t, x)",
-        "(float[n,4] x, float[4,n] k) => (float[n,4] y)",
-        ', "com.microsoft" : 1',
-    )
-    declaration = "(operator com.microsoft.Gelu (x) :like x)"
-    result, stats = eopt.optimize_with_stats(original, rules=[egg(declaration + fact)], dims={"n": 2048})
+    result, stats = eopt.optimize_with_stats(WIDE_GELU, rules=[egg(GELU + fact)], dims={"n": 2048})
     assert stats.after.peak_bytes < stats.before.peak_bytes / 8
-    assert verify(original, result, dims={"n": 301}).ok
+    assert verify(WIDE_GELU, result, dims={"n": 301}).ok
+
+
+def test_explain_counts_tiling_rules_and_names_what_blocks_tiles(egg):
+    blocked = eopt.explain(WIDE_GELU, "s", rules=[egg(GELU)], dims={"n": 2048})
+    assert "No rule lets it be tiled through com.microsoft.Gelu." in blocked.reasons[-1]
+    fact = '(rule ((= e (com.microsoft.Gelu x)) (has-axis e i)) ((carries e i x i)) :name "tile-gelu")'
+    assert eopt.explain(WIDE_GELU, rules=[egg(GELU + fact)], dims={"n": 2048}).fired["tile-gelu"] == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "problem"),
+    [
+        ("(x, x)", "2 operands, but 1 are declared"),
+        ("<mode=1>(x)", "'mode', which is not declared"),
+        ("<axis=0.5>(x)", "'axis', but not as the declared int"),
+    ],
+)
+def test_a_node_that_does_not_fit_its_declaration_is_named(egg, call, problem):
+    rules = egg("(operator com.example.Flip (x) (axis int 0)) (rewrite (com.example.Flip x ...) x)")
+    with pytest.warns(UserWarning, match=f"com.example.Flip alone: .*{problem}"):
+        result = eopt.optimize(
+            model(f"y = com.example.Flip{call}", imports=', "com.example" : 1'), rules=[rules]
+        )
+    assert kinds(result) == ["Flip"]

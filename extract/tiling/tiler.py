@@ -55,10 +55,7 @@ class Tiler:
         self._ambient = ambient or {name: graph.type_of(name) for name in given}
         if facts is None:
             kept = half_precision(graph) if self._context.exact and self._context.runtime.optimizes else set()
-            results = ((node, graph.type_of(node.outputs[0])) for node in graph.nodes if node not in kept)
-            facts = self._context.tile_facts(
-                graph, [node for node, t in results if t.shape and t.items is None]
-            )
+            facts = self._context.tile_facts(graph, [node for node in graph.nodes if node not in kept])
         self._facts = facts
         whole = (
             node

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,20 +40,23 @@ def check(
     for name, instances in named.items():
         results = []
         if merging := [instance for instance in instances if "union" in instance.writes]:
-            cases = [
-                (m.opsets.get("", 0), case) for m in examples.get(name, ()) if (case := Case.of(m.graph))
-            ]
-            results.append(EqualityCheck(shop, merging, cases).result())
+            results.append(EqualityCheck(shop, merging, _cases(examples, [name])).result())
         if any(instance.rule in tiling for instance in instances):
             if not of_tiles:
                 stating = [
                     instance for group in named.values() for instance in group if instance.rule in tiling
                 ]
-                of_tiles = {result.name: result for result in TilingCheck(shop, stating).results()}
+                cases = _cases(examples, dict.fromkeys(instance.rule.name for instance in stating))
+                of_tiles = {result.name: result for result in TilingCheck(shop, stating, cases).results()}
             results.append(of_tiles[name])
         file = next(rule.place.path for rule in book.rules if rule.name == name)
         results = results or [_untestable(name, file, instances, rewriting)]
         yield min(results, key=lambda result: list(Verdict).index(result.verdict))
+
+
+def _cases(examples: Mapping[str, Sequence[Model]], names: Iterable[str]) -> list[tuple[int, Case]]:
+    models = [model for name in names for model in examples.get(name, ())]
+    return [(model.opsets.get("", 0), case) for model in models if (case := Case.of(model.graph))]
 
 
 def _concerned(shop: Workshop, files: Collection[Path], rewriting: Collection[Rule]) -> list[Instance]:

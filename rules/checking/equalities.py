@@ -10,7 +10,7 @@ from eopt.ir.errors import LimitError
 from eopt.rules.checking.cases import Case
 from eopt.rules.checking.claims import EXPLODED, Claim, find_claims
 from eopt.rules.checking.mutate import mutated
-from eopt.rules.checking.results import Counterexample, RuleResult, Verdict, missed_operators
+from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, Verdict, missed_operators
 from eopt.rules.checking.trials import Judge
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.program import needed_for
@@ -60,8 +60,7 @@ class EqualityCheck:
             return replace(result, detail=EXPLODED)
         result = replace(result, instances=self._passed.total())
         for form in self._untried():
-            unmatched = "no random instance met its conditions; add an example on which it fires"
-            return replace(result, detail=f"line {form.place.line}: {self._obstacles.get(form, unmatched)}")
+            return replace(result, detail=f"line {form.place.line}: {self._obstacles.get(form, UNMATCHED)}")
         compared = " or ".join(dict.fromkeys(_COMPARED[form.contract] for form in self._forms))
         tried = {kind for _, kinds in self._passed for kind in kinds}
         detail = compared + missed_operators(self._instances, tried)

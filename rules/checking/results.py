@@ -18,6 +18,8 @@ from eopt.ir.save import to_proto
 from eopt.rules.checking.cases import Bench
 from eopt.rules.language.terms import Instance
 
+UNMATCHED = "no random instance met its conditions; add an example on which it fires"
+
 
 class Verdict(Enum):
     """From the worst to the best. `FACTS_ONLY` is for a rule that claims nothing that could be run."""

@@ -15,7 +15,7 @@ from eopt.ir.tiles import Passage, TileFacts
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.claims import EXPLODED, strict_watchdog
 from eopt.rules.checking.data import Data, type_of
-from eopt.rules.checking.results import Counterexample, RuleResult, Verdict, missed_operators
+from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, Verdict, missed_operators
 from eopt.rules.checking.slices import Mismatch, compare_order, compare_slices
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.mirror import Services
@@ -31,42 +31,49 @@ _OLDEST_OPSET = 9  # for the operators that were withdrawn
 
 
 class TilingCheck:
-    """`instances` are those of the rules to check."""
+    """`instances` are those of the rules to check. `examples` are cases with their opsets."""
 
-    def __init__(self, shop: Workshop, instances: Sequence[Instance]) -> None:
-        self._shop, self._instances = shop, instances
+    def __init__(self, shop: Workshop, instances: Sequence[Instance], examples: Sequence[tuple[int, Case]]):
+        self._shop, self._instances, self._examples = shop, instances, examples
         self._rules = needed_for(shop.book, TILING)
         self._checked = {instance.rule.name: instance.rule for instance in instances}
         self._passed: Counter[str] = Counter()
         self._tried: set[tuple[Rule, str]] = set()  # forms, with the operator that each applied to
         self._failed: dict[str, Counterexample] = {}
+        self._obstacles: dict[Rule, str] = {}
 
     def results(self) -> list[RuleResult]:
-        reason = "its facts let no random node be cut; each operand needs a fact for the axis"
         newest = newest_opset(self._instances)
         try:
+            for opset, example in self._examples:
+                if not example.has_subgraphs:
+                    ends = range(1, len(example.nodes) + 1)  # only a case's last node is cut
+                    self._try(
+                        self._shop.bench(opset), [replace(example, nodes=example.nodes[:n]) for n in ends]
+                    )
             for index, opset in enumerate(
                 (newest, OLDER_OPSETS[0], _OLDEST_OPSET, newest, *OLDER_OPSETS[1:])
             ):
                 if wanted := self._instances if index < 2 else self._untried(self._instances):
-                    self._try(self._shop.bench(opset), wanted, harder=index >= 2)
+                    bench = self._shop.bench(opset)
+                    self._try(bench, list(self._cases(bench, wanted, harder=index >= 2)))
         except LimitError:
             self._tried.clear()
-            reason = EXPLODED
-        return [self._result(name, reason) for name in self._checked]
+            self._obstacles = {instance.rule: EXPLODED for instance in self._instances}
+        return [self._result(name) for name in self._checked]
 
     def _untried(self, instances: Sequence[Instance]) -> list[Instance]:
         """To say that a slice may round is never wrong, so a form that says no more needs no trial."""
         tried = {rule for rule, _ in self._tried}
         return [i for i in instances if i.rule not in tried and i.writes != {"t.rounds"}]
 
-    def _result(self, name: str, reason: str) -> RuleResult:
+    def _result(self, name: str) -> RuleResult:
         instances = [instance for instance in self._instances if instance.rule.name == name]
         result = RuleResult(name, self._checked[name].place.path, Verdict.PASSED, self._passed[name])
         if found := self._failed.get(name):
             return replace(result, verdict=Verdict.FAILED, detail=found.problem, counterexample=found)
         for instance in self._untried(instances) or instances * (not result.instances):
-            detail = f"line {instance.rule.place.line}: {reason}"
+            detail = f"line {instance.rule.place.line}: {self._obstacles.get(instance.rule, UNMATCHED)}"
             return replace(result, verdict=Verdict.NOT_EXERCISED, detail=detail)
         tried = {kind for rule, kind in self._tried if rule.name == name}
         return replace(result, detail="slices match the whole" + missed_operators(instances, tried))
@@ -80,9 +87,8 @@ class TilingCheck:
             for instance in instances:
                 yield from self._shop.cases(instance, bench, count, choices)
 
-    def _try(self, bench: Bench, wanted: Sequence[Instance], harder: bool) -> None:
-        drawn = sorted(self._cases(bench, wanted, harder), key=lambda case: case.weight)
-        cases, graph, services = batch(bench, drawn)
+    def _try(self, bench: Bench, drawn: Sequence[Case]) -> None:
+        cases, graph, services = batch(bench, sorted(drawn, key=lambda case: case.weight))
         cases = [case for case in cases if case.nodes and is_valid(case, graph)]
         answers = ask(
             self._shop.book,
@@ -99,10 +105,24 @@ class TilingCheck:
                 if isinstance(outcome, bool):
                     self._passed.update(suspects * outcome)
                     self._tried.update((rule, case.nodes[-1].op.kind) for rule in applied if outcome)
+                    for rule in () if outcome else applied:
+                        self._obstacles.setdefault(rule, self._obstacle(case.nodes[-1], facts, graph))
                     continue
                 axis, counterexample = outcome
                 for name in self._blamed(suspects, services, graph, case.nodes[-1], facts, axis):
                     self._failed[name] = counterexample
+
+    def _obstacle(self, node: Node, facts: TileFacts, graph: Graph) -> str:
+        """Why a node that the rules matched was not cut."""
+        if facts.passages or facts.regroups:
+            return f"ONNX Runtime ran no {node.op.kind} that could be cut; add an example on which it fires"
+        if graph.type_of(node.outputs[0]).shape is None:
+            return f"{node.op.kind} cannot be cut, as its shape is unknown; declare it with :like"
+        signature = self._shop.book.signature(node.op.kind)
+        slots = [p.name for p in signature.parameters if p.is_operand] if signature else []
+        if lacking := ", ".join(slots[slot] for slot in facts.unaccounted if slot < len(slots)):
+            return f"{node.op.kind} cannot be cut, as there is no fact for {lacking}"
+        return f"{node.op.kind} cannot be cut, as no axis has a fact for every operand"
 
     def _compare(
         self, bench: Bench, case: Case, facts: TileFacts

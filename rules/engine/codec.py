@@ -9,7 +9,7 @@ from onnx import TensorProto
 from eopt.ir.constants import Constant, ints
 from eopt.ir.egraph import OMITTED
 from eopt.ir.forms import schema_of
-from eopt.ir.graph import Attribute, Op, TensorType
+from eopt.ir.graph import Attribute, Node, Op, TensorType
 from eopt.ir.versions import NEWEST
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature
 
@@ -92,3 +92,17 @@ def as_int_list(tensor: TensorType) -> tuple[int, ...] | None:
     if tensor.constant is None or tensor.dtype != TensorProto.INT64 or len(tensor.constant.shape) != 1:
         return None
     return tuple(tensor.constant.array().tolist())
+
+
+def misfit(node: Node, signature: Signature) -> str | None:
+    """What a node has that the declaration of its operator cannot express."""
+    operands = sum(parameter.is_operand for parameter in signature.parameters)
+    if len(node.inputs) > operands:
+        return f"has {len(node.inputs)} operands, but {operands} are declared"
+    kinds = {p.name: p.kind for p in signature.parameters if not p.is_operand}
+    for name, value in node.op.attributes:
+        if name not in kinds:
+            return f"has the attribute {name!r}, which is not declared"
+        if not isinstance(value, _VALUE_TYPES[kinds[name]]):
+            return f"has the attribute {name!r}, but not as the declared {kinds[name].value}"
+    return None

@@ -35,7 +35,11 @@ class TileRules:
         self._known: dict[Hashable, TileFacts] = {}
 
     def __call__(self, graph: Graph, nodes: Sequence[Node]) -> dict[Node, TileFacts]:
-        keys = {node: (node.op, graph.types_of(node.inputs), graph.types_of(node.outputs)) for node in nodes}
+        keys = {
+            node: (node.op, graph.types_of(node.inputs), results)
+            for node in nodes
+            if (results := graph.types_of(node.outputs)) and results[0].shape and results[0].items is None
+        }
         asked = {key: node for node, key in keys.items() if key not in self._known and not node.op.graphs}
         if asked and self._rules:
             found = ask(self._book, self._rules, self._services, self._watchdog, graph, [*asked.values()])
@@ -57,7 +61,8 @@ def ask(
     applied = table_name(_APPLIED.name)
     # The user's counts are for the model's e-graph. Cut short here, a fact might lack its `rounds`.
     limits = Limits(memory=watchdog.limits.memory_bytes).for_model(len(nodes))
-    watchdog = replace(watchdog, limits=limits, trace=Trace(stops=watchdog.trace.stops))
+    trace = Trace(rules=watchdog.trace.rules, stops=watchdog.trace.stops)
+    watchdog = replace(watchdog, limits=limits, trace=trace)
 
     def attempt(database: Database) -> tuple[dict[int, list[int]], Mapping[str, Sequence[tuple[Any, ...]]]]:
         def noting(instance: Instance) -> Instance:
@@ -130,6 +135,7 @@ def _facts(stated: Mapping[str, Sequence[tuple[Any, ...]]], operands: Sequence[i
     """An axis passes only if the facts account for every operand."""
     spelled = next((slot for slot, o in enumerate(operands) if (o,) in stated.get("spells-shape", ())), None)
     passages = {}
+    mentioned: set[int] = set()
     for axis in range(rank):
         axes: dict[int, int | None] = {0: None, **({} if spelled is None else {operands[spelled]: None})}
         axes |= {operand: None for at, operand in stated.get("shares", ()) if at == axis}
@@ -138,8 +144,10 @@ def _facts(stated: Mapping[str, Sequence[tuple[Any, ...]]], operands: Sequence[i
         for at, operand, to, reads, writes, overlap in stated.get("slides", ()):
             if at == axis and reads > 0 and writes > 0 and overlap >= 0:
                 axes[operand], window = to, Window(Fraction(reads, writes), overlap)
+        mentioned.update(axes)
         if all(operand in axes for operand in operands):
             sliced = tuple(axes[operand] for operand in operands)
             if spelled is not None or any(to is not None for to in sliced):
                 passages[axis] = Passage(sliced, window, spelled, (axis,) in stated.get("rounds", ()))
-    return TileFacts(passages, bool(operands) and (operands[0],) in stated.get("regroups", ()))
+    regroups = bool(operands) and (operands[0],) in stated.get("regroups", ())
+    return TileFacts(passages, regroups, tuple(i for i, o in enumerate(operands) if o and o not in mentioned))
