@@ -14,6 +14,7 @@ from eopt.cost_models.meter import Meter
 from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.ir import interface
 from eopt.ir.constants import Pool
+from eopt.ir.declarations import corrected
 from eopt.ir.graph import Graph, Model
 from eopt.ir.inference import Inference, Sizes
 from eopt.ir.load import Source, load
@@ -63,7 +64,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         progress.warn(
             f"no size was given for {', '.join(unset)}, so costs assume {flags}; pass the sizes you run at"
         )
-    whole = graph = interface.without_stale_declarations(model.graph, inference.input_dims)
+    whole = graph = corrected(model.graph, inference.input_dims)
     if settings.input_shapes:
         graph = interface.with_static_outputs(graph)
     if settings.outputs is not None:

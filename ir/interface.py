@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx
 from onnx import defs, version_converter
 
-from eopt.ir.dims import Dim, Symbol, terms
 from eopt.ir.errors import OptionError, unknown_name
-from eopt.ir.graph import Graph, Model, TensorType
+from eopt.ir.graph import Graph, Model
 from eopt.ir.load import MIN_OPSET, load
 from eopt.ir.save import to_proto
 
@@ -86,25 +85,3 @@ def with_opset(model: Model, opset: int) -> Model:
     del shell.opset_import[:]
     shell.opset_import.extend(converted.opset_import)
     return replace(result, graph=replace(result.graph, declared=model.graph.declared), shell=shell)
-
-
-def without_stale_declarations(graph: Graph, input_dims: Collection[str]) -> Graph:
-    """Drops what the file says of inner tensors where inference proves it wrong: a runtime trusts it."""
-
-    def follows_inputs(dim: Dim) -> bool:
-        return all(isinstance(a, Symbol) and a.name in input_dims for atoms in terms(dim) for a in atoms)
-
-    def is_stale(info: onnx.ValueInfoProto, proven: TensorType) -> bool:
-        if proven.shape is None or not info.type.tensor_type.HasField("shape"):
-            return False
-        said = info.type.tensor_type.shape.dim
-        return len(said) != len(proven.shape) or any(
-            dim.HasField("dim_value") and dim.dim_value != size and follows_inputs(size)
-            for dim, size in zip(said, proven.shape, strict=True)
-        )
-
-    ends = {*graph.inputs, *graph.outputs}
-    declared = {
-        n: info for n, info in graph.declared.items() if n in ends or not is_stale(info, graph.type_of(n))
-    }
-    return replace(graph, declared=declared)

@@ -13,6 +13,7 @@ from functools import cache
 
 from onnx import ValueInfoProto
 
+from eopt.ir.declarations import size_names
 from eopt.ir.graph import Graph, Names
 from eopt.ir.ownership import has_tiles
 
@@ -21,11 +22,7 @@ _STARTS_A_NORMALIZATION = {"LayerNormalization", "RMSNormalization", "ReduceMean
 
 def without_reuse(graph: Graph) -> Graph:
     """In a tiled graph, each inner declaration gets names of its own for its symbolic sizes."""
-    if not has_tiles(graph):
-        return graph
-    infos = (info for part in graph.walk() for info in part.declared.values())
-    taken = Names(dim.dim_param for info in infos for dim in info.type.tensor_type.shape.dim)
-    return _renamed(graph, taken)
+    return _renamed(graph, size_names(graph)) if has_tiles(graph) else graph
 
 
 def _renamed(graph: Graph, taken: Names) -> Graph:
