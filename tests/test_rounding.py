@@ -38,3 +38,12 @@ def test_exact_breaks_no_chain_of_float16(defaults):
     result = eopt.optimize(model, exact=True, dims={"n": 4096})
     assert [node.op_type for node in result.graph.node] == [node.op_type for node in model.graph.node]
     assert_same_bits(model, result, (300, 8), defaults)
+
+
+def test_exact_keeps_the_kernel_that_cubes():
+    text = """g (float[n,4] x) => (float[1,4] y) <float three = {3}, int64[1] rows = {0}> {
+        a = Pow(x, three)  b = Mul(a, x)  y = ReduceMax(b, rows) }"""
+    model, lean = model_of(text), eopt.MemoryCost(work_weight=0)
+    result = eopt.optimize(model, exact=True, cost=lean, dims={"n": 1 << 16})
+    for rows in range(1, 20):
+        assert_same_bits(model, result, (rows, 4), defaults=False)
