@@ -14,6 +14,7 @@ from eopt.ir.graph import Graph, Node, TensorType
 
 _DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 _MERGED_ELEMENTS = 8
+_ONCE_TOOK_ATTRIBUTES = {"Clip", "Pad"}
 _PASS_QUANTIZATION = {"MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 _QUANTIZERS = {
     _QUANTIZE,
@@ -33,7 +34,7 @@ _WITH_EPILOGUE = {"MatMul", "MatMulInteger", "Gemm", "Conv"}
 
 def packed_products(graph: Graph) -> Iterator[tuple[Node, Node]]:
     """The dequantizations and products that become MatMulNBits, which rounds differently."""
-    small = cache(lambda: Counter(_bits(c) for n, c in graph.constants.items() if n in graph.consumers))
+    lasting = cache(lambda: Counter(_bits(graph.constants[name]) for name in _lasting_constants(graph)))
     for node in graph.nodes:
         if (
             node.op.name == _DEQUANTIZE
@@ -43,8 +44,22 @@ def packed_products(graph: Graph) -> Iterator[tuple[Node, Node]]:
             readers = [graph.consumers.get(name, []) for name in (node.outputs[0], *node.inputs[:2])]
             if all(len(some) == 1 for some in readers) and _packs(node, readers[0][0], graph):
                 scale = _bits(graph.constants[node.inputs[1]])
-                if scale is None or small()[scale] == 1:
+                if scale is None or lasting()[scale] <= 1:
                     yield node, readers[0][0]
+
+
+def _lasting_constants(graph: Graph) -> set[str]:
+    """Those that the runtime can merge, and that a node still reads after it has folded and fused."""
+    computed, fused = _activations(graph), fused_tensors(graph)
+
+    def lasts(node: Node) -> bool:
+        if node.op.name in (_DEQUANTIZE, _QUANTIZE):
+            return True
+        goes = computed.isdisjoint(node.reads) or not fused.isdisjoint((*node.reads, *node.writes))
+        return not goes and node.op.kind not in _ONCE_TOOK_ATTRIBUTES
+
+    read = {name for node in graph.nodes if lasts(node) for name in node.inputs}
+    return read.intersection(graph.constants).difference(graph.outputs)
 
 
 def _bits(constant: Constant) -> Hashable:

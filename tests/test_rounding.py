@@ -28,6 +28,25 @@ def test_a_scale_that_the_runtime_merges_with_another_constant_is_not_packed_whe
     assert_same_bits(model, eopt.optimize(model), (8, 32), defaults=True)
 
 
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "a = MatMul(p, square)  y = Mul(a, twin)",
+        "a = Div(p, root)  b = Erf(a)  c = Add(b, one)  d = Mul(p, c)  y = Mul(d, twin)",
+        "a = Mul(twin, root)  b = Sin(p)  y = Mul(b, a)",
+        "a = Sin(p)  y = Mul(a, twin)",
+    ],
+    ids=["scaled product", "gelu", "folded", "lasting"],
+)
+def test_a_twin_of_the_scale_blocks_packing_only_if_it_lasts(rest):
+    text = f"""g (float[8,32] x) => (float[8,32] y)
+        <float scale = {{0.5}}, float twin = {{0.5}}, float one = {{1}}, float root = {{1.4142135}}> {{
+        w = DequantizeLinear(q, scale)  p = MatMul(x, w)  {rest} }}"""
+    q = np.random.default_rng(0).integers(-99, 99, (32, 32), np.int8)
+    model = model_of(text, q=q, square=np.eye(32, dtype=np.float32))
+    assert_same_bits(model, eopt.optimize(model, exact=True), (8, 32), defaults=True)
+
+
 @pytest.mark.parametrize("defaults", [False, True])
 def test_exact_breaks_no_chain_of_float16(defaults):
     text = """g (float[n,8] x) => (float[n,8] y) <int64[2] same = {-1, 512}> {
