@@ -64,7 +64,7 @@ def load_of(op: Op, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, .
 
 
 def _weight(op: Op, inputs: Sequence[TensorType]) -> TensorType:
-    return inputs[3 if op.name.startswith("QLinear") and len(inputs) > 3 else 1]
+    return inputs[min(op.weight_slot, len(inputs) - 1)]
 
 
 def _multiply_adds(op: Op, inputs: Sequence[TensorType], result: int) -> float | None:

@@ -23,11 +23,7 @@ LOOP_SINCE = 11
 MAX_UNROLLED = 64
 _TRIP_COUNTS = 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096
 _GLUE_NODES = 8  # to find a tile's bounds, or to join one result
-# The operand that the runtime packs, for each operator that has one.
-_PREPACKED = {
-    **dict.fromkeys(("MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger"), 1),
-    **dict.fromkeys(("QLinearConv", "QLinearMatMul"), 3),
-}
+_PREPACKED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 
 
 @dataclass(frozen=True)
@@ -196,8 +192,8 @@ class Quote:
             return False
         # The runtime packs a weight once for each node that reads it.
         return not self._scene.context.runtime.optimizes or not any(
-            (slot := _PREPACKED.get(node.op.name))
-            and slicing.operands[slot] is None
+            node.op.name in _PREPACKED
+            and slicing.operands[slot := node.op.weight_slot] is None
             and node.inputs[slot] not in self._scene.plan.home
             and node.inputs[slot] not in graph.inputs
             for node, slicing in region.members.items()

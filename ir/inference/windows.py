@@ -45,7 +45,7 @@ def _positive(site: Site, sizes: list[Dim]) -> list[Dim]:
 
 @shape_of("Conv ConvInteger QLinearConv", microsoft="FusedConv")
 def _conv(site: Site) -> Shape:
-    shape, weights = site.shape(), site.shape(3 if site.op.name == "QLinearConv" else 1)
+    shape, weights = site.shape(), site.shape(site.op.weight_slot)
     same(shape[1], weights[1] * site.op.get("group", 1))
     if site.op.name == "Conv" and site.has(2) and (bias := site.operand(2).shape) is not None:
         require(len(bias) == 1)

@@ -29,8 +29,7 @@ def explicit(op: Op, inputs: Sequence[TensorType]) -> Op:
         implied = {"strides": (1,) * (rank - 2), "dilations": (1,) * (rank - 2)}
         if op.get("auto_pad") == "NOTSET" and op.get("output_shape") is None:
             implied["pads"] = (0, 0) * (rank - 2)
-        weight = 3 if op.kind == "QLinearConv" else 1
-        if len(inputs) > weight and (kernel := inputs[weight].static_shape):
+        if len(inputs) > op.weight_slot and (kernel := inputs[op.weight_slot].static_shape):
             implied["kernel_shape"] = kernel[2:]
     return op.with_attributes(**(implied | dict(op.attributes))) if implied else op
 
