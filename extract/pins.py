@@ -15,7 +15,7 @@ from eopt.extract.context import Context
 from eopt.ir.builder import SIZE, Builder
 from eopt.ir.constants import Constant
 from eopt.ir.forms import attribute_operands
-from eopt.ir.fusions import fused_tensors
+from eopt.ir.fusions import fused_tensors, misfused_products
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.plan import VIEWS
 
@@ -37,17 +37,19 @@ def pinnable_slot(node: Node, graph: Graph, context: Context) -> int | None:
     return None
 
 
-def unpacked(graph: Graph, context: Context, packed_weights: Collection[Constant]) -> Graph:
-    """Marks dequantizations, so that no product but those of `packed_weights` becomes MatMulNBits."""
+def without_new_fusions(graph: Graph, context: Context, packed_weights: Collection[Constant]) -> Graph:
+    """Marks nodes, so that no product is misfused, and only those of `packed_weights` become MatMulNBits."""
     pairs = context.runtime.packed(graph)
-    if not (new := {node for node, _ in pairs if graph.constants[node.inputs[0]] not in packed_weights}):
+    new = {node for node, _ in pairs if graph.constants[node.inputs[0]] not in packed_weights}
+    new.update(misfused_products(graph) if context.runtime.optimizes else ())
+    if not new:
         return graph
     return replace(graph, nodes=[replace(node, pinned=True) if node in new else node for node in graph.nodes])
 
 
 def with_pins(graph: Graph, context: Context, packed_weights: Collection[Constant]) -> Graph:
     """Replaces marks with pins."""
-    graph = unpacked(graph, context, packed_weights)
+    graph = without_new_fusions(graph, context, packed_weights)
     if not any(node.pinned for part in graph.walk() for node in part.nodes):
         return graph
     builder, fused = Builder(graph, context.names_beside(graph), context.opset), fused_tensors(graph)

@@ -14,7 +14,7 @@ from eopt.extract.context import Context
 from eopt.extract.decisions import Candidate, Decision, counted, step_between
 from eopt.extract.goals import Goal
 from eopt.extract.lowering import WORTH_TILES, Lowerer
-from eopt.extract.pins import unpacked, with_pins
+from eopt.extract.pins import with_pins, without_new_fusions
 from eopt.extract.reselect import changes, try_selections
 from eopt.extract.weights import Derivation, Weights
 from eopt.ir.errors import BudgetError
@@ -68,7 +68,7 @@ class Planner:
     @cached_property
     def _input(self) -> Candidate:
         """Dropping what no output needs may already take a pin."""
-        planned = unpacked(self._original.pruned(), self.context, self._lowerer.packed_weights)
+        planned = without_new_fusions(self._original.pruned(), self.context, self._lowerer.packed_weights)
         graph = with_pins(planned, self.context, self._lowerer.packed_weights)
         is_whole = graph is self.context.whole
         return Candidate(graph, self.context.before if is_whole else self.context.meter.usage(graph), planned)
@@ -80,7 +80,7 @@ class Planner:
         return self._selected(self._simplified, self.context.selections)
 
     def _selected(self, planned: Graph, selections: Sequence[Selection]) -> Candidate:
-        planned = unpacked(planned, self.context, self._lowerer.packed_weights)
+        planned = without_new_fusions(planned, self.context, self._lowerer.packed_weights)
         graph = self._lowerer.finished(planned)
         usage, before = self.context.meter.usage(graph), self._input.usage
         folded = [

@@ -140,21 +140,25 @@ def differences(trial: Trial, model: onnx.ModelProto, *, defaults: bool) -> Iter
     run = session(model, defaults=defaults).run
     for feed, results in trial.runs:
         for output, wanted, got in zip(trial.outputs, results, run(None, feed), strict=True):
-            where = f"{output.name!r} at {[x.shape for x in feed.values()]}, defaults={defaults}"
-            noise = max(
-                output.noise, ROUNDING[np.dtype(np.float32)] * (defaults and wanted.dtype.kind == "f")
-            )
-            if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
-                if not _copies_for_a_computed_zero(trial.model, feed):
-                    yield f"{where}: {got.dtype}{got.shape} instead of {wanted.dtype}{wanted.shape}"
-                continue
-            scale = np.abs(wanted.astype(float)).max(initial=1, where=np.isfinite(wanted))
-            if not np.allclose(got, wanted, 0, noise * scale, equal_nan=True):
-                yield f"{where}: off by {np.abs(got.astype(float) - wanted).max():.2g} of {scale:.2g}"
+            rounding = ROUNDING[np.dtype(np.float32)] * (defaults and wanted.dtype.kind == "f")
+            found = _difference(wanted, got, max(output.noise, rounding))
+            if found and not _copies_for_a_computed_zero(trial.model, feed):
+                yield f"{output.name!r} at {[x.shape for x in feed.values()]}, defaults={defaults}: {found}"
+
+
+def _difference(wanted: np.ndarray, got: np.ndarray, noise: float) -> str | None:
+    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
+        return f"{got.dtype}{got.shape} instead of {wanted.dtype}{wanted.shape}"
+    scale = np.abs(wanted.astype(float)).max(initial=1, where=np.isfinite(wanted))
+    if np.allclose(got, wanted, 0, noise * scale, equal_nan=True):
+        return None
+    return f"off by {np.abs(got.astype(float) - wanted).max():.2g} of {scale:.2g}"
 
 
 def _copies_for_a_computed_zero(model: onnx.ModelProto, feed: dict) -> bool:
     """See "What eopt assumes" in docs/limits.md."""
+    if all(x.size for x in feed.values()):
+        return False
     computed = {name for node in model.graph.node if node.op_type != "Constant" for name in node.output}
     pairs = [
         (n.input[1], n.output[0])

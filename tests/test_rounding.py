@@ -66,3 +66,14 @@ def test_exact_keeps_the_kernel_that_cubes():
     result = eopt.optimize(model, exact=True, cost=lean, dims={"n": 1 << 16})
     for rows in range(1, 20):
         assert_same_bits(model, result, (rows, 4), defaults=False)
+
+
+@pytest.mark.parametrize("cost", ["memory", "size"])
+@pytest.mark.parametrize("zero", ["", ", zero"])
+def test_a_product_of_weights_with_many_scales_gets_no_integer_kernel(cost, zero):
+    text = f"""g (float[8,64] x) => (float[8,64] y) <float one = {{1}}> {{
+        a = DequantizeLinear<axis=1>(q, scales{zero})  b = DequantizeLinear<axis=1>(r, scales{zero})
+        same = Mul(a, one)  again = Max(same)  c = Transpose(b)  d = MatMul(again, c)  y = MatMul(x, d) }}"""
+    q, r = np.random.default_rng(0).integers(0, 9, (2, 64, 4), np.uint8)
+    model = model_of(text, q=q, r=r, scales=np.float32([1, 2, 4, 8]), zero=np.uint8([1, 2, 3, 4]))
+    assert eopt.verify(model, eopt.optimize(model, cost=cost, skip=["fold"])).ok
