@@ -235,7 +235,7 @@ class Scope:
         # Even with --exact, a product takes another kernel once its weight has been folded.
         if (
             dtype == np.float16
-            or kind in ("MatMul", "Gemm")
+            or kind in ("MatMul", "Gemm", "ConvTranspose")
             or not (self.draft.exact or kind in _KEEP_VALUES)
         ):
             noise = max(noise, ROUNDING.get(dtype, 0.0))
