@@ -13,7 +13,7 @@ from eopt.extract.context import Context
 from eopt.extract.decisions import Candidate
 from eopt.extract.goals import Goal
 from eopt.extract.planner import Planner
-from eopt.ir.declarations import with_slices_declared
+from eopt.ir.declarations import with_axes_from_front, with_slices_declared
 from eopt.ir.files import scratch_folder
 from eopt.ir.graph import Model
 from eopt.ir.load import Source
@@ -60,9 +60,10 @@ class Extraction:
         return sum(len(part.nodes) for part in written.walk())
 
     def model(self, plan: Candidate) -> Model:
-        graph = with_slices_declared(plan.graph, self.context.opset)
+        opset, names = self.context.opset, self.context.names_beside(plan.graph)
+        graph = with_axes_from_front(with_slices_declared(plan.graph, opset), opset, names)
         graph = without_reuse(graph) if self.context.runtime.optimizes else graph
-        return replace(self.simplified, graph=lent(graph, self.context.names_beside(graph)))
+        return replace(self.simplified, graph=lent(graph, names))
 
 
 @contextmanager

@@ -13,8 +13,10 @@ from dataclasses import replace
 from onnx import ValueInfoProto
 
 from eopt.ir.builder import declaration
+from eopt.ir.constants import ints
 from eopt.ir.dims import Dim, Symbol, estimate, symbols, terms
 from eopt.ir.graph import Graph, Names, TensorType
+from eopt.ir.versions import NEGATIVE_AXES_SINCE
 
 # At this opset, onnx infers that a sliced axis keeps its symbolic size.
 _OPSET_OF_FALSE_SLICES = 10
@@ -91,3 +93,19 @@ def with_slices_declared(graph: Graph, opset: int) -> Graph:
     }
     nodes = [node.with_graphs(lambda body: with_slices_declared(body, opset)) for node in graph.nodes]
     return replace(graph, nodes=nodes, declared=slices | dict(graph.declared))
+
+
+def with_axes_from_front(graph: Graph, opset: int, names: Names) -> Graph:
+    """Early opsets have no negative axes. The runtime accepts them, but infers false shapes from them."""
+    if opset >= NEGATIVE_AXES_SINCE:
+        return graph
+    nodes, constants = [], dict(graph.constants)
+    for node in graph.nodes:
+        if node.op.kind in ("Squeeze", "Unsqueeze") and any(node.inputs[1:]):
+            longer = graph.type_of(node.inputs[0] if node.op.kind == "Squeeze" else node.outputs[0]).shape
+            axes = [axis for axis in graph.type_of(node.inputs[1]).items or () if isinstance(axis, int)]
+            if longer and min(axes, default=0) < 0:
+                constants[name := names.fresh("axes")] = ints(sorted(axis % len(longer) for axis in axes))
+                node = replace(node, inputs=(node.inputs[0], name))
+        nodes.append(node.with_graphs(lambda body: with_axes_from_front(body, opset, names)))
+    return replace(graph, nodes=nodes, constants=constants).pruned()

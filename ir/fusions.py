@@ -87,16 +87,20 @@ def _packs(dequantize: Node, product: Node, graph: Graph) -> bool:
 def misfused_products(graph: Graph) -> Iterator[Node]:
     """Products of two dequantized tensors. The runtime's integer kernel takes one scale for the first,
     but is chosen even where that has many."""
-
-    def dequantizer(name: str) -> Node | None:
-        while (node := graph.producers.get(name)) and node.op.kind in _PASS_QUANTIZATION:
-            name = node.inputs[0]
-        return node if node and node.op.name == _DEQUANTIZE else None
-
     for node in graph.nodes:
-        first = dequantizer(node.inputs[0]) if node.op.kind == "MatMul" else None
-        if first and dequantizer(node.inputs[1]) and graph.type_of(first.inputs[1]).elements > 1:
+        first = dequantization_of(node.inputs[0], graph) if node.op.kind == "MatMul" else None
+        has_many_scales = first and graph.type_of(first[-1].inputs[1]).elements > 1
+        if has_many_scales and dequantization_of(node.inputs[1], graph):
             yield node
+
+
+def dequantization_of(name: str, graph: Graph) -> list[Node]:
+    """The changes of layout back to a DequantizeLinear, and that node; or nothing."""
+    nodes = []
+    while (node := graph.producers.get(name)) and node.op.kind in _PASS_QUANTIZATION:
+        nodes.append(node)
+        name = node.inputs[0]
+    return [*nodes, node] if node and node.op.name == _DEQUANTIZE else []
 
 
 def quantized_groups(graph: Graph) -> set[Node]:

@@ -9,7 +9,13 @@ from typing import NoReturn
 from eopt.ir.constants import Constant
 from eopt.ir.errors import OptionError
 from eopt.ir.forms import is_pure
-from eopt.ir.fusions import computed_scales, half_precision, packed_products, quantized_groups
+from eopt.ir.fusions import (
+    computed_scales,
+    dequantization_of,
+    half_precision,
+    packed_products,
+    quantized_groups,
+)
 from eopt.ir.graph import Graph, Node
 
 
@@ -32,7 +38,10 @@ class Runtime:
 
     def sealed(self, graph: Graph, exact: bool) -> set[Node]:
         """Nodes that must reach the runtime as they are."""
-        nodes = quantized_groups(graph).union(*self.packed(graph))
+        nodes = quantized_groups(graph)
+        for weight, product in self.packed(graph):
+            # A first operand that is dequantized too may make it an integer product instead.
+            nodes.update((weight, product), dequantization_of(product.inputs[0], graph))
         if self.optimizes:
             nodes.update(computed_scales(graph), half_precision(graph) if exact else ())
         return nodes

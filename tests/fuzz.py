@@ -53,6 +53,9 @@ class Trial:
         run = session(model).run
         feeds = [{x.name: x.samples[i] for x in draft.inputs} for i in range(len(draft.sizes))]
         runs = [(feed, run(None, feed)) for feed in feeds]
+        for declared, result in zip(model.graph.output, runs[0][1], strict=True):
+            sizes = zip(declared.type.tensor_type.shape.dim, result.shape, strict=True)
+            assert all(dim.dim_value == size for dim, size in sizes if dim.HasField("dim_value"))
         for feed in map(draft.feeds, other_sizes):
             with suppress(Exception):
                 results = run(None, feed)
@@ -204,6 +207,7 @@ def check(seed: int, show=lambda model: None) -> set[str]:
     show(trial.model)
     result, stats = optimized(trial.model, trial.options)
     show(result)
+    assert not any("contradict" in warning for warning in stats.warnings), stats.warnings
     check_result(trial, result)
     if seed % 4 == 0:
         again, _ = optimized(result, trial.options)

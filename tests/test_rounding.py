@@ -77,3 +77,13 @@ def test_a_product_of_weights_with_many_scales_gets_no_integer_kernel(cost, zero
     q, r = np.random.default_rng(0).integers(0, 9, (2, 64, 4), np.uint8)
     model = model_of(text, q=q, r=r, scales=np.float32([1, 2, 4, 8]), zero=np.uint8([1, 2, 3, 4]))
     assert eopt.verify(model, eopt.optimize(model, cost=cost, skip=["fold"])).ok
+
+
+def test_a_dequantized_first_operand_is_not_folded_into_a_packed_product():
+    text = """g (float[8,5] x) => (float[8,32] y) <float scale = {0.1}> {
+        a = DequantizeLinear(q, scale)  same = Transpose<perm=[0,1]>(a)
+        b = DequantizeLinear<axis=1>(r, scales)  c = MatMul(same, b)  y = MatMul(x, c) }"""
+    rng = np.random.default_rng(0)
+    q, r = (rng.integers(-99, 99, shape, np.int8) for shape in ((5, 2), (2, 32)))
+    model = model_of(text, q=q, r=r, scales=rng.random(32, np.float32))
+    assert_same_bits(model, eopt.optimize(model, exact=True, cost="flops"), (8, 5), defaults=True)

@@ -26,7 +26,7 @@ from eopt.rules.language.terms import ABSENT, CONS, NIL, OUT, Call, Term, Variab
 PALETTES = (2,), (2,), (3,), (1, 2), (1, 2), (2, 3), (2, 3), (1, 2, 3), (2, 3, 4), (1, 2, 4, 6), (0, 1, 2)
 
 _FILLS = 0.0, 0.0, -0.0, 1.0, 1.0, -1.0, 2.0, 0.5, 3.0
-_SYMBOLIC = frozenset({"value-symbol", "value-pieces", "first-holder"})
+_SYMBOLIC = frozenset({"value-symbol", "value-piece", "first-holder"})
 _ABSENT = Call(ABSENT)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
+from itertools import pairwise
 
 import numpy as np
 from onnx import TensorProto
@@ -13,7 +14,6 @@ from eopt.ir.dims import Dim, product
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Shape, TensorType
 from eopt.rules.engine.database import Database
-from eopt.rules.language.functions import runs
 
 # Merged classes keep the lowest layout and value, so the less informative are numbered from here.
 _VAGUE = 1 << 40
@@ -85,7 +85,10 @@ class Facts:
             if len(items) == 1:
                 self._add("t.value-symbol", number, self.code(items[0]))
             elif tensor.shape == (len(items),):
-                self._add("t.value-pieces", number, len(runs(items)))
+                symbolic = [i for i, item in enumerate(items) if not isinstance(item, int)]
+                cuts = {0, len(items), *symbolic, *(i + 1 for i in symbolic)}
+                for start, end in pairwise(sorted(cuts)):
+                    self._add("t.value-piece", number, start, end)
         return self._values[key]
 
 

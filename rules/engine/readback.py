@@ -121,9 +121,11 @@ def _joined(eclass: EClass, other: tuple[TensorType, ...]) -> tuple[TensorType, 
     """The more informative of two descriptions of one value."""
     if not eclass.types or not other:
         return eclass.types or other
+    name, first, second = repr(eclass.names[0]) if eclass.names else "a tensor", eclass.types[0], other[0]
     if not _agree(eclass.types, other):
-        name = repr(eclass.names[0]) if eclass.names else "a tensor"
-        raise Contradiction(f"{name} would be both {eclass.types[0]} and {other[0]}")
+        raise Contradiction(f"{name} would be both {first} and {second}")
+    if first.constant and second.constant and first.items and second.items and first.items != second.items:
+        raise Contradiction(f"{name} would be both {list(first.items)} and {list(second.items)}")
 
     def knowledge(tensor: TensorType) -> tuple[bool, ...]:
         return tensor.constant is not None, tensor.shape is not None, bool(tensor.dtype)

@@ -24,7 +24,7 @@ class Saturator:
     watchdog: Watchdog
 
     def saturate(self, graph: Graph, sealed: Collection[Node], keep_bits: Collection[str]) -> EGraph | None:
-        """None if the limits leave no room for the graph."""
+        """None if the limits leave no room for the graph, or the built-in rules contradict each other."""
 
         def attempt(database: Database) -> EGraph:
             opset = self.services.opsets.get("", 0)
@@ -43,6 +43,9 @@ class Saturator:
         except Contradiction as problem:
             records = self.watchdog.trace.rules
             fired = [rule for rule in self.rules if rule.name in records and records[rule.name].matches]
-            suspects = [rule for rule in fired if not rule.built_in] or fired
-            names = ", ".join(dict.fromkeys(repr(rule.name) for rule in suspects))
+            own = [rule for rule in fired if not rule.built_in]
+            if self.watchdog.warn and not own:
+                self.watchdog.warn(f"rules were left out, as they contradict each other: {problem}")
+                return None
+            names = ", ".join(dict.fromkeys(repr(rule.name) for rule in own or fired))
             raise RuleError(f"a rule is unsound: {problem}. Run `eopt rules check` on {names}") from None

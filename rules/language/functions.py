@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -47,12 +46,6 @@ def vector(items: Sequence[Dim]) -> Built:
     if len(numbers) == len(items):
         return ints(numbers)
     return TensorType(TensorProto.INT64, (len(items),), tuple(items))
-
-
-def runs(items: Sequence[Dim]) -> list[tuple[Dim, ...]]:
-    """A vector in pieces: each symbolic item alone, and the constants between them together."""
-    groups = itertools.groupby(enumerate(items), lambda entry: -1 if isinstance(entry[1], int) else entry[0])
-    return [tuple(item for _, item in group) for _, group in groups]
 
 
 @_function("no-ints")
@@ -119,10 +112,10 @@ def _last_sizes(tensor: TensorType, count: int) -> Built:
     return vector(tensor.shape[-count:]) if tensor.shape and 0 < count <= len(tensor.shape) else None
 
 
-@_function("piece", "Tensor", "i64")
-def _piece(tensor: TensorType, index: int) -> Built:
-    pieces = runs(tensor.items or ())
-    return vector(pieces[index]) if 0 <= index < len(pieces) else None
+@_function("stretch", "Tensor", "i64", "i64")
+def _stretch(tensor: TensorType, start: int, end: int) -> Built:
+    items = tensor.items or ()
+    return vector(items[start:end]) if 0 <= start < end <= len(items) else None
 
 
 @_function("reshape-target", "Tensor", "Tensor")
@@ -157,14 +150,14 @@ def _distinct_axes(listed: TensorType, rank: int) -> Built:
 @_function("inverse", "Tensor")
 def _inverse(perm: TensorType) -> Built:
     axes = _axes(perm, perm.elements)
-    return None if axes is None else ints([axes.index(axis) for axis in range(len(axes))])
+    return None if axes is None or perm is OMITTED else ints([axes.index(axis) for axis in range(len(axes))])
 
 
 @_function("permuted", "Tensor", "Tensor")
 def _permuted(tensor: TensorType, perm: TensorType) -> Built:
     if tensor.items is None or (axes := _axes(perm, len(tensor.items))) is None:
         return None
-    return vector([tensor.items[axis] for axis in axes])
+    return vector([tensor.items[axis] for axis in axes]) if len(axes) == len(tensor.items) else None
 
 
 @_function("added-axes", "Tensor", "Tensor")
