@@ -15,7 +15,7 @@ from eopt.extract.context import Context
 from eopt.ir.builder import SIZE, Builder
 from eopt.ir.constants import Constant
 from eopt.ir.forms import attribute_operands
-from eopt.ir.fusions import fused_tensors, misfused_products
+from eopt.ir.fusions import fused_tensors, misfused
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.plan import VIEWS
 
@@ -38,10 +38,10 @@ def pinnable_slot(node: Node, graph: Graph, context: Context) -> int | None:
 
 
 def without_new_fusions(graph: Graph, context: Context, packed_weights: Collection[Constant]) -> Graph:
-    """Marks nodes, so that no product is misfused, and only those of `packed_weights` become MatMulNBits."""
+    """Marks nodes, so that nothing is misfused, and only `packed_weights` become those of MatMulNBits."""
     pairs = context.runtime.packed(graph)
     new = {node for node, _ in pairs if graph.constants[node.inputs[0]] not in packed_weights}
-    new.update(misfused_products(graph) if context.runtime.optimizes else ())
+    new.update(misfused(graph) if context.runtime.optimizes else ())
     if not new:
         return graph
     return replace(graph, nodes=[replace(node, pinned=True) if node in new else node for node in graph.nodes])

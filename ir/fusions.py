@@ -84,14 +84,33 @@ def _packs(dequantize: Node, product: Node, graph: Graph) -> bool:
     )
 
 
-def misfused_products(graph: Graph) -> Iterator[Node]:
-    """Products of two dequantized tensors. The runtime's integer kernel takes one scale for the first,
-    but is chosen even where that has many."""
+def misfused(graph: Graph) -> Iterator[Node]:
+    """The last nodes of patterns that the runtime fuses although the result then fails."""
     for node in graph.nodes:
-        first = dequantization_of(node.inputs[0], graph) if node.op.kind == "MatMul" else None
-        has_many_scales = first and graph.type_of(first[-1].inputs[1]).elements > 1
-        if has_many_scales and dequantization_of(node.inputs[1], graph):
+        if (node.op.kind == "MatMul" and _has_too_many_scales(node, graph)) or (
+            node.op.kind == "Mul" and _shares_half_of_gelu(node, graph)
+        ):
             yield node
+
+
+def _has_too_many_scales(product: Node, graph: Graph) -> bool:
+    """The integer kernel for two dequantized operands takes one scale for the first."""
+    first, second = (dequantization_of(name, graph) for name in product.inputs)
+    return bool(first and second) and graph.type_of(first[-1].inputs[1]).elements > 1
+
+
+def _shares_half_of_gelu(node: Node, graph: Graph) -> bool:
+    """Fusing (x * 0.5) * (1 + Tanh(...)) removes x * 0.5, whatever else reads it."""
+    sources = {source.op.kind: source for source in map(graph.producers.get, node.inputs) if source}
+    if sources.keys() != {"Mul", "Add"}:
+        return False
+    half, terms = sources["Mul"], filter(None, map(graph.producers.get, sources["Add"].inputs))
+    factors = (tensor.constant for tensor in graph.types_of(half.inputs))
+    return (
+        (len(graph.consumers[half.outputs[0]]) > 1 or half.outputs[0] in graph.outputs)
+        and any(term.op.kind == "Tanh" for term in terms)
+        and any(factor and factor.size == 1 and factor.array().item() == 0.5 for factor in factors)
+    )
 
 
 def dequantization_of(name: str, graph: Graph) -> list[Node]:

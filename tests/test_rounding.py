@@ -87,3 +87,13 @@ def test_a_dequantized_first_operand_is_not_folded_into_a_packed_product():
     q, r = (rng.integers(-99, 99, shape, np.int8) for shape in ((5, 2), (2, 32)))
     model = model_of(text, q=q, r=r, scales=rng.random(32, np.float32))
     assert_same_bits(model, eopt.optimize(model, exact=True, cost="flops"), (8, 5), defaults=True)
+
+
+def test_a_shared_half_of_a_gelu_is_not_fused_away():
+    text = """g (float[8,5] x) => (float[8,5] y)
+        <float three = {3}, float small = {0.044715}, float root = {0.7978846}, float one = {1},
+         float half = {0.5}> {
+        a = Pow(x, three)  b = Mul(a, small)  c = Add(x, b)  d = Mul(c, root)  e = Tanh(d)  f = Add(e, one)
+        dead = Sin(f)  h = Mul(x, half)  g = Mul(h, f)  y = Max(g, h) }"""
+    model = model_of(text)
+    assert_same_bits(model, eopt.optimize(model, exact=True), (8, 5), defaults=True)
