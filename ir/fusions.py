@@ -96,7 +96,7 @@ def misfused(graph: Graph) -> Iterator[Node]:
 def _has_too_many_scales(product: Node, graph: Graph) -> bool:
     """The integer kernel for two dequantized operands takes one scale for the first."""
     first, second = (dequantization_of(name, graph) for name in product.inputs)
-    return bool(first and second) and graph.type_of(first[-1].inputs[1]).elements > 1
+    return bool(first and second) and any(t.elements > 1 for t in graph.types_of(first[-1].inputs[1:2]))
 
 
 def _shares_half_of_gelu(node: Node, graph: Graph) -> bool:

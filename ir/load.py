@@ -21,6 +21,7 @@ from eopt.ir.constants import Constant
 from eopt.ir.errors import ModelError
 from eopt.ir.graph import Function, Graph, Model, Names, Node, domain_of
 from eopt.ir.tensors import TensorReader, is_external
+from eopt.ir.versions import NEWEST, form_at
 
 MIN_OPSET = 7
 
@@ -173,6 +174,7 @@ class _Loader:
             if proto.attribute:
                 proto, graphs = self._attributes(proto, scope)
             op, operands = forms.lift(proto, scope.opsets, graphs)
+            _check_counts(proto, scope.opsets.get("", 0))
             inputs = []
             for operand in operands:
                 if not isinstance(operand, Constant):
@@ -219,6 +221,19 @@ def _refuse_old_opset(graph: GraphProto, version: int) -> None:
         raise ModelError(
             f"the model has opset {version}, and the oldest supported is {MIN_OPSET}: "
             "convert it with onnx.version_converter"
+        )
+
+
+def _check_counts(node: NodeProto, version: int) -> None:
+    """Later stages rely on a standard operator having its operands and results."""
+    form = None if node.domain or node.overload or version > NEWEST else form_at("", node.op_type, version)
+    if form is None:
+        return
+    schema, operands, results = form.schema, len(node.input), len(node.output)
+    if not schema.min_input <= operands <= schema.max_input or results < schema.min_output:
+        raise ModelError(
+            f"a {node.op_type} node has {operands} operands and {results} results, "
+            f"which opset {version} does not allow"
         )
 
 

@@ -181,3 +181,10 @@ def test_damage_anywhere_gives_a_model_or_a_model_error(tmp_path):
         except ModelError:
             refused += 1
     assert refused > len(data)
+
+
+@pytest.mark.parametrize("node", ["y = MatMul(x)", "y = MatMul(x, x, x)", "y = Slice()", "y = TopK(x, x)"])
+def test_a_wrong_number_of_operands_or_results_is_refused(node):
+    text = f'<ir_version: 9, opset_import: ["" : 18]> g (float[2,2] x) => (float[2,2] y) {{ {node} }}'
+    with pytest.raises(ModelError, match="which opset 18 does not allow"):
+        load(onnx.parser.parse_model(text))
