@@ -135,6 +135,7 @@ def window(g):
             pads=[0, 0, *each(0, 1), 0, 0, *each(0, 1, 2)],
             mode=one(g, None, None, "edge"),
         )
+        g.draft.may_be_empty = False  # see "What eopt assumes" in docs/limits.md
     kernel, group = each(1, 2, 3), one(g, 1, 1, channels)
     pads = [g.rng.randrange(size) for size in kernel * 2]
     shared = one(g, {"pads": pads}, {"pads": pads}, {"auto_pad": one(g, "SAME_UPPER", "SAME_LOWER")})
