@@ -16,7 +16,7 @@ from eopt.ir.builder import SIZE, Builder
 from eopt.ir.constants import Constant
 from eopt.ir.forms import attribute_operands
 from eopt.ir.fusions import fused_tensors, misfused
-from eopt.ir.graph import Graph, Node, Op, TensorType
+from eopt.ir.graph import Graph, Names, Node, Op, TensorType
 from eopt.ir.plan import VIEWS
 
 _INT64 = TensorProto.INT64
@@ -47,18 +47,21 @@ def without_new_fusions(graph: Graph, context: Context, packed_weights: Collecti
     return replace(graph, nodes=[replace(node, pinned=True) if node in new else node for node in graph.nodes])
 
 
-def with_pins(graph: Graph, context: Context, packed_weights: Collection[Constant]) -> Graph:
-    """Replaces marks with pins."""
+def with_pins(
+    graph: Graph, context: Context, packed_weights: Collection[Constant], names: Names | None = None
+) -> Graph:
+    """Replaces marks with pins. A body draws on the `names` of the graph around it."""
     graph = without_new_fusions(graph, context, packed_weights)
     if not any(node.pinned for part in graph.walk() for node in part.nodes):
         return graph
-    builder, fused = Builder(graph, context.names_beside(graph), context.opset), fused_tensors(graph)
+    names = names or context.names_beside(graph)
+    builder, fused = Builder(graph, names, context.opset), fused_tensors(graph)
     activations = [
         name for name in (*graph.inputs, *graph.captures) if _can_anchor(graph.type_of(name), context)
     ]
     depends, anchor = {*graph.inputs, *graph.captures}, ""
     for marked in graph.nodes:
-        node = marked.with_graphs(lambda body: with_pins(body, context, packed_weights))
+        node = marked.with_graphs(lambda body: with_pins(body, context, packed_weights, names))
         slot = pinnable_slot(node, graph, context) if node.pinned else None
         if slot is not None and activations and context.runtime.reorders:
             # The tiles of one weight all wait for the activation that they meet.

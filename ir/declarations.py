@@ -96,7 +96,7 @@ def with_slices_declared(graph: Graph, opset: int) -> Graph:
 
 
 def with_axes_from_front(graph: Graph, opset: int, names: Names) -> Graph:
-    """Early opsets have no negative axes. The runtime accepts them, but infers false shapes from them."""
+    """In early opsets the runtime accepts negative and unsorted axes, but infers false shapes from them."""
     if opset >= NEGATIVE_AXES_SINCE:
         return graph
     nodes, constants = [], dict(graph.constants)
@@ -104,8 +104,8 @@ def with_axes_from_front(graph: Graph, opset: int, names: Names) -> Graph:
         if node.op.kind in ("Squeeze", "Unsqueeze") and any(node.inputs[1:]):
             longer = graph.type_of(node.inputs[0] if node.op.kind == "Squeeze" else node.outputs[0]).shape
             axes = [axis for axis in graph.type_of(node.inputs[1]).items or () if isinstance(axis, int)]
-            if longer and min(axes, default=0) < 0:
-                constants[name := names.fresh("axes")] = ints(sorted(axis % len(longer) for axis in axes))
+            if longer and axes != (plain := sorted(axis % len(longer) for axis in axes)):
+                constants[name := names.fresh("axes")] = ints(plain)
                 node = replace(node, inputs=(node.inputs[0], name))
         nodes.append(node.with_graphs(lambda body: with_axes_from_front(body, opset, names)))
     return replace(graph, nodes=nodes, constants=constants).pruned()

@@ -95,7 +95,7 @@ def misfused(graph: Graph) -> Iterator[Node]:
 
 def _has_too_many_scales(product: Node, graph: Graph) -> bool:
     """The integer kernel for two dequantized operands takes one scale for the first."""
-    first, second = (dequantization_of(name, graph) for name in product.inputs)
+    first, second = (_dequantization_of(name, graph) for name in product.inputs)
     return bool(first and second) and any(t.elements > 1 for t in graph.types_of(first[-1].inputs[1:2]))
 
 
@@ -113,7 +113,16 @@ def _shares_half_of_gelu(node: Node, graph: Graph) -> bool:
     )
 
 
-def dequantization_of(name: str, graph: Graph) -> list[Node]:
+def beside_packing(product: Node, graph: Graph) -> list[Node]:
+    """Neighbours with which the runtime may form an integer product or a Gemm instead of MatMulNBits."""
+    is_matrix = len(graph.type_of(product.outputs[0]).shape or ()) == 2
+    sums = [
+        node for node in graph.consumers.get(product.outputs[0], ()) if is_matrix and node.op.kind == "Add"
+    ]
+    return [*_dequantization_of(product.inputs[0], graph), *sums]
+
+
+def _dequantization_of(name: str, graph: Graph) -> list[Node]:
     """The changes of layout back to a DequantizeLinear, and that node; or nothing."""
     nodes = []
     while (node := graph.producers.get(name)) and node.op.kind in _PASS_QUANTIZATION:

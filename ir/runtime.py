@@ -10,8 +10,8 @@ from eopt.ir.constants import Constant
 from eopt.ir.errors import OptionError
 from eopt.ir.forms import is_pure
 from eopt.ir.fusions import (
+    beside_packing,
     computed_scales,
-    dequantization_of,
     half_precision,
     packed_products,
     quantized_groups,
@@ -40,8 +40,7 @@ class Runtime:
         """Nodes that must reach the runtime as they are."""
         nodes = quantized_groups(graph)
         for weight, product in self.packed(graph):
-            # A first operand that is dequantized too may make it an integer product instead.
-            nodes.update((weight, product), dequantization_of(product.inputs[0], graph))
+            nodes.update((weight, product), beside_packing(product, graph))
         if self.optimizes:
             nodes.update(computed_scales(graph), half_precision(graph) if exact else ())
         return nodes

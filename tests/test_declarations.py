@@ -36,10 +36,10 @@ def test_true_names_stay_and_false_sizes_go():
     assert shapes(result) == {"a": ["k"], "c": ["k"], "d": ["n"]}
 
 
-def test_negative_axes_of_an_early_opset_are_counted_from_the_front():
+def test_axes_of_an_early_opset_are_sorted_and_counted_from_the_front():
     original = onnx.parser.parse_model("""<ir_version: 4, opset_import: ["" : 9]>
         g (float[n,3,1] x) => (float[?,?,?,?] y) {
-          a = Squeeze<axes=[-1]>(x)  b = Softmax(a)  y = Unsqueeze<axes=[-1,0]>(b) }""")
+          a = Squeeze<axes=[-1]>(x)  b = Softmax(a)  y = Unsqueeze<axes=[3,0]>(b) }""")
     result = eopt.optimize(original, dims={"n": 9})
     onnx.checker.check_model(result, full_check=True)
     assert [a.ints for node in result.graph.node for a in node.attribute if a.name == "axes"] == [[2], [0, 3]]

@@ -97,3 +97,12 @@ def test_a_shared_half_of_a_gelu_is_not_fused_away():
         dead = Sin(f)  h = Mul(x, half)  g = Mul(h, f)  y = Max(g, h) }"""
     model = model_of(text)
     assert_same_bits(model, eopt.optimize(model, exact=True), (8, 5), defaults=True)
+
+
+def test_a_sum_that_keeps_a_product_from_being_packed_stays_with_it():
+    text = """g (float[8,32] x) => (float[8,32] y) <float scale = {0.1}> {
+        w = DequantizeLinear(q, scale)  a = MatMul(x, w)  b = MatMul(rows, square)  y = Add(a, b) }"""
+    rng = np.random.default_rng(0)
+    q, rows = rng.integers(-99, 99, (32, 32), np.int8), rng.random((8, 32), np.float32)
+    model = model_of(text, q=q, rows=rows, square=np.eye(32, dtype=np.float32))
+    assert_same_bits(model, eopt.optimize(model, skip=["fold"], cost="size"), (8, 32), defaults=True)
