@@ -1,4 +1,4 @@
-"""Mends what ONNX Runtime would believe of inner tensors.
+"""Mends the shapes that ONNX Runtime would read or infer for inner tensors.
 
 It gives a freed buffer to the next tensor of the same declared or inferred shape. A false equality
 may do no harm in the order of the input, and fail the run in another.
