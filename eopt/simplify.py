@@ -10,8 +10,8 @@ from pathlib import Path
 from eopt.cost_models import Usage
 from eopt.extract.choose import Chooser, Selection
 from eopt.extract.prices import Prices
+from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.folding import Folder
-from eopt.ir.fusions import ahead_of_quantizers
 from eopt.ir.graph import Function, Graph, Model
 from eopt.job import Job
 from eopt.rules.engine.saturate import Saturator
@@ -36,10 +36,10 @@ class Simplifier:
     def model(self) -> Model:
         model = self._job.model
         # A function may be called from anywhere.
-        quantized = bool(model.functions) and any(map(self._keep_bits, model.roots))
-        functions = [self._function(function, quantized) for function in model.functions]
-        inner_quantizer = any(self._keep_bits(function.body) for function in model.functions)
-        graph = self._graph(model.graph, inner_quantizer)
+        amplified = bool(model.functions) and any(map(self._keep_bits, model.roots))
+        functions = [self._function(function, amplified) for function in model.functions]
+        inner_amplifier = any(self._keep_bits(function.body) for function in model.functions)
+        graph = self._graph(model.graph, inner_amplifier)
         opsets = self._imports(model.opsets, graph, *(function.body for function in functions))
         return replace(model, graph=graph, functions=functions, opsets=opsets)
 
@@ -56,7 +56,7 @@ class Simplifier:
         return {**opsets, **{name: known[name] for name in sorted(used - opsets.keys()) if name in known}}
 
     def _keep_bits(self, graph: Graph, all_bits: bool = False) -> set[str]:
-        return ahead_of_quantizers(graph, self._job.settings.runtime.packed(graph), all_bits)
+        return ahead_of_amplifiers(graph, self._job.settings.runtime.packed(graph), all_bits)
 
     def _graph(self, graph: Graph, all_bits: bool) -> Graph:
         graph = graph.pruned()

@@ -31,7 +31,9 @@ def verify_draft(source: Source, draft: Path, job: Job) -> None:
         )
     job.progress.stats.verified = str(verdict)
     if not verdict.ok:
-        raise CheckError(f"the result failed verification and was not written. {verdict}")
+        may_be_rounding = verdict.largest_error > 0 and not settings.exact
+        hint = "\nIf the model amplifies rounding errors, try --exact." if may_be_rounding else ""
+        raise CheckError(f"the result failed verification and was not written. {verdict}{hint}")
 
 
 def measure_draft(source: Source, draft: Path, job: Job, planned: Graph) -> None:

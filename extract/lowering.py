@@ -29,7 +29,7 @@ _NEGLIGIBLE, WORTH_TILES = 1e-4, 2e-3
 
 
 class Lowerer:
-    """`original` is the input's form of the graph. `all_bits` says that its outputs feed a quantizer."""
+    """`original` is the input's form of the graph. `all_bits` says that its outputs feed an amplifier."""
 
     def __init__(self, context: Context, original: Graph, all_bits: bool) -> None:
         self._context, self._original, self._all_bits = context, original, all_bits

@@ -13,7 +13,8 @@ from onnx import TensorProto
 
 from eopt.extract.context import Context
 from eopt.extract.decisions import Decision
-from eopt.ir.fusions import ahead_of_quantizers, fused_tensors
+from eopt.ir.amplifiers import ahead_of_amplifiers
+from eopt.ir.fusions import fused_tensors
 from eopt.ir.graph import Graph, Node
 from eopt.ir.plan import Plan, plan_of
 
@@ -41,7 +42,7 @@ class Mover(Protocol):
 class Scene:
     """A graph in its planned order, as the passes see it.
 
-    Levels count the graph's outputs only `with_outputs`. `all_bits` says that they feed a quantizer.
+    Levels count the graph's outputs only `with_outputs`. `all_bits` says that they feed an amplifier.
     """
 
     graph: Graph
@@ -77,7 +78,7 @@ class Scene:
     @cached_property
     def keep_bits(self) -> set[str]:
         packed = self.context.runtime.packed(self.graph)
-        return ahead_of_quantizers(self.graph, packed, self.all_bits or self.context.exact)
+        return ahead_of_amplifiers(self.graph, packed, self.all_bits or self.context.exact)
 
     @cached_property
     def fused(self) -> set[str]:

@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import cache
 
 from onnx import TensorProto
 
 from eopt.ir.constants import Constant
 from eopt.ir.elements import BITS
-from eopt.ir.graph import Graph, Node, TensorType
+from eopt.ir.graph import Graph, Node
 
 _DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 _MERGED_ELEMENTS = 8
 _ONCE_TOOK_ATTRIBUTES = {"Clip", "Pad"}
 _PASS_QUANTIZATION = {"MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
-_QUANTIZERS = {
-    _QUANTIZE,
-    "DynamicQuantizeLinear",
-    "com.microsoft.DynamicQuantizeMatMul",
-    "com.microsoft.DynamicQuantizeLSTM",
-    "com.microsoft.MatMulNBits",
-    "com.microsoft.QuantizeLinear",
-}
 # The pieces of normalizations and activations, and the kernels that take them as an epilogue.
 _POINTWISE = {
     "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Erf", "Tanh", "Sigmoid", "Relu", "LeakyRelu",
@@ -50,7 +42,7 @@ def packed_products(graph: Graph) -> Iterator[tuple[Node, Node]]:
 
 def _lasting_constants(graph: Graph) -> set[str]:
     """Those that the runtime can merge, and that a node still reads after it has folded and fused."""
-    computed, fused = _activations(graph), fused_tensors(graph)
+    computed, fused = activations(graph), fused_tensors(graph)
 
     def lasts(node: Node) -> bool:
         if node.op.name in (_DEQUANTIZE, _QUANTIZE):
@@ -134,7 +126,7 @@ def _dequantization_of(name: str, graph: Graph) -> list[Node]:
 def quantized_groups(graph: Graph) -> set[Node]:
     """Quantize-dequantize pairs around activations, and the operators between them."""
     nodes: set[Node] = set()
-    computed = _activations(graph)
+    computed = activations(graph)
     for node in graph.nodes:
         if node.op.name == _QUANTIZE and node.inputs[0] in computed:
             nodes.add(node)
@@ -166,58 +158,12 @@ def _is_requantized(node: Node, graph: Graph) -> bool:
     return source is None or not (source.op.name == "Gather" and source.inputs[0] in graph.constants)
 
 
-def _activations(graph: Graph) -> set[str]:
+def activations(graph: Graph) -> set[str]:
     computed = {*graph.inputs, *graph.captures}
     for node in graph.nodes:
         if not computed.isdisjoint(node.reads):
             computed.update(node.writes)
     return computed
-
-
-def ahead_of_quantizers(
-    graph: Graph, packed: Iterable[tuple[Node, Node]], outputs_too: bool = False
-) -> set[str]:
-    """Tensors whose rounding noise a later quantizer would amplify, so their bits must be kept."""
-    names = {product.outputs[0] for _, product in packed}.union(graph.outputs if outputs_too else ())
-    computed = _activations(graph) if any(node.op.kind == _QUANTIZE for node in graph.nodes) else set()
-    for node in reversed(graph.nodes):
-        quantizes = node.op.kind in _QUANTIZERS and (node.op.kind != _QUANTIZE or node.inputs[0] in computed)
-        holds_one = any(ahead_of_quantizers(body, packed_products(body)) for body in node.op.graphs)
-        if quantizes or holds_one or not names.isdisjoint(node.writes):
-            names.update(node.reads)
-    return names
-
-
-def computed_scales(graph: Graph) -> set[Node]:
-    """Nodes that compute a product's scale from a shape, ahead of a quantizer.
-
-    The runtime moves a constant scale into the product, which rounds differently.
-    """
-    pending = []
-    for product in graph.nodes:
-        if product.op.kind == "MatMul":
-            before = filter(None, map(graph.producers.get, product.inputs))
-            for node in (*before, *graph.consumers.get(product.outputs[0], ())):
-                scales = [name for name in node.inputs if name in graph.producers]
-                if node.op.kind in ("Mul", "Div"):
-                    pending += [(node, name) for name in scales if _is_known_scalar(graph.type_of(name))]
-    if not pending:
-        return set()
-    keep_bits, computed = ahead_of_quantizers(graph, packed_products(graph)), _activations(graph)
-    names, nodes = [name for node, name in pending if node.outputs[0] in keep_bits], set[Node]()
-    while names:
-        if (
-            (name := names.pop()) in computed
-            and (source := graph.producers.get(name))
-            and source not in nodes
-        ):
-            nodes.add(source)
-            names += () if source.op.kind in ("Shape", "Size") else source.reads
-    return nodes
-
-
-def _is_known_scalar(tensor: TensorType) -> bool:
-    return tensor.constant is not None and tensor.constant.size == 1
 
 
 def half_precision(graph: Graph) -> set[Node]:

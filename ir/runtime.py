@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
+from eopt.ir.amplifiers import computed_scales
 from eopt.ir.constants import Constant
 from eopt.ir.errors import OptionError
 from eopt.ir.forms import is_pure
 from eopt.ir.fusions import (
     beside_packing,
-    computed_scales,
     half_precision,
     packed_products,
     quantized_groups,
@@ -42,7 +42,7 @@ class Runtime:
         for weight, product in self.packed(graph):
             nodes.update((weight, product), beside_packing(product, graph))
         if self.optimizes:
-            nodes.update(computed_scales(graph), half_precision(graph) if exact else ())
+            nodes.update(computed_scales(graph, exact), half_precision(graph) if exact else ())
         return nodes
 
     def folded(self, graph: Graph) -> set[str]:

@@ -111,6 +111,7 @@ def test_a_result_that_fails_verification_is_not_written(eopt, tmp_path):
     (tmp_path / "wrong.egg").write_text('(rewrite (Relu x) x :name "drop-relu")')
     done = eopt("extract", "mlp.onnx", *MLP, "--rules", "wrong.egg", "--verify")
     assert done.code == 1
+    assert "try --exact" in done.err
     assert not (tmp_path / "mlp.opt.onnx").exists()
 
 

@@ -300,9 +300,14 @@ def test_light_networks_stay_light(path):
     assert result.ByteSize() < eopt.inspect(model).loaded_bytes / 20
 
 
-def test_a_scale_read_off_a_shape_is_not_fused_ahead_of_a_quantizer():
+@pytest.mark.parametrize(
+    ("ending", "exact"),
+    [("y, step, zero = DynamicQuantizeLinear (scores)", False), ("y = Cast <to = 2> (scores)", True)],
+    ids=["ahead of a quantizer", "exact"],
+)
+def test_a_scale_read_off_a_shape_is_not_fused_where_bits_are_kept(ending, exact):
     """As PyTorch exports attention. Were the scale folded, the runtime would move it into the product."""
-    model = model_of("""g (float[n,6] x) => (float[n,n] scores, uint8[n,n] y) <int64 last = {1}> {
+    model = model_of(f"""g (float[n,6] x) => (float[n,n] scores, uint8[n,n] y) <int64 last = {{1}}> {{
         shape = Shape (x)
         width = Gather (shape, last)
         real = Cast <to = 1> (width)
@@ -310,8 +315,9 @@ def test_a_scale_read_off_a_shape_is_not_fused_ahead_of_a_quantizer():
         queries = Div (x, scale)
         keys = Transpose (x)
         scores = MatMul (queries, keys)
-        y, step, zero = DynamicQuantizeLinear (scores)
-    }""")
+        {ending}
+    }}""")
     feed = {"x": np.random.default_rng(0).standard_normal((40, 6), np.float32)}
-    wanted, got = (session(m, defaults=True).run(None, feed) for m in (model, eopt.optimize(model)))
+    result = eopt.optimize(model, exact=exact)
+    wanted, got = (session(m, defaults=True).run(None, feed) for m in (model, result))
     np.testing.assert_array_equal(got[0], wanted[0])

@@ -1,4 +1,4 @@
-"""Where ONNX Runtime's own rewrites round differently, eopt neither gains nor loses them."""
+"""eopt keeps the bits where rounding matters, and neither gains nor loses the runtime's fusions there."""
 
 import numpy as np
 import onnx
@@ -106,3 +106,25 @@ def test_a_sum_that_keeps_a_product_from_being_packed_stays_with_it():
     q, rows = rng.integers(-99, 99, (32, 32), np.int8), rng.random((8, 32), np.float32)
     model = model_of(text, q=q, rows=rows, square=np.eye(32, dtype=np.float32))
     assert_same_bits(model, eopt.optimize(model, skip=["fold"], cost="size"), (8, 32), defaults=True)
+
+
+def factors_ahead_of(rest):
+    return model_of(f"""g (float[4,3000] x) => (float[4,3000] y)
+        <float a = {{6.2831855}}, float b = {{300.7}}, int64 axis = {{1}}> {{
+        p = Mul(x, a)  q = Mul(p, b)  {rest} }}""")
+
+
+@pytest.mark.parametrize("wave", ["Sin", "Cos", "Tan"])
+def test_bits_are_kept_ahead_of_a_periodic_function_of_a_running_sum(wave):
+    model = factors_ahead_of(f"s = CumSum(q, axis)  t = Abs(s)  y = {wave}(t)")
+    assert_same_bits(model, eopt.optimize(model, cost="size"), (4, 3000), defaults=False)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    ["y = CumSum(q, axis)", "s = CumSum(x, axis)  t = Sin(s)  u = Add(t, q)  y = Sin(u)"],
+    ids=["no sine", "the phase ends at the first sine"],
+)
+def test_other_running_sums_leave_rounding_free(rest):
+    result = eopt.optimize(factors_ahead_of(rest), cost="size")
+    assert [node.op_type for node in result.graph.node].count("Mul") == 1
