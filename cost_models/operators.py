@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from eopt.ir.graph import Op, TensorType
+from eopt.ir.memo import memoized
 from eopt.ir.plan import VIEWS
 
 
@@ -41,7 +41,7 @@ _DEFAULT_EFFORT = 10
 _EFFORT_PER_WEIGHT = 12
 
 
-@lru_cache(1 << 14)
+@memoized
 def load_of(op: Op, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Load:
     """Subgraphs are not included."""
     if op.kind in VIEWS or op.kind in ("Shape", "Size"):

@@ -8,9 +8,12 @@ from typing import Unpack
 
 import onnx
 
-from eopt.ir.files import check_writable, scratch_folder, write_text
+from eopt.destinations import claim_model, outputs_for
+from eopt.ir.files import scratch_folder
 from eopt.ir.load import Source
-from eopt.ir.save import save, to_proto
+from eopt.ir.memo import forgetting
+from eopt.ir.outputs import Outputs
+from eopt.ir.save import draft, save, to_proto
 from eopt.job import title_of
 from eopt.options import Options, PathLike, Settings
 from eopt.pipeline import extraction
@@ -22,6 +25,7 @@ def optimize(model_or_path: Source, **options: Unpack[Options]) -> onnx.ModelPro
     return optimize_with_stats(model_or_path, **options)[0]
 
 
+@forgetting()
 def optimize_with_stats(model_or_path: Source, **options: Unpack[Options]) -> tuple[onnx.ModelProto, Stats]:
     """The optimized model, and the statistics that `--stats` writes."""
     progress = Progress(warnings.warn)
@@ -31,6 +35,7 @@ def optimize_with_stats(model_or_path: Source, **options: Unpack[Options]) -> tu
             return to_proto(model), progress.stats
 
 
+@forgetting()
 def optimize_file(
     source: Source,
     target: PathLike,
@@ -42,10 +47,11 @@ def optimize_file(
     **options: Unpack[Options],
 ) -> Stats:
     """Writes the optimized model without ever holding its weights, so it may be over 2 GB."""
-    progress = Progress(warnings.warn)
-    extract_to_file(
-        source, Path(target), Settings.of(options), progress, external_data, verify, measure, report
-    )
+    progress, settings = Progress(warnings.warn), Settings.of(options)
+    with outputs_for(source, {**options, "rules": settings.rules}, report) as outputs:
+        extract_to_file(
+            source, Path(target), settings, progress, outputs, external_data, verify, measure, report
+        )
     return progress.stats
 
 
@@ -54,27 +60,28 @@ def extract_to_file(
     target: Path,
     settings: Settings,
     progress: Progress,
+    outputs: Outputs,
     external_data: bool,
     verify: bool,
     measure: bool,
     report: PathLike | None,
 ) -> None:
-    """`target` is written last: it may be the source, and a result that fails a check is not kept."""
-    check_writable(target, sparing=[settings.inputs])
-    if report is not None:
-        check_writable(report, sparing=[source, target, settings.inputs])
+    """Drafts the result and the report in `outputs`, so nothing is replaced until its block has ended."""
+    claim_model(outputs, source, target, external_data)
     with extraction(source, settings, progress) as extracted:
-        job, plan = extracted.job, extracted.best()
+        job = extracted.job
+        outputs.sources += job.model.files
+        plan = extracted.best()
         model = extracted.model(plan)
         if verify or measure:
             from eopt import trials
 
             with scratch_folder() as folder:
-                save(model, draft := Path(folder, "draft.onnx"), external_data=external_data)
+                save(model, result := Path(folder, "result.onnx"), external_data=external_data)
                 if verify:
-                    trials.verify_draft(source, draft, job)
+                    trials.verify_draft(source, result, job)
                 if measure:
-                    trials.measure_draft(source, draft, job, plan.graph)
+                    trials.measure_draft(source, result, job, plan.graph)
         if report is not None:
             from eopt.inspection import Inspection
             from eopt.report import render
@@ -82,6 +89,7 @@ def extract_to_file(
             before, after = (
                 Inspection.of(g, job.meter, progress.stats.dims) for g in (job.whole, plan.graph)
             )
-            write_text(report, render(title_of(source), before=before, after=after, stats=progress.stats))
+            page = render(title_of(source), before=before, after=after, stats=progress.stats)
+            outputs.write_text(Path(report), page)
         with progress.stage("write"):
-            save(model, target, external_data=external_data)
+            draft(model, target, outputs, external_data=external_data)

@@ -14,6 +14,7 @@ from eopt.ir.errors import unknown_name
 from eopt.ir.forms import canonical
 from eopt.ir.graph import Op
 from eopt.ir.load import Source
+from eopt.ir.memo import forgetting
 from eopt.ir.plan import as_run
 from eopt.ir.units import format_bytes
 from eopt.options import Options, Settings
@@ -40,6 +41,7 @@ class Explanation:
     reasons: tuple[str, ...] = ()
 
 
+@forgetting()
 def explain(model_or_path: Source, tensor: str | None = None, **options: Unpack[Options]) -> Explanation:
     return explained(model_or_path, tensor, Settings.of(options), Progress(warnings.warn))
 

@@ -6,16 +6,20 @@ import json
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from onnx import TensorProto
 
 from eopt.cost_models.meter import Meter, trip_count
+from eopt.destinations import outputs_for
+from eopt.guesses import setting_the_peak, warn_of_guesses
 from eopt.ir.dims import ceildiv, product
 from eopt.ir.elements import BITS
-from eopt.ir.files import check_writable, write_text
 from eopt.ir.graph import Graph
 from eopt.ir.load import Source
+from eopt.ir.memo import forgetting
+from eopt.ir.outputs import Outputs
 from eopt.ir.plan import Buffer, Plan, as_run
 from eopt.ir.runtime import Runtime
 from eopt.job import open_job, title_of
@@ -107,6 +111,7 @@ class Inspection:
         return json.dumps(self.to_dict(), indent=2) + "\n"
 
 
+@forgetting()
 def inspect(
     model_or_path: Source,
     *,
@@ -121,14 +126,21 @@ def inspect(
     settings = Settings.of(
         {"dims": dims, "inputs": inputs, "runtime": runtime, "trust_dim_names": trust_dim_names}
     )
-    progress = Progress(on_warning)
-    job = open_job(model_or_path, settings, read_rulebook(), progress)
+    with outputs_for(model_or_path, {"inputs": inputs}, report) as outputs:
+        return inspected(model_or_path, settings, Progress(on_warning), outputs, report)
+
+
+def inspected(
+    source: Source, settings: Settings, progress: Progress, outputs: Outputs, report: PathLike | None
+) -> Inspection:
+    job = open_job(source, settings, read_rulebook(), progress)
+    outputs.sources += job.model.files
+    warn_of_guesses(job, setting_the_peak([job.model.graph], settings.runtime))
     found = Inspection.of(job.model.graph, job.meter, progress.stats.dims)
     if report is not None:
         from eopt.report import render
 
-        check_writable(report, sparing=[model_or_path, inputs])
-        write_text(report, render(title_of(model_or_path), before=found))
+        outputs.write_text(Path(report), render(title_of(source), before=found))
     return found
 
 

@@ -18,7 +18,9 @@ from eopt.ir.declarations import corrected
 from eopt.ir.graph import Graph, Model
 from eopt.ir.inference import Inference, Sizes
 from eopt.ir.load import Source, load
+from eopt.ir.opsets import with_opset
 from eopt.ir.ownership import has_tiles, reclaimed
+from eopt.ir.reviewed import is_reviewed
 from eopt.ir.units import dim_flags
 from eopt.options import PathLike, Settings
 from eopt.rules.engine.codec import misfit
@@ -30,11 +32,13 @@ from eopt.stats import Progress
 
 @dataclass(frozen=True)
 class Job:
-    """`whole` is the main graph before it was cut down to the outputs asked for. `dims` are the
-    sizes being costed, by the names that a user gives them. Any inputs in `settings` have been read."""
+    """`given` is the model as it was loaded, and `whole` the main graph before it was cut down to the
+    outputs asked for. `dims` are the sizes being costed, by the names that a user gives them. Any inputs
+    in `settings` have been read."""
 
     model: Model
     whole: Graph
+    given: Model
     dims: Mapping[str, int]
     settings: Settings
     services: Services
@@ -45,19 +49,24 @@ class Job:
 
 def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progress) -> Job:
     with progress.stage("load"):
-        model = load(source)
+        given = model = load(source, inline_all_but=book.operators)
         if settings.inputs is not None:
             settings = replace(settings, inputs=_fitted(settings.inputs, model.graph))
-        if settings.opset is not None:
-            model = interface.with_opset(model, settings.opset)
         if any(map(has_tiles, model.graph.walk())):
             model = replace(model, graph=reclaimed(model.graph, model.names()))
         model = interface.with_input_shapes(model, settings.input_shapes)
+    caps = settings.limits.for_model(sum(len(part.nodes) for part in model.walk()))
+    warn = None if settings.strict else progress.warn
+    watchdog = Watchdog(caps, time.monotonic() + caps.seconds, progress.stats.egraph, warn)
     with progress.stage("infer shapes"):
-        evaluator, pool = RuntimeEvaluator(model.opsets), Pool()
-        sizes = Sizes(settings.dims, settings.trust_dim_names, _observed(source, settings))
-        inference = Inference(model, evaluator, pool, sizes, book.like)
-        model = inference.annotate()
+        sizes = Sizes(settings.dims, settings.trust_dim_names, _observed(given, settings, watchdog))
+        if settings.opset not in (None, model.opsets.get("", settings.opset)):
+            typed, services = _typed(model, sizes, book, watchdog)
+            model = with_opset(
+                typed, settings.opset or 0, RuntimeEvaluator if settings.runtime.optimizes else None
+            )
+        model, services = _typed(model, sizes, book, watchdog)
+    inference = services.inference
     progress.stats.dims = dict(inference.input_dims)
     if unset := inference.defaulted:
         flags = dim_flags(unset)
@@ -71,12 +80,17 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         graph = interface.with_outputs(graph, settings.outputs)
     model = replace(model, graph=graph)
     _warn_of_misfits(model, book, progress)
-    caps = settings.limits.for_model(sum(len(part.nodes) for root in model.roots for part in root.walk()))
-    warn = None if settings.strict else progress.warn
-    watchdog = Watchdog(caps, time.monotonic() + caps.seconds, progress.stats.egraph, warn)
-    services = Services(inference, evaluator, pool, {**book.opsets, **model.opsets})
     meter = Meter(settings.cost, settings.runtime)
-    return Job(model, whole, {**settings.dims, **unset}, settings, services, meter, watchdog, progress)
+    return Job(model, whole, given, {**settings.dims, **unset}, settings, services, meter, watchdog, progress)
+
+
+def _typed(model: Model, sizes: Sizes, book: Rulebook, watchdog: Watchdog) -> tuple[Model, Services]:
+    evaluator, pool = RuntimeEvaluator(model.opsets), Pool()
+    inference = Inference(model, evaluator, pool, sizes, book.like)
+    typed = inference.annotate(watchdog.deadline)
+    if inference.timed_out:
+        watchdog.reached("time", "while inferring shapes, so some are unknown")
+    return typed, Services(inference, evaluator, pool, {**book.opsets, **model.opsets})
 
 
 def title_of(source: Source) -> str:
@@ -85,7 +99,13 @@ def title_of(source: Source) -> str:
 
 def _warn_of_misfits(model: Model, book: Rulebook, progress: Progress) -> None:
     problems: dict[str, str] = {}
-    for node in (node for root in model.roots for part in root.walk() for node in part.nodes):
+    opset = model.opsets.get("", 0)
+    kinds = {node.op.kind for part in model.walk() for node in part.nodes}
+    if unreviewed := sorted(kind for kind in kinds if not is_reviewed(kind, opset)):
+        progress.warn(
+            f"the built-in rules are not known to hold at opset {opset} for {', '.join(unreviewed)}"
+        )
+    for node in (node for part in model.walk() for node in part.nodes):
         if (signature := book.operators.get(node.op.kind)) and (problem := misfit(node, signature)):
             problems.setdefault(node.op.kind, problem)
     for kind, problem in problems.items():
@@ -98,9 +118,15 @@ def _fitted(inputs: PathLike | Mapping[str, Any], graph: Graph) -> Mapping[str, 
     return fit_feeds(graph, given_feeds(inputs) or {})
 
 
-def _observed(source: Source, settings: Settings) -> Mapping[str, tuple[int, ...]]:
+def _observed(model: Model, settings: Settings, watchdog: Watchdog) -> Mapping[str, tuple[int, ...]]:
     if not isinstance(settings.inputs, Mapping):
         return {}
     from eopt.executor.measure import observe_shapes
 
-    return observe_shapes(source, settings.inputs)
+    try:
+        return observe_shapes(model, settings.inputs, watchdog.seconds_left / 2)
+    except TimeoutError:
+        watchdog.reached("time", "while running the model on the given inputs, so some sizes are guessed")
+        return {
+            name: tuple(value.shape) for name, value in settings.inputs.items() if hasattr(value, "shape")
+        }

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypedDict, TypeVar
 
 from eopt.cost_models import CostModel
-from eopt.cost_models.files import cost_model
+from eopt.cost_models.files import MODELS, cost_model
 from eopt.ir.errors import OptionError
 from eopt.ir.limits import Limits
 from eopt.ir.runtime import Runtime, runtime_named
@@ -98,6 +98,12 @@ class Settings:
             ),
             strict=options.get("strict", False),
         )
+
+
+def files_named(options: Options) -> list[Path]:
+    """The files and folders that these options have eopt read, whether or not they are valid."""
+    named = options.get("inputs"), options.get("cost"), *_several(options.get("rules", ()))
+    return [Path(name) for name in named if isinstance(name, str | os.PathLike) and name not in MODELS]
 
 
 def _several(values: Iterable[T]) -> tuple[T, ...]:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+from eopt.executor.optimizing import UnansweredError
 from eopt.extract.bound import peak_lower_bound
 from eopt.extract.context import Context
 from eopt.extract.decisions import Candidate
 from eopt.extract.goals import Goal
 from eopt.extract.planner import Planner
+from eopt.fidelity import Fidelity, fidelity_check
+from eopt.guesses import setting_the_peak, warn_of_guesses
 from eopt.ir.declarations import with_axes_from_front, with_slices_declared
 from eopt.ir.files import scratch_folder
-from eopt.ir.graph import Model
+from eopt.ir.graph import Graph, Model
 from eopt.ir.load import Source
 from eopt.ir.ownership import lent
+from eopt.ir.references import with_true_references
 from eopt.ir.reuse import without_reuse
 from eopt.job import Job, open_job
 from eopt.options import Settings
@@ -28,6 +32,9 @@ from eopt.rules.language.reader import read_rulebook
 from eopt.simplify import Simplifier
 from eopt.stats import Progress
 
+# Planning leaves this share of the remaining time for asking the runtime about the plan.
+_SHARE_FOR_FIDELITY = 0.25
+
 
 @dataclass(frozen=True)
 class Extraction:
@@ -37,18 +44,51 @@ class Extraction:
     simplified: Model
     context: Context
     goal: Goal
+    fidelity: Fidelity | None
 
-    def planner(self) -> Planner:
-        return Planner(self.context, self.job.model.graph, self.simplified.graph, self.goal)
+    def planner(self, *, simplifies: bool = True) -> Planner:
+        original = self.job.model.graph
+        return Planner(self.context, original, self.simplified.graph if simplifies else original, self.goal)
+
+    def faithful(self, plan_with: Callable[[Planner], Candidate]) -> Candidate:
+        """The best plan that the runtime treats as it does the input. At worst, that is the input."""
+        best, job = plan_with(self.planner()), self.job
+        if self.fidelity is None:
+            return best
+        fenced = partial(self.fidelity.fenced, context=self.context, written=self._written)
+        try:
+            plan, deviation = fenced(best)
+            if not deviation:
+                return plan
+            plan, left = fenced(plan_with(self.planner(simplifies=False)))
+            outcome = "so the graph was not simplified"
+            if left:
+                plan, left = fenced(
+                    Candidate(job.model.graph, job.meter.usage(job.model.graph), job.model.graph)
+                )
+                outcome = (
+                    "so the result may differ at its default settings"
+                    if left
+                    else "so the graph was left as it is"
+                )
+        except UnansweredError as limit:
+            job.watchdog.reached(str(limit), "while asking ONNX Runtime for its fusions, so bits may differ")
+            return best
+        job.progress.warn(f"{left or deviation}, {outcome}")
+        return plan
 
     def best(self) -> Candidate:
         """The plan that the settings ask for, which is entered in the statistics."""
         stats, budget = self.job.progress.stats, self.job.settings.budget
         with self.job.progress.stage("plan"):
-            best = self.planner().best() if budget is None else self.planner().within(budget)
+            best = self.faithful(lambda planner: planner.best() if budget is None else planner.within(budget))
+        if budget is not None:
+            self.planner().require_within(best, budget)
         stats.after = replace(best.usage, nodes=self.nodes_of(best), input_work=self.goal.work_before)
         stats.steps, stats.decisions = list(best.steps), list(best.decisions)
         stats.peak_lower_bound_bytes = peak_lower_bound(best.graph, self.job.settings.runtime)
+        stats.guessed = setting_the_peak((self.job.whole, best.graph), self.job.settings.runtime)
+        warn_of_guesses(self.job, stats.guessed, None if budget is None else best.graph)
         if self.context.timed_out:
             self.job.progress.warn("the limit on time was reached; planning stopped at the best plan so far")
         reached = stats.egraph.stops or self.context.timed_out
@@ -60,8 +100,12 @@ class Extraction:
         return sum(len(part.nodes) for part in written.walk())
 
     def model(self, plan: Candidate) -> Model:
-        opset, names = self.context.opset, self.context.names_beside(plan.graph)
-        graph = with_axes_from_front(with_slices_declared(plan.graph, opset), opset, names)
+        original = replace(self.job.model, graph=self.job.whole)
+        return with_true_references(self._written(plan.graph), original, self.job.progress.warn)
+
+    def _written(self, planned: Graph) -> Model:
+        opset, names = self.context.opset, self.context.names_beside(planned)
+        graph = with_axes_from_front(with_slices_declared(planned, opset), opset, names)
         graph = without_reuse(graph) if self.context.runtime.optimizes else graph
         return replace(self.simplified, graph=lent(graph, names))
 
@@ -70,8 +114,9 @@ class Extraction:
 def extraction(source: Source, settings: Settings, progress: Progress) -> Iterator[Extraction]:
     warm_up()
     book = read_rulebook(settings.rules).chosen(settings.skip, settings.enable, settings.exact)
-    with _collector_paused(), scratch_folder() as scratch:
+    with scratch_folder() as scratch, ExitStack() as stack:
         job = open_job(source, settings, book, progress)
+        fidelity = stack.enter_context(fidelity_check(job, Path(scratch)))
         before = progress.stats.before = job.meter.usage(job.whole)
         simplifier = Simplifier(job, book, needed_for(book, REWRITING), before, Path(scratch))
         simplified = simplifier.model()
@@ -87,21 +132,10 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
             selections=simplifier.selections,
             effort=settings.effort,
             exact=settings.exact,
-            deadline=job.watchdog.deadline,
+            deadline=job.watchdog.deadline
+            - (job.watchdog.seconds_left * _SHARE_FOR_FIDELITY if fidelity else 0),
             strict=settings.strict,
         )
         wanted = before if settings.outputs is None else job.meter.usage(job.model.graph.pruned())
         goal = Goal(settings.cost, before.stored_bytes, work_before=wanted.work)
-        yield Extraction(job, simplified, context, goal)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The stages make millions of objects and no cycles; scanning them would take a third of the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+        yield Extraction(job, simplified, context, goal, fidelity)

@@ -21,6 +21,7 @@ import onnx.parser
 from eopt.executor.compare import verify
 from eopt.ir.errors import EoptError, RuleError
 from eopt.ir.files import read_text, scratch_folder
+from eopt.ir.formats import parse_failure
 from eopt.ir.save import to_proto
 from eopt.job import open_job
 from eopt.options import Settings
@@ -77,10 +78,7 @@ def _example(place: Place, text: str) -> Example:
     try:
         model = onnx.parser.parse_model(prefix + text)
     except (onnx.parser.ParseError, ValueError, IndexError) as problem:
-        cause = problem.args[0]
-        cause = cause.decode(errors="replace") if isinstance(cause, bytes) else str(cause)
-        lines = [line.strip() for line in cause.splitlines() if not line.startswith("[ParseError")]
-        raise place.error(f"this model cannot be read: {' '.join(lines)}") from None
+        raise place.error(f"this model cannot be read: {parse_failure(problem)}") from None
     return Example(header[2], header[1] == "fires", model, place, has, lacks)
 
 

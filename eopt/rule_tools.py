@@ -11,6 +11,7 @@ from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.ir.errors import ModelError
 from eopt.ir.graph import Model
 from eopt.ir.load import load
+from eopt.ir.memo import forgetting
 from eopt.options import PathLike, Settings
 from eopt.rule_examples import Example, read_examples, run_example
 from eopt.rules.checking.checker import check
@@ -68,6 +69,7 @@ def list_rules(rules: Iterable[PathLike] = ()) -> list[RuleInfo]:
     return list(listed.values())
 
 
+@forgetting()
 def check_rules(
     files: Iterable[PathLike] = (), *, seed: int = 0, on_result: Callable[[RuleResult], object] | None = None
 ) -> RuleReport:

@@ -19,6 +19,7 @@ from eopt.ir.inference import Inference, Sizes
 from eopt.ir.inference.symbols import InputSizes, declared_shape
 from eopt.ir.interface import with_input_shapes
 from eopt.ir.load import Source, load
+from eopt.ir.memo import forgetting
 from eopt.ir.runtime import PLAIN, UNOPTIMIZED_ONNXRUNTIME
 from eopt.ir.units import dim_flags
 from eopt.options import PathLike, Settings
@@ -39,6 +40,7 @@ class RunResult:
     plan: ArenaPlan
 
 
+@forgetting()
 def run(
     model_or_path: Source,
     *,
@@ -59,6 +61,8 @@ def run(
     model, plan, feeds = prepare(model_or_path, settings, on_warning)
     arena = Arena(plan.main)
     outputs = execute(model, plan.main, arena, feeds)
+    for file in model.files:
+        file.require_unchanged()
     return RunResult(outputs, plan.main.height, arena.used_bytes, plan.main.bound, plan)
 
 
@@ -66,7 +70,7 @@ def prepare(
     source: Source, settings: Settings, on_warning: Callable[[str], None]
 ) -> tuple[Model, ArenaPlan, dict[str, Any]]:
     """The model typed for its inputs, the plan, and the inputs."""
-    loaded, given = load(source), given_feeds(settings.inputs)
+    loaded, given = load(source, inline_all_but=()), given_feeds(settings.inputs)
     feeds = make_feeds(source, settings.dims) if given is None else fit_feeds(loaded.graph, given)
     fed = _tensor_shapes(loaded.graph, feeds)
     axes = InputSizes(loaded.graph, Sizes(settings.dims, settings.trust_dim_names, fed))
@@ -76,7 +80,7 @@ def prepare(
 
     wanted = fed | _resized(loaded.graph, fed, axes, settings.dims)
     model = _typed(loaded, fed, {})
-    observed = observe_shapes(source, feeds) if _depends_on_data(model.graph) else {}
+    observed = observe_shapes(loaded, feeds) if _depends_on_data(model.graph) else {}
     planned = _typed(loaded, wanted, observed) if observed or wanted != fed else model
     order = UNOPTIMIZED_ONNXRUNTIME if settings.runtime.reorders else PLAIN
     return model, ArenaPlan(lay_out(planned.graph, order), axes.estimates, wanted), feeds

@@ -7,12 +7,13 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from eopt.cost_models import Usage
+from eopt.cost_models import FlopsCost, Usage
+from eopt.cost_models.operators import load_of
 from eopt.extract.choose import Chooser, Selection
 from eopt.extract.prices import Prices
 from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.folding import Folder
-from eopt.ir.graph import Function, Graph, Model
+from eopt.ir.graph import Function, Graph, Model, Node
 from eopt.job import Job
 from eopt.rules.engine.saturate import Saturator
 from eopt.rules.language.rulebook import Rule, Rulebook
@@ -28,10 +29,17 @@ class Simplifier:
         """Folded weights wait in the `scratch` folder."""
         self._job, self.names, prices = job, job.model.names(), Prices.around(before, job.meter)
         largest_fold = job.watchdog.limits.memory_bytes // _COPIES_IN_A_FOLD
-        self.folder = Folder(job.services.evaluator, scratch / "folded", largest_fold)
+        self.folder = Folder(job.services.evaluator, scratch / "folded", largest_fold, self._has_time_for)
         self._saturator = Saturator(book, rules, job.services, job.watchdog)
         self._chooser = Chooser(job.meter, prices, self.folder, self.names, job.settings.effort)
         self.selections: list[Selection] = []
+
+    def _has_time_for(self, node: Node, graph: Graph) -> bool:
+        load = load_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs))
+        if FlopsCost().work(load) < self._job.watchdog.seconds_left * 1e9:
+            return True
+        self._job.watchdog.reached("time", "while folding constants, so some are left to the runtime")
+        return False
 
     def model(self) -> Model:
         model = self._job.model

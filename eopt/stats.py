@@ -57,6 +57,7 @@ class Stats:
     egraph: Trace = field(default_factory=Trace)
     verified: str | None = None
     measured: dict[str, Measured] = field(default_factory=dict)
+    guessed: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -74,8 +75,9 @@ class Progress:
         self.stats, self._on_warning, self._on_stage = Stats(), on_warning, on_stage
 
     def warn(self, message: str) -> None:
-        self.stats.warnings.append(message)
-        self._on_warning(message)
+        if message not in self.stats.warnings:
+            self.stats.warnings.append(message)
+            self._on_warning(message)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -6,15 +6,19 @@ import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 
+from eopt.destinations import outputs_for
 from eopt.extract.decisions import Candidate
 from eopt.frontier_rows import FrontierRow
+from eopt.guesses import warn_of_guesses
 from eopt.ir.errors import OptionError
-from eopt.ir.files import check_writable, write_text
 from eopt.ir.load import Source
+from eopt.ir.memo import forgetting
+from eopt.ir.outputs import Outputs
 from eopt.ir.units import flag_bytes, parse_bytes
 from eopt.job import title_of
 from eopt.options import Options, PathLike, Settings
@@ -26,35 +30,38 @@ _BUDGETS = 8
 _NO_BUDGET = 1 << 62
 
 
+@forgetting()
 def frontier(
     model_or_path: Source, *, report: PathLike | None = None, **options: Unpack[Options]
 ) -> list[FrontierRow]:
     """From the least memory to the least work."""
-    return trace_frontier(model_or_path, Settings.of(options), Progress(warnings.warn), report)
+    settings = Settings.of(options)
+    with outputs_for(model_or_path, {**options, "rules": settings.rules}, report) as outputs:
+        return trace_frontier(model_or_path, settings, Progress(warnings.warn), outputs, report)
 
 
 def trace_frontier(
-    source: Source, settings: Settings, progress: Progress, report: PathLike | None
+    source: Source, settings: Settings, progress: Progress, outputs: Outputs, report: PathLike | None
 ) -> list[FrontierRow]:
     if settings.budget is not None:
         raise OptionError("the frontier tries budgets by itself, so it takes none")
-    if report is not None:
-        check_writable(report, sparing=[source])
     with extraction(source, settings, progress) as extracted, progress.stage("plan"):
+        outputs.sources += extracted.job.model.files
+        warn_of_guesses(extracted.job, [], extracted.job.model.graph)
         rows = _rows(extracted)
         if report is not None:
             from eopt.inspection import Inspection
             from eopt.report import render
 
             before = Inspection.of(extracted.job.whole, extracted.job.meter, progress.stats.dims)
-            write_text(report, render(title_of(source), before=before, frontier=rows))
+            outputs.write_text(Path(report), render(title_of(source), before=before, frontier=rows))
     return rows
 
 
 def _rows(extracted: Extraction) -> list[FrontierRow]:
     # Each row is planned afresh, exactly as its flag would be.
     def within(budget: int) -> Candidate:
-        return extracted.planner().nearest(budget)
+        return extracted.faithful(lambda planner: planner.nearest(budget))
 
     goal, before = extracted.goal, extracted.job.progress.stats.before
     assert before

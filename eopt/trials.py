@@ -6,14 +6,18 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from eopt.executor.compare import verify
+from eopt.executor.compare import Comparison
 from eopt.executor.feeds import check_feeds, given_feeds, make_feeds
 from eopt.executor.measure import measure
+from eopt.executor.room import require_room
+from eopt.executor.sessions import Settings
 from eopt.ir.errors import CheckError, OptionError
+from eopt.ir.formats import is_text
 from eopt.ir.graph import Graph
 from eopt.ir.load import Source
 from eopt.ir.plan import as_run
 from eopt.ir.runtime import UNOPTIMIZED_ONNXRUNTIME
+from eopt.ir.save import save
 from eopt.job import Job
 from eopt.stats import Measured
 
@@ -21,14 +25,10 @@ from eopt.stats import Measured
 def verify_draft(source: Source, draft: Path, job: Job) -> None:
     settings = job.settings
     with job.progress.stage("verify"):
-        verdict = verify(
-            source,
-            draft,
-            dims=settings.dims,
-            inputs=settings.inputs,
-            outputs=settings.outputs,
-            fixed_shapes=bool(settings.input_shapes),
-        )
+        # Without pins and fences, the runtime's own rewrites may round differently.
+        levels: tuple[Settings, ...] = ("plain", "default") if settings.runtime.optimizes else ("plain",)
+        comparison = Comparison(source, draft, settings.outputs, exact_in=levels * settings.exact)
+        verdict = comparison.run(settings.dims, given_feeds(settings.inputs), bool(settings.input_shapes))
     job.progress.stats.verified = str(verdict)
     if not verdict.ok:
         may_be_rounding = verdict.largest_error > 0 and not settings.exact
@@ -39,8 +39,11 @@ def verify_draft(source: Source, draft: Path, job: Job) -> None:
 def measure_draft(source: Source, draft: Path, job: Job, planned: Graph) -> None:
     if isinstance(source, ModelProto):
         raise OptionError("measuring needs the model as a file")
+    if is_text(Path(source)):  # the runtime reads only protobuf
+        save(job.given, source := draft.with_name("source.onnx"))
     given = given_feeds(job.settings.inputs)
     with job.progress.stage("measure"):
+        require_room(as_run(job.whole, UNOPTIMIZED_ONNXRUNTIME).peak, "the original's tensors")
         feeds = make_feeds(draft, job.dims) if given is None else check_feeds(draft, given)
         for label, path, graph in (("before", source, job.whole), ("after", draft, planned)):
             default, plain = measure(path, feeds), measure(path, feeds, settings="plain")

@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from eopt.executor.layout import ALIGNMENT, Layout, Slot
+from eopt.executor.room import require_room
 from eopt.executor.values import Boxed, Bytes, Tensor, Value
 from eopt.ir.elements import byte_size
 from eopt.ir.errors import CheckError
-from eopt.ir.units import format_bytes
 
 POISON = 0xFF  # NaN in the usual float types, and -1 in the signed integers
 
@@ -19,10 +19,8 @@ class Arena:
     """`used_bytes` is the end of the highest byte written. With `poison`, a freed slot is overwritten."""
 
     def __init__(self, layout: Layout, *, poison: bool = False) -> None:
-        try:
-            memory = np.empty(layout.height + ALIGNMENT, np.uint8)
-        except (MemoryError, ValueError):
-            raise CheckError(f"cannot allocate an arena of {format_bytes(layout.height)}") from None
+        require_room(layout.height, "the arena")
+        memory = np.empty(layout.height + ALIGNMENT, np.uint8)
         self._memory = memory[-memory.ctypes.data % ALIGNMENT :]
         self._slots = {name: slot for part in layout.walk() for slot in part.slots for name in slot.tensors}
         self._poison = poison

@@ -107,6 +107,15 @@ class Axes:
         primes = self._primes(0) | dict.fromkeys(self._outer(), 1)
         return self._variants([primes, *(self._spread(1, size) for size in (*_MODERATE, 1))], dims)
 
+    def around(self, sizes: Sizes, changed: Sizes) -> list[Sizes]:
+        """Candidates with the `changed` sizes, and otherwise near these."""
+        return self._variants(
+            [sizes], {axis: size for axis, size in changed.items() if axis not in self._pinned}
+        )
+
+    def of(self, inputs: Collection[str]) -> list[str]:
+        return [axis for axis, places in self._places.items() if any(name in inputs for name, _ in places)]
+
     def survey(self) -> list[list[Sizes]]:
         """Candidates for each of the kinds of size at which mistakes show, smallest first."""
         return [

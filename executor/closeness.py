@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -27,14 +27,25 @@ class Gap:
     problem: str = ""  # empty if the results count as equal
 
 
-def gap(wanted: Any, got: Any, tolerance: float | None = None, depth: Depth = "values") -> Gap:
-    """`tolerance` replaces the default of every float type."""
+@dataclass(frozen=True)
+class Standard:
+    """`tolerance` replaces the default of every float type, and `floor` is the least magnitude."""
+
+    tolerance: float | None = None
+    floor: float = 0.0
+    signed_zeros: bool = False
+
+
+_USUAL = Standard()
+
+
+def gap(wanted: Any, got: Any, standard: Standard = _USUAL, depth: Depth = "values") -> Gap:
     if type(wanted) is not type(got):
         return Gap(math.inf, f"is {type(got).__name__} instead of {type(wanted).__name__}")
     if isinstance(wanted, list):
         if len(wanted) != len(got) and depth != "types":
             return Gap(math.inf, f"has {len(got)} items instead of {len(wanted)}")
-        return _widest(gap(one, other, tolerance, depth) for one, other in zip(wanted, got, strict=False))
+        return _widest(gap(one, other, standard, depth) for one, other in zip(wanted, got, strict=False))
     if isinstance(wanted, dict):
         if depth != "values":
             return Gap()
@@ -42,15 +53,16 @@ def gap(wanted: Any, got: Any, tolerance: float | None = None, depth: Depth = "v
             return Gap(math.inf, "has other keys")
         values = np.array(list(wanted.values())), np.array([got[key] for key in wanted])
         # Python has widened the map's float32 values.
-        return _array_gap(*values, TOLERANCES[4] if tolerance is None else tolerance, depth)
-    return Gap() if wanted is None else _array_gap(np.asarray(wanted), np.asarray(got), tolerance, depth)
+        tolerance = TOLERANCES[4] if standard.tolerance is None else standard.tolerance
+        return _array_gap(*values, replace(standard, tolerance=tolerance), depth)
+    return Gap() if wanted is None else _array_gap(np.asarray(wanted), np.asarray(got), standard, depth)
 
 
 def _widest(gaps: Iterable[Gap]) -> Gap:
     return max(gaps, key=lambda found: (bool(found.problem), found.error), default=Gap())
 
 
-def _array_gap(wanted: Array, got: Array, tolerance: float | None, depth: Depth) -> Gap:
+def _array_gap(wanted: Array, got: Array, standard: Standard, depth: Depth) -> Gap:
     if wanted.dtype != got.dtype:
         return Gap(math.inf, f"has type {got.dtype} instead of {wanted.dtype}")
     if wanted.ndim != got.ndim or (wanted.shape != got.shape and depth != "types"):
@@ -60,19 +72,26 @@ def _array_gap(wanted: Array, got: Array, tolerance: float | None, depth: Depth)
     if wanted.dtype.kind != "f":
         unequal = np.count_nonzero(wanted != got)
         return Gap(math.inf, f"differs in {unequal} of {wanted.size} elements") if unequal else Gap()
-    error = _float_error(wanted, got)
-    allowed = TOLERANCES[wanted.itemsize] if tolerance is None else tolerance
+    error = _float_error(wanted, got, standard.floor)
+    allowed = TOLERANCES[wanted.itemsize] if standard.tolerance is None else standard.tolerance
     if error is None:
         return Gap(math.inf, "has NaN or infinity in other places")
+    if (
+        standard.signed_zeros
+        and not error
+        and ((np.signbit(wanted) != np.signbit(got)) & (wanted == 0)).any()
+    ):
+        return Gap(0, "has zeros of another sign")
     return Gap(error, f"is off by {error:.1e} of its magnitude (allowed: {allowed:.0e})" * (error > allowed))
 
 
-def _float_error(wanted: Array, got: Array) -> float | None:
+def _float_error(wanted: Array, got: Array, floor: float) -> float | None:
     """None if the elements that are not finite differ."""
     # Masks fill with a value near the type's limit, which says nothing of the other elements' scale.
     fill = float(np.finfo(wanted.dtype).max) / 4
     sizes = (np.abs(chunk) for chunk in _chunks(wanted))
-    magnitude = max((size.max(initial=0, where=size < fill) for size in sizes), default=0) or 1.0
+    magnitude = max((size.max(initial=0, where=size < fill) for size in sizes), default=0)
+    magnitude = max(magnitude, floor) or 1.0
     error = 0.0
     for one, other in zip(_chunks(wanted), _chunks(got), strict=True):
         finite = np.isfinite(one) & np.isfinite(other)

@@ -4,29 +4,31 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from eopt.executor.closeness import TOLERANCES, Depth, Gap, gap
+import numpy as np
+
+from eopt.executor.closeness import Depth, Gap, gap
 from eopt.executor.divergence import Subject, first_divergence
 from eopt.executor.feeds import fit_feeds, given_feeds
-from eopt.executor.precision import through_half_precision
+from eopt.executor.noise import noise_of
+from eopt.executor.ports import interface_differences
 from eopt.executor.randomness import Randomness, find_randomness
 from eopt.executor.samples import Sample, Sampler
-from eopt.executor.sessions import Feeds, Port, RuntimeFailure, Session, Settings
+from eopt.executor.sessions import Feeds, RuntimeFailure, Session, Settings
+from eopt.executor.standards import FLOOR, Standards
+from eopt.executor.survey import Survey, Trial
 from eopt.executor.verdict import Verdict
 from eopt.ir.errors import OptionError, unknown_name
 from eopt.ir.load import Source
-
-# The runtime's fusions round differently. Two optimized runs may be this many times further apart
-# than the original is from itself with and without them.
-DRIFT_FACTOR = 2
+from eopt.ir.memo import forgetting
 
 _STATE = {"plain": "optimizations off", "default": "optimizations on"}
 
 
+@forgetting()
 def verify(
     a: Source,
     b: Source,
@@ -37,50 +39,62 @@ def verify(
     fixed_shapes: bool = False,
     tolerance: float | None = None,
     seed: int = 0,
+    exact: bool = False,
 ) -> Verdict:
     """Compares `b` with the original `a`, with the runtime's optimizations off and on.
 
     Both run on `inputs` if given, and otherwise on made-up inputs at several sizes, `dims` among
-    them. `outputs` names the tensors of `a` that `b` was cut down to. `fixed_shapes` lets `b` have
-    static axes where `a` has dynamic ones. `tolerance` replaces the error allowed in floats.
+    them. More are made up for loops and branches that those miss. `outputs` names the tensors of `a`
+    that `b` was cut down to. `fixed_shapes` lets `b` have static axes where `a` has dynamic ones.
+    `tolerance` replaces the error allowed in floats, and `exact` allows none.
     Raises an error if the original runs on none of the inputs.
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise OptionError(f"the tolerance must be a number of at least 0, not {tolerance}")
-    comparison = _Comparison(Subject.of(a), Subject.of(b), outputs, tolerance, seed)
-    comparison.run(dims or {}, given_feeds(inputs), fixed_shapes)
-    return comparison.verdict()
+    if exact and tolerance is not None:
+        raise OptionError("an exact comparison takes no tolerance")
+    comparison = Comparison(a, b, outputs, tolerance, ("plain", "default") if exact else (), seed)
+    return comparison.run(dims or {}, given_feeds(inputs), fixed_shapes)
 
 
-@dataclass(frozen=True)
-class _Trial:
-    """A sample that the original accepts, and what it gave."""
+class Comparison:
+    """Under the settings in `exact_in`, only equal bits pass."""
 
-    sample: Sample
-    wanted: dict[str, Any]
-
-
-class _Comparison:
     def __init__(
-        self, a: Subject, b: Subject, outputs: Sequence[str] | None, tolerance: float | None, seed: int
+        self,
+        a: Source,
+        b: Source,
+        outputs: Sequence[str] | None,
+        tolerance: float | None = None,
+        exact_in: Collection[Settings] = (),
+        seed: int = 0,
     ) -> None:
-        graph = a.model.graph
+        self._a, self._b, self._seed, self._is_exact = Subject.of(a), Subject.of(b), seed, bool(exact_in)
+        graph = self._a.model.graph
         tensors = dict.fromkeys([*graph.outputs, *graph.producers, *graph.inputs, *graph.constants])
         for name in outputs or ():
             if name not in tensors:
                 raise unknown_name("tensor", name, tensors)
-        self._a, self._b, self._tolerance, self._seed = a, b, tolerance, seed
         self._is_cut = bool(outputs)
         self._outputs = list(dict.fromkeys(outputs or graph.outputs))
-        self._sampler, self._halved = Sampler(a.model), through_half_precision(a.model)
+        self._sampler, self._standards = Sampler(self._a.model), Standards(self._a.model, tolerance, exact_in)
         self._differences: list[str] = []
         self._warnings: dict[str, str] = {}  # one for each subject
+        self._noise: dict[str, tuple[float, str]] = {}  # the worst for each output
         self._not_compared: dict[str, None] = {}
         self._sizes: list[dict[str, int]] = []
+        self._unreached: list[str] = []
         self._largest_error = 0.0
         self._divergence: str | None = None
 
-    def verdict(self) -> Verdict:
+    def run(self, dims: Mapping[str, int], inputs: Feeds | None, fixed_shapes: bool) -> Verdict:
+        self._sampler.axes.check(dims)
+        given = None if inputs is None else self._sampler.given(fit_feeds(self._a.model.graph, inputs))
+        trials = self._run_plain(dims, given, fixed_shapes)
+        if not self._differences:
+            self._run_optimized(trials)
+        for file in (*self._a.model.files, *self._b.model.files):
+            file.require_unchanged()
         return Verdict(
             tuple(self._differences),
             tuple(self._warnings.values()),
@@ -88,25 +102,9 @@ class _Comparison:
             tuple(self._sizes),
             self._largest_error,
             self._divergence,
+            tuple(text for _, text in self._noise.values()),
+            tuple(self._unreached),
         )
-
-    def run(self, dims: Mapping[str, int], inputs: Feeds | None, fixed_shapes: bool) -> None:
-        self._sampler.axes.check(dims)
-        given = None if inputs is None else self._sampler.given(fit_feeds(self._a.model.graph, inputs))
-        sessions = self._open("plain", self._a.session("plain", self._outputs))
-        if sessions is None:
-            return
-        self._differences += self._interface_differences(*sessions, fixed_shapes)
-        if self._differences:
-            return
-        for name, port in sessions[1].inputs.items():
-            self._sampler.axes.pin(
-                name, {i: size for i, size in enumerate(port.shape) if isinstance(size, int)}
-            )
-        trials = self._run_plain(*sessions, dims, given)
-        del sessions  # two copies of the weights are enough
-        if not self._differences:
-            self._run_optimized(trials)
 
     def _open(self, settings: Settings, original: Session) -> tuple[Session, Session] | None:
         try:
@@ -115,103 +113,85 @@ class _Comparison:
             self._differences.append(f"only the original loads ({_STATE[settings]}): {failure}")
             return None
 
-    def _interface_differences(self, a: Session, b: Session, fixed_shapes: bool) -> Iterator[str]:
-        needed = [name for name in a.inputs if name in b.inputs] if self._is_cut else list(a.inputs)
-        yield from _port_differences(
-            "input", {name: a.inputs[name] for name in needed}, b.inputs, ordered=True
+    def _run_plain(self, dims: Mapping[str, int], given: Sample | None, fixed_shapes: bool) -> list[Trial]:
+        if (sessions := self._open("plain", self._a.session("plain", self._outputs))) is None:
+            return []
+        a, b = sessions
+        self._differences += interface_differences(
+            a, b, self._outputs, is_cut=self._is_cut, fixed_shapes=fixed_shapes
         )
-        wanted = {name: a.outputs[name] for name in self._outputs}
-        yield from _port_differences("output", wanted, b.outputs, ordered=not self._is_cut)
-        for name, port in b.inputs.items():
-            if name in a.inputs and not _takes_same_shapes(a.inputs[name], port, fixed_shapes):
-                yield f"input {name!r} has shape {list(port.shape)} instead of {list(a.inputs[name].shape)}"
+        if self._differences:
+            return []
         if not self._is_cut and (frozen := [name for name in a.overridable if name not in b.overridable]):
             self._warnings["frozen"] = (
                 f"{len(frozen)} of the original's defaults, such as {frozen[0]!r}, cannot be overridden"
             )
-
-    def _run_plain(
-        self, a: Session, b: Session, dims: Mapping[str, int], given: Sample | None
-    ) -> list[_Trial]:
-        trials = []
-        for trial in self._trials(a, dims) if given is None else [self._given_trial(a, given)]:
+        for name, port in b.inputs.items():
+            self._sampler.axes.pin(
+                name, {i: size for i, size in enumerate(port.shape) if isinstance(size, int)}
+            )
+        survey, trials = Survey(self._a, self._b, a, self._outputs, self._sampler, self._seed), []
+        for trial in survey.trials(dims, given):
             trials.append(trial)
             self._sizes.append(trial.sample.sizes)
-            if not self._check(b, trial, "plain", {}):
+            if not self._check(a, b, trial, "plain", {}):
                 return trials
+        self._unreached, self._warnings = survey.unreached, self._warnings | survey.warnings
+        self._warn_of_faint_outputs(trials)
         if given is None:
-            # Axes of size one hide a mix-up, so start from the smallest trial that has none.
-            samples = [trial.sample for trial in trials]
-            self._try_unequal_axes(a, b, next((s for s in samples if 1 not in s.sizes.values()), samples[0]))
+            self._try_unequal_axes(b, survey, [trial.sample for trial in trials])
         return trials
 
-    def _given_trial(self, a: Session, sample: Sample) -> _Trial:
-        try:
-            return _Trial(sample, a.run(sample.feeds, self._outputs))
-        except RuntimeFailure as failure:
-            raise OptionError(f"the original fails on the given inputs. {failure}") from failure
+    def _warn_of_faint_outputs(self, trials: Sequence[Trial]) -> None:
+        for name in filter(self._standards.floored.__contains__, self._outputs):
+            largest = max(float(np.abs(trial.wanted[name]).max(initial=0)) for trial in trials)
+            if largest < FLOOR and not self._standards.demands_bits(name, "plain"):
+                self._warnings[f"faint {name}"] = (
+                    f"output {name!r} stays below {largest:.0e} on these inputs, so errors were taken "
+                    f"relative to {FLOOR:.0e}; inputs on which the model responds would show more"
+                )
 
-    def _trials(self, a: Session, dims: Mapping[str, int]) -> Iterator[_Trial]:
-        failures: list[str] = []
-        found = False
-        for seed, choices in enumerate(self._sampler.axes.survey(), self._seed):
-            if trial := self._first_accepted(a, self._sampler.candidates(choices, seed), failures):
-                found = True
-                yield trial
-        if dims:
-            failures.clear()
-            candidates = self._sampler.candidates(self._sampler.axes.at(dims), self._seed)
-            if trial := self._first_accepted(a, candidates, failures):
-                found = True
-                yield trial
-            else:
-                self._warnings["dims"] = f"the original fails at the given sizes. {failures[0]}"
-        if not found:
-            raise OptionError(
-                f"the original accepts no made-up inputs; give sizes or real inputs. {failures[0]}"
-            )
-
-    def _first_accepted(self, a: Session, candidates: Iterable[Sample], failures: list[str]) -> _Trial | None:
-        for sample in candidates:
-            try:
-                return _Trial(sample, a.run(sample.feeds, self._outputs))
-            except RuntimeFailure as failure:
-                failures.append(f"At {sample}: {failure}")
-        return None
-
-    def _try_unequal_axes(self, a: Session, b: Session, base: Sample) -> None:
+    def _try_unequal_axes(self, b: Session, survey: Survey, samples: Sequence[Sample]) -> None:
+        # Axes of size one hide a mix-up, so start from the smallest trial that has none.
+        base = next((sample for sample in samples if 1 not in sample.sizes.values()), samples[0])
         for axis, name, shapes in self._sampler.axes.unequal(base.sizes):
-            sample = self._sampler.draw(shapes, base.sizes, self._seed)
-            if f"axis {axis}" in self._warnings or not (trial := self._first_accepted(a, [sample], [])):
+            if f"axis {axis}" in self._warnings:
+                continue
+            if not (trial := survey.first_accepted([self._sampler.draw(shapes, base.sizes, self._seed)])):
                 continue
             with suppress(RuntimeFailure):
-                if not any(found.problem for found, _ in self._gaps(b, trial).values()):
+                if not any(found.problem for found, _ in self._gaps(b, trial, "plain").values()):
                     continue
             self._warnings[f"axis {axis}"] = (
                 f"the original also runs when the axes named {axis!r} are unequal (in {name!r}), "
                 "and then the models differ; if they can be unequal, optimize with --no-trust-dim-names"
             )
 
-    def _run_optimized(self, trials: Sequence[_Trial]) -> None:
+    def _run_optimized(self, trials: Sequence[Trial]) -> None:
         try:
             sessions = self._open("default", self._a.session("default", self._outputs))
         except RuntimeFailure as failure:
             self._warnings["default"] = f"the original loads only with optimizations off. {failure}"
             return
-        if sessions is None:
-            return
-        for plain in trials:
-            failures: list[str] = []
-            if (trial := self._first_accepted(sessions[0], [plain.sample], failures)) is None:
-                self._warnings["default"] = f"the original fails with optimizations on. {failures[0]}"
-            elif not self._check(sessions[1], trial, "default", plain.wanted):
+        for plain in trials if sessions else ():
+            assert sessions
+            try:
+                trial = Trial(plain.sample, sessions[0].run(plain.sample.feeds, self._outputs))
+            except RuntimeFailure as failure:
+                self._warnings["default"] = (
+                    f"the original fails with optimizations on. At {plain.sample}: {failure}"
+                )
+                continue
+            if not self._check(*sessions, trial, "default", plain.wanted):
                 return
 
-    def _check(self, b: Session, trial: _Trial, settings: Settings, unoptimized: Mapping[str, Any]) -> bool:
+    def _check(
+        self, a: Session, b: Session, trial: Trial, settings: Settings, unoptimized: Mapping[str, Any]
+    ) -> bool:
         """Records how `b` does on one trial, and returns whether it agrees."""
         where = f"at {trial.sample}, {_STATE[settings]}"
         try:
-            gaps = self._gaps(b, trial)
+            gaps = self._gaps(b, trial, settings)
         except RuntimeFailure as failure:
             self._differences.append(f"only the original runs {where}: {failure}")
             return False
@@ -221,13 +201,13 @@ class _Comparison:
                 self._not_compared[name] = None
             self._largest_error = max(self._largest_error, found.error)
             if not found.problem:
-                continue
-            drift = gap(unoptimized[name], trial.wanted[name]).error if unoptimized else 0.0
-            if found.error <= DRIFT_FACTOR * drift < math.inf and self._tolerance is None:
-                self._warnings[f"drift {name}"] = (
-                    f"output {name!r} is off by {found.error:.1e} with the runtime's optimizations on, "
-                    f"but they move the original by {drift:.1e} too"
-                )
+                if found.error and self._is_exact:
+                    self._warnings[f"bits {name}"] = (
+                        f"output {name!r} differs in its last bits, for a reason that docs/limits.md excepts"
+                    )
+            elif noise := self._excuse(a, trial, name, settings, found.error, unoptimized):
+                said = found.error, f"output {name!r} is off by {found.error:.1e} {where}; {noise}"
+                self._noise[name] = max(said, self._noise.get(name, said))
             else:
                 differing.append(name)
                 self._differences.append(f"output {name!r} {found.problem} {where}")
@@ -235,11 +215,30 @@ class _Comparison:
             self._locate(differing, trial.sample, settings)
         return not differing
 
-    def _gaps(self, b: Session, trial: _Trial) -> dict[str, tuple[Gap, bool]]:
+    def _excuse(
+        self,
+        a: Session,
+        trial: Trial,
+        name: str,
+        settings: Settings,
+        error: float,
+        unoptimized: Mapping[str, Any],
+    ) -> str | None:
+        """The noise of the original's own that is as large as this error, if there is any."""
+        if error == math.inf or not self._standards.admits_noise(name, settings):
+            return None
+
+        def distance(wanted: Any, got: Any) -> float:
+            return self._standards.gap(name, settings, wanted, got).error
+
+        measures = noise_of(a, trial.sample.feeds, name, trial.wanted[name], unoptimized, distance)
+        return next((str(noise) for noise in measures if noise.covers(error)), None)
+
+    def _gaps(self, b: Session, trial: Trial, settings: Settings) -> dict[str, tuple[Gap, bool]]:
         """For each output, how far it is off, and whether randomness kept its values from counting."""
         got = b.run(trial.sample.feeds, self._outputs)
         gaps = {
-            name: (gap(wanted, got[name], self._tolerance_of(name)), False)
+            name: (self._standards.gap(name, settings, wanted, got[name]), False)
             for name, wanted in trial.wanted.items()
         }
         if differing := [name for name, (found, _) in gaps.items() if found.problem]:
@@ -249,9 +248,6 @@ class _Comparison:
                     depth: Depth = "types" if name in random.shapes else "shapes"
                     gaps[name] = gap(trial.wanted[name], got[name], depth=depth), True
         return gaps
-
-    def _tolerance_of(self, name: str) -> float | None:
-        return TOLERANCES[2] if self._tolerance is None and name in self._halved else self._tolerance
 
     def _randomness(self, sample: Sample) -> Randomness:
         return find_randomness(self._a.model, self._sampler.silenced(sample.feeds))
@@ -264,29 +260,8 @@ class _Comparison:
                 outputs,
                 sample.feeds,
                 settings=settings,
-                tolerance_of=self._tolerance_of,
+                standards=self._standards,
                 ignored=self._randomness(sample).values,
             )
         except RuntimeFailure as failure:
             self._warnings["divergence"] = f"the intermediate tensors could not be compared. {failure}"
-
-
-def _port_differences(
-    kind: str, a: Mapping[str, Port], b: Mapping[str, Port], *, ordered: bool
-) -> Iterator[str]:
-    yield from (f"{kind} {name!r} is missing" for name in a if name not in b)
-    yield from (f"{kind} {name!r} is new" for name in b if name not in a)
-    if ordered and a.keys() == b.keys() and list(a) != list(b):
-        yield f"the {kind}s are in another order"
-    for name, port in a.items():
-        if name in b and b[name].type != port.type:
-            yield f"{kind} {name!r} has type {b[name].type} instead of {port.type}"
-
-
-def _takes_same_shapes(a: Port, b: Port, fixed_shapes: bool) -> bool:
-    if len(a.shape) != len(b.shape):
-        return fixed_shapes and not a.shape  # the runtime reports an unknown rank as no axes
-    return all(
-        one == other if isinstance(one, int) else fixed_shapes or not isinstance(other, int)
-        for one, other in zip(a.shape, b.shape, strict=True)
-    )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eopt.executor.closeness import gap
 from eopt.executor.measure import observe_shapes, readable_tensors
 from eopt.executor.sessions import Feeds, Session, Settings, exposing
+from eopt.executor.standards import Standards
 from eopt.ir.graph import Model
 from eopt.ir.load import Source, load
 
@@ -44,18 +44,18 @@ def first_divergence(
     feeds: Feeds,
     *,
     settings: Settings,
-    tolerance_of: Callable[[str], float | None],
+    standards: Standards,
     ignored: Collection[str],
 ) -> str | None:
     """The first tensor on A's way to `outputs` that B has too, with another value."""
     needed = replace(a.model.graph, outputs=tuple(outputs)).pruned()
     in_b = b.model.graph.producers.keys() | b.model.graph.constants.keys()
-    shapes = observe_shapes(a.source, feeds)
+    shapes = observe_shapes(a.model, feeds)
     shared = [name for name in needed.producers if name in in_b and name in shapes and name not in ignored]
     for batch in _batches(readable_tensors(b.source, shared, b.model.graph.outputs), shapes):
         wanted, got = a.fetch(settings, feeds, batch), b.fetch(settings, feeds, batch)
         for name in batch:
-            if gap(wanted.pop(name), got.pop(name), tolerance_of(name)).problem:
+            if standards.gap(name, settings, wanted.pop(name), got.pop(name)).problem:
                 return name
     return None
 

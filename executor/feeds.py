@@ -7,6 +7,7 @@ import os
 import zipfile
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ from eopt.executor.samples import Sampler
 from eopt.executor.sessions import Feeds, RuntimeFailure, Session
 from eopt.ir.constants import Array
 from eopt.ir.errors import OptionError, OutputError, unknown_name
-from eopt.ir.files import atomic_write
 from eopt.ir.graph import Graph
 from eopt.ir.load import Source, load
+from eopt.ir.outputs import Outputs
 
 _MEMBER_SUFFIX = ".npy"
 
@@ -45,9 +46,9 @@ def read_feeds(path: str | os.PathLike[str]) -> dict[str, Array]:
     return feeds
 
 
-def write_arrays(path: str | os.PathLike[str], arrays: Mapping[str, Any]) -> None:
-    """Writes an .npz file, all at once or not at all. Unlike `numpy.savez`, it takes any name."""
-    with atomic_write(path) as target, zipfile.ZipFile(target, "w") as archive:
+def write_arrays(path: Path, arrays: Mapping[str, Any], outputs: Outputs) -> None:
+    """Writes an .npz file. Unlike `numpy.savez`, it takes any name."""
+    with outputs.file(path) as target, zipfile.ZipFile(target, "w") as archive:
         for name, array in arrays.items():
             if not isinstance(array, np.ndarray | np.generic):
                 raise OutputError(f"cannot write {name!r} to {path}: an .npz file holds only tensors")

@@ -7,7 +7,6 @@ import os
 import pickle
 import re
 import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +15,10 @@ from typing import get_args
 import onnx
 
 from eopt.executor.sessions import Feeds, RuntimeFailure, Session, Settings, exposing
+from eopt.ir import children
 from eopt.ir.errors import OptionError
-from eopt.ir.load import Source, load
+from eopt.ir.graph import Model
+from eopt.ir.load import Source
 
 # Make the allocators of glibc and macOS return large blocks to the system as soon as they are freed.
 _EAGER_RELEASE = {"MALLOC_MMAP_THRESHOLD_": "65536", "MallocLargeCache": "0"}
@@ -44,40 +45,39 @@ def measure(path: str | os.PathLike[str], feeds: Feeds, *, settings: Settings = 
     if settings not in get_args(Settings):
         raise OptionError(f"settings must be 'default' or 'plain', not {settings!r}")
     plain = settings == "plain"
-    done = subprocess.run(  # kills the child on any exception, KeyboardInterrupt included
-        [sys.executable, "-P", str(Path(__file__).with_name("meter.py"))],
-        input=pickle.dumps((os.fspath(path), dict(feeds), plain)),
-        env={**os.environ, **(_EAGER_RELEASE if plain else {})},
-        capture_output=True,
-        check=False,
-    )
-    if done.returncode:
-        said = done.stderr.decode(errors="replace").strip().splitlines()
-        killed = f"the process ended with status {done.returncode}, perhaps for lack of memory"
+    script, variables = Path(__file__).with_name("meter.py"), _EAGER_RELEASE if plain else {}
+    with children.start(script, children.RUNTIME_PACKAGES, stderr=subprocess.PIPE, **variables) as child:
+        try:
+            printed, errors = child.communicate(pickle.dumps((os.fspath(path), dict(feeds), plain)))
+        finally:
+            child.kill()
+    if child.returncode:
+        said = errors.decode(errors="replace").strip().splitlines()
+        killed = f"the process ended with status {child.returncode}, perhaps for lack of memory"
         raise RuntimeFailure(
-            f"cannot measure {path}: {said[-1] if said and done.returncode == 1 else killed}"
+            f"cannot measure {path}: {said[-1] if said and child.returncode == 1 else killed}"
         )
-    return Measurement(*json.loads(done.stdout.splitlines()[-1]))
+    # A site's start-up script may print as well.
+    return Measurement(*json.loads(re.findall(rb"^measured (.*)$", printed, re.MULTILINE)[-1]))
 
 
-def observe_shapes(model: Source, feeds: Feeds) -> dict[str, tuple[int, ...]]:
+def observe_shapes(model: Model, feeds: Feeds, seconds: float | None = None) -> dict[str, tuple[int, ...]]:
     """The shapes of the main graph's tensors in one run, which keeps no tensor past its last use.
 
     Sequences, maps, optionals and computed tensors of a type that numpy lacks are left out.
     """
-    loaded = load(model)
-    graph, names = loaded.graph, loaded.names()
+    graph, names = model.graph, model.names()
     shapes = {name: value.shape for name, value in (*graph.constants.items(), *graph.defaults.items())}
     shapes |= {name: tuple(value.shape) for name, value in feeds.items() if hasattr(value, "shape")}
     tensors = readable_tensors(model, list(graph.producers), graph.outputs)
     probed = {names.fresh("observed_shape"): name for name in tensors}
     probes = exposing(list(probed))
     probes.node.extend(onnx.helper.make_node("Shape", [name], [probe]) for probe, name in probed.items())
-    found = Session(model, "plain", probes).run(feeds, list(probed)) if probed else {}
+    found = Session(model, "plain", probes).run(feeds, list(probed), seconds) if probed else {}
     return shapes | {probed[probe]: tuple(shape.tolist()) for probe, shape in found.items()}
 
 
-def readable_tensors(model: Source, names: Sequence[str], outputs: Sequence[str]) -> list[str]:
+def readable_tensors(model: Source | Model, names: Sequence[str], outputs: Sequence[str]) -> list[str]:
     """Those of `names` that the runtime can return as arrays, given the model's own `outputs`."""
     exposed = set(outputs)
     ports = Session(model, "plain", exposing([name for name in names if name not in exposed])).outputs

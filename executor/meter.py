@@ -123,6 +123,6 @@ def take(path: str, feeds: dict[str, Any], plain: bool) -> tuple[int, int, float
 if __name__ == "__main__":
     job = pickle.load(sys.stdin.buffer)
     try:
-        print(json.dumps(take(*job)))
+        print(f"\nmeasured {json.dumps(take(*job))}")
     except Exception as error:  # the runtime's exceptions have no common base
         sys.exit(" ".join(str(error).split()) or type(error).__name__)

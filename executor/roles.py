@@ -55,7 +55,7 @@ class _Flow:
     """The data flow of a whole model, through subgraphs and calls."""
 
     def __init__(self, model: Model) -> None:
-        graphs = [graph for root in model.roots for graph in root.walk()]
+        graphs = list(model.walk())
         self._model, self._main = model, model.graph
         self._constants = {
             name: value for g in graphs for name, value in {**g.constants, **g.defaults}.items()

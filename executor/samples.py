@@ -13,6 +13,7 @@ import numpy as np
 
 from eopt.executor.axes import Axes, Input, Shapes, Sizes
 from eopt.executor.roles import Role, find_roles
+from eopt.executor.room import require_room
 from eopt.executor.sessions import Feeds
 from eopt.ir.constants import Array
 from eopt.ir.errors import OptionError
@@ -64,6 +65,10 @@ class Sampler:
             raise OptionError(
                 f"cannot make up a value for input {missing[0]!r}, which is no tensor; give inputs"
             )
+        # Values are drawn in 64 bits, and then converted.
+        require_room(
+            sum(math.prod(shapes[n]) * (8 + v.dtype.itemsize) for n, v in self._inputs.items()), "the inputs"
+        )
         rng = np.random.default_rng(seed)
 
         def values(name: str) -> Array:
@@ -96,6 +101,11 @@ class Sampler:
             arrays = [np.array(values(name), value.dtype, order="C") for _ in range(1 + value.is_sequence)]
             feeds[name] = arrays if value.is_sequence else arrays[0]
         return Sample(feeds, sizes)
+
+    def is_fixed_number(self, name: str) -> bool:
+        """Whether an input is one number that need not change with the sizes."""
+        is_lone = name in self._inputs and self._inputs[name].axes in ((), (1,))
+        return is_lone and self._purposes[name] not in ("lengths", "positions")
 
     def silenced(self, feeds: Feeds) -> set[str]:
         """The products of noise that these inputs turn into zeros."""

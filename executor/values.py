@@ -73,8 +73,7 @@ def from_array(array: Array) -> Value:
 def from_constant(constant: Constant) -> Value:
     source = constant.source
     if isinstance(source, FileRange):
-        data = np.fromfile(source.path, np.uint8, source.length, offset=source.offset)
-        return Tensor(constant.dtype, constant.shape, data)
+        return Tensor(constant.dtype, constant.shape, source.read())
     if isinstance(source, bytes):
         return Tensor(constant.dtype, constant.shape, np.frombuffer(source, np.uint8))
     return from_array(constant.array())

@@ -16,6 +16,7 @@ from eopt.ir.errors import LimitError
 from eopt.ir.folding import Folder
 from eopt.ir.forms import canonical
 from eopt.ir.graph import Evaluator, Graph, Names, Node, Op
+from eopt.ir.reviewed import is_reviewed
 from eopt.ir.runtime import Runtime
 from eopt.ir.tiles import TileOracle
 
@@ -80,7 +81,10 @@ class Context:
     def can_run(self, kind: str, dtype: int) -> bool:
         """Whether the runtime can move data of this type with Reshape, Slice, Concat or Transpose."""
         op, settings = _PLUMBING[kind]
-        return bool(dtype) and self.evaluator.supports(op, [dtype, *[TensorProto.INT64] * settings], [dtype])
+        operands = [dtype, *[TensorProto.INT64] * settings]
+        return (
+            bool(dtype) and is_reviewed(kind, self.opset) and self.evaluator.supports(op, operands, [dtype])
+        )
 
     def has_time(self) -> bool:
         self.timed_out = self.timed_out or time.monotonic() > self.deadline

@@ -52,8 +52,12 @@ class Planner:
         if self.goal.need((best := self.nearest(budget)).usage) > budget:
             # The leanest plan is the same for every budget, so the one that the error names will do.
             best = Planner(self.context, self._original, self._simplified, self.goal).nearest(0)
+        self.require_within(best, budget)
+        return best
+
+    def require_within(self, best: Candidate, budget: int) -> None:
         if (need := self.goal.need(best.usage)) <= budget:
-            return best
+            return
         plan = as_run(best.graph, self.context.runtime)
         held = [f"{b.name} ({format_bytes(b.size)})" for b in plan.at_peak()[:5] if b.size * 100 >= plan.peak]
         if plan.graph.nodes and (inside := plan.inside.get(int(plan.live.argmax()))):

@@ -75,7 +75,9 @@ def _node(op: Op, reads: list[str], outputs: list[str], origin: Node | None) -> 
     count = len(origin.inputs)
     if op.graphs:
         origin = origin.reading(dict(zip(origin.captures, reads[count:], strict=True)))
-    return Node(origin.op, tuple(reads[:count]), tuple(outputs), origin.name, origin.notes)
+    return Node(
+        origin.op, tuple(reads[:count]), tuple(outputs), origin.name, origin.notes, origin=origin.origin
+    )
 
 
 def _operands_first(chosen: Mapping[int, ENode]) -> Iterator[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 
 import numpy as np
 from onnx import AttributeProto
@@ -11,8 +10,7 @@ from onnx import AttributeProto
 from eopt.ir.constants import KNOWN_ELEMENTS, Constant
 from eopt.ir.errors import ModelError
 from eopt.ir.graph import Attribute, Graph, RawAttribute
-
-CACHE_ENTRIES = 1 << 14
+from eopt.ir.memo import memoized
 
 
 def check_text(*fields: str | bytes) -> None:
@@ -74,7 +72,7 @@ def shared(constant: Constant) -> Constant:
     return constant
 
 
-_constant = lru_cache(CACHE_ENTRIES)(Constant)
+_constant = memoized(Constant)
 
 
 def _compares_by_bits(value: float) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, reduce
+from functools import reduce
 
 from onnx import TensorProto, ValueInfoProto, helper
 
@@ -13,11 +13,12 @@ from eopt.ir.constants import Constant, ints
 from eopt.ir.dims import Atom, Call, Dim, Symbol
 from eopt.ir.forms import canonical
 from eopt.ir.graph import Attribute, Graph, Names, Node, Op, Shape, TensorType
+from eopt.ir.memo import memoized
 
 SIZE = TensorType(TensorProto.INT64, (1,))
 _FLAG = TensorType(TensorProto.BOOL, (1,))
 _INTEGER_MIN_SINCE, ALLOWZERO_SINCE = 12, 14
-_canonical = lru_cache(1 << 10)(canonical)
+_canonical = memoized(canonical)
 
 
 def resized(tensor: TensorType, axis: int, extent: Dim) -> TensorType:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
 from eopt.ir.elements import BITS, NATIVE, byte_size, numpy_dtype, onnx_dtype
-from eopt.ir.errors import ModelError
+from eopt.ir.files import InputFile
 
 Array: TypeAlias = NDArray[Any]
 
@@ -34,9 +33,14 @@ _LISTED_IN: dict[int, str] = {
 
 @dataclass(frozen=True)
 class FileRange:
-    path: Path
+    file: InputFile
     offset: int
     length: int
+
+    def read(self, start: int = 0, length: int | None = None) -> NDArray[np.uint8]:
+        count = self.length - start if length is None else min(length, self.length - start)
+        with self.file.open() as file:
+            return np.fromfile(file, np.uint8, count, offset=self.offset + start)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,21 +97,14 @@ class Constant:
             return numpy_helper.to_array(self.proto())
         dtype = numpy_dtype(self.dtype)
         if isinstance(self.source, FileRange):
-            return np.fromfile(self.source.path, dtype, self.size, offset=self.source.offset).reshape(
-                self.shape
-            )
+            return self.source.read().view(dtype).reshape(self.shape)
         return np.frombuffer(self.source, dtype).reshape(self.shape)
 
     def chunks(self) -> Iterator[bytes]:
         """The raw bytes, a piece at a time. Not for strings."""
         if isinstance(self.source, FileRange):
-            with self.source.path.open("rb") as file:
-                file.seek(self.source.offset)
-                for start in range(0, self.source.length, CHUNK_BYTES):
-                    wanted = min(CHUNK_BYTES, self.source.length - start)
-                    if len(piece := file.read(wanted)) < wanted:
-                        raise ModelError(f"{self.source.path} was cut short while it was being read")
-                    yield piece
+            for start in range(0, self.source.length, CHUNK_BYTES):
+                yield self.source.read(start, CHUNK_BYTES).tobytes()
         else:
             value = self.source() if callable(self.source) else self.source
             yield (
@@ -138,9 +135,7 @@ class Constant:
     def head(self, length: int = 256) -> bytes:
         """The first bytes, which tell most unequal weights apart without reading them."""
         if isinstance(self.source, FileRange):
-            with self.source.path.open("rb") as file:
-                file.seek(self.source.offset)
-                return file.read(min(length, self.source.length))
+            return self.source.read(0, length).tobytes()
         return self.source[:length] if isinstance(self.source, bytes) else b""
 
 

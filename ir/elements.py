@@ -1,8 +1,4 @@
-"""Element types: their widths and their numpy types.
-
-Those that numpy has itself are tabled here. Asking the onnx package would load ml_dtypes, which can
-take longer than optimizing a model does.
-"""
+"""Element types: their widths and their numpy types."""
 
 from __future__ import annotations
 
@@ -12,12 +8,12 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
+# Those that numpy has itself.
 NATIVE: dict[int, np.dtype[Any]] = {
     dtype: np.dtype("float32" if name == "FLOAT" else name.lower())
     for name, dtype in TensorProto.DataType.items()
     if 0 < dtype < TensorProto.BFLOAT16 and dtype != TensorProto.STRING
 }
-_NATIVE_NUMBERS = {native: dtype for dtype, native in NATIVE.items()}
 _STRING_BITS = 32 * 8  # a std::string, which holds short text inline
 
 
@@ -36,10 +32,8 @@ def byte_size(dtype: int, elements: int) -> int:
 
 
 def numpy_dtype(dtype: int) -> np.dtype[Any]:
-    return NATIVE[dtype] if dtype in NATIVE else helper.tensor_dtype_to_np_dtype(dtype)
+    return helper.tensor_dtype_to_np_dtype(dtype)
 
 
 def onnx_dtype(native: np.dtype[Any]) -> int:
-    if native.kind in "OSU":
-        return TensorProto.STRING
-    return _NATIVE_NUMBERS.get(native) or helper.np_dtype_to_tensor_dtype(native)
+    return TensorProto.STRING if native.kind in "OSU" else helper.np_dtype_to_tensor_dtype(native)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from eopt.ir.constants import Array, Constant, FileRange
 from eopt.ir.errors import OutputError
+from eopt.ir.files import InputFile
 from eopt.ir.graph import Evaluator, Graph, Node, TensorType
 from eopt.ir.interrupts import interruptibly
 
@@ -18,8 +19,12 @@ from eopt.ir.interrupts import interruptibly
 class Folder:
     """Large results wait in a scratch file until the model is written."""
 
-    def __init__(self, evaluator: Evaluator, scratch: Path, max_bytes: int) -> None:
+    def __init__(
+        self, evaluator: Evaluator, scratch: Path, max_bytes: int, has_time_for: Callable[[Node, Graph], bool]
+    ) -> None:
+        """A kernel cannot be stopped, so `has_time_for` is asked before each."""
         self._evaluator, self._scratch, self.max_bytes = evaluator, scratch, max_bytes
+        self._has_time_for = has_time_for
 
     def compute(self, graph: Graph, wanted: Collection[str]) -> dict[str, Constant]:
         """The values of the `wanted` tensors, without those that the runtime cannot compute."""
@@ -28,7 +33,8 @@ class Folder:
         results: dict[str, Constant] = {}
         for node in recipe.nodes:
             too_large = any(tensor.nbytes > self.max_bytes for tensor in recipe.types_of(node.writes))
-            if not too_large and all(name in held or name in recipe.constants for name in node.reads):
+            is_ready = all(name in held or name in recipe.constants for name in node.reads)
+            if is_ready and not too_large and self._has_time_for(node, recipe):
                 for name, value in self._results(node, recipe, held):
                     if name in recipe.consumers:
                         held[name] = value
@@ -60,7 +66,7 @@ class Folder:
             return constant
         try:
             with self._scratch.open("ab") as file:
-                place = FileRange(self._scratch, file.tell(), file.write(constant.source))
+                place = FileRange(InputFile(self._scratch), file.tell(), file.write(constant.source))
         except OSError as problem:
             raise OutputError(
                 f"cannot write to the temporary folder {self._scratch.parent}: {problem.strerror}"

@@ -7,21 +7,21 @@ means the old behaviour. A Split without sizes has `num_outputs`; before opset 1
 An operator that the newest form cannot describe has the attribute `legacy=1`, and must not be
 taken for the operator of that name: see `eopt.ir.versions.MEANING_SINCE`. So has one that refers
 to an attribute of its function, or that its opset does not have yet; those two stay as written.
+A node in a form that the standard does not define has `odd=1`: see `eopt.ir.attribute_values`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import TypeVar
 
 import numpy as np
 from onnx import AttributeProto, NodeProto, TensorProto, defs
 
 from eopt.ir import versions
+from eopt.ir.attribute_values import are_odd, plainly_spelled
 from eopt.ir.attributes import (
-    CACHE_ENTRIES,
     check_text,
     is_reference,
     read_attribute,
@@ -32,11 +32,12 @@ from eopt.ir.attributes import (
 from eopt.ir.constants import Constant, ints
 from eopt.ir.errors import OutputError
 from eopt.ir.graph import Attribute, Graph, Op, TensorType, domain_of
+from eopt.ir.memo import memoized
 from eopt.ir.versions import Form, form_at
 
 T = TypeVar("T")
 
-LEGACY = "legacy"
+LEGACY, ODD = "legacy", "odd"
 
 _PURE_DOMAINS = "", "ai.onnx.ml"
 RANDOM_OPERATORS = frozenset(
@@ -180,7 +181,7 @@ def _form(op: Op, version: int) -> Form | None:
     return None if op.overload else form_at(op.domain, op.name, version)
 
 
-@lru_cache(CACHE_ENTRIES)
+@memoized
 def _has_reference(op: Op) -> bool:
     return any(is_reference(value) for _, value in op.attributes)
 
@@ -201,7 +202,7 @@ def _may_end_at(op: Op, version: int, count: int) -> bool:
     return form is not None and count >= form.schema.min_input
 
 
-@lru_cache(CACHE_ENTRIES)
+@memoized
 def _lift(
     domain: str, name: str, overload: str, version: int, written: tuple[bytes, ...], results: int
 ) -> tuple[Op, tuple[tuple[int, Constant], ...]]:
@@ -223,6 +224,9 @@ def _lift(
         values["mode"] = versions.GRID_MODES.get(mode, mode)
     if op.kind == "BatchNormalization" and values.get("spatial") == 1:
         del values["spatial"]
+    if not domain:
+        values = plainly_spelled(name, values)
+        values |= {ODD: 1} if are_odd(name, values) else {}
     if form.has_old_meaning and not _means_the_same(name, values, len(moved), results):
         values[LEGACY] = 1
     return replace(op, attributes=tuple(sorted(values.items()))), tuple(moved)
@@ -278,7 +282,7 @@ def _typed(name: str, value: Attribute, form: Form) -> Attribute:
     return shared(value) if isinstance(value, Constant) else value
 
 
-@lru_cache(CACHE_ENTRIES)
+@memoized
 def _template(op: Op, version: int, _floats: tuple[bool, ...]) -> tuple[bytes, Form | None]:
     node = NodeProto(op_type=op.name, domain=op.domain or None, overload=op.overload or None)
     node.attribute.extend(_lowered_attributes(op, version))
@@ -288,7 +292,8 @@ def _template(op: Op, version: int, _floats: tuple[bool, ...]) -> tuple[bytes, F
 def _lowered_attributes(op: Op, version: int) -> list[AttributeProto]:
     form = _rewritten_form(op, version)
     values = dict(canonical(op).attributes if form else op.attributes)
-    legacy = _form(op, versions.NEWEST) is not None and values.pop(LEGACY, 0)
+    is_known = _form(op, versions.NEWEST) is not None
+    legacy, _ = (is_known and values.pop(mark, 0) for mark in (LEGACY, ODD))
     if form is None:
         return [write_attribute(name, value) for name, value in values.items()]
     if form.has_old_meaning and not legacy and not _has_old_equal(op.name, values):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias
@@ -15,8 +16,9 @@ from typing import Any, Protocol, TypeAlias
 import onnx
 
 from eopt.ir.constants import Array, Constant
-from eopt.ir.dims import Dim, estimate
+from eopt.ir.dims import Dim, estimate, symbols
 from eopt.ir.elements import byte_size
+from eopt.ir.files import InputFile
 
 Shape: TypeAlias = tuple[Dim, ...]
 
@@ -28,7 +30,8 @@ class TensorType:
     `dtype` is 0 and `shape` None where they are unknown, or the value is no tensor. `items` are the
     contents in row-major order of a small integer or bool tensor, if all are known, symbolically or
     not. `constant` is the pooled value of a small tensor that does not depend on the inputs.
-    `guessed_bytes` stands in for the size where there is no shape.
+    `guessed_bytes` stands in for the size where there is no shape, and `is_sized` if a sample run or
+    the file gave it.
     """
 
     dtype: int = 0
@@ -36,6 +39,7 @@ class TensorType:
     items: tuple[Dim, ...] | None = None
     constant: Constant | None = None
     guessed_bytes: int = 0
+    is_sized: bool = False
 
     @cached_property
     def sizes(self) -> tuple[int, ...]:
@@ -49,6 +53,13 @@ class TensorType:
     @cached_property
     def nbytes(self) -> int:
         return byte_size(self.dtype, self.elements)
+
+    @cached_property
+    def is_guessed(self) -> bool:
+        """Whether `nbytes` may be far from the truth at the sizes being costed."""
+        if self.shape is None:
+            return not self.is_sized
+        return any(symbol.is_made_up for dim in self.shape for symbol in symbols(dim))
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
@@ -137,7 +148,8 @@ def _present(names: tuple[str, ...]) -> tuple[str, ...]:
 class Node:
     """One application of an operator. `notes` holds its doc string and metadata, serialized.
 
-    A plan sets `pinned` on a node that must run where it is listed, on every run.
+    A plan sets `pinned` on a node that must run where it is listed, on every run. `origin` is the
+    name of its first result when it was made, which its copies keep.
     """
 
     op: Op
@@ -146,6 +158,7 @@ class Node:
     name: str = ""
     notes: bytes = b""
     pinned: bool = False
+    origin: str = ""
     reads: tuple[str, ...] = field(init=False, repr=False)
     writes: tuple[str, ...] = field(init=False, repr=False)
 
@@ -154,6 +167,8 @@ class Node:
         reads = _present(self.inputs)
         object.__setattr__(self, "reads", reads + self.captures if self.op.graphs else reads)
         object.__setattr__(self, "writes", _present(self.outputs))
+        if not self.origin and self.writes:
+            object.__setattr__(self, "origin", self.writes[0])
 
     @property
     def captures(self) -> tuple[str, ...]:
@@ -172,7 +187,7 @@ class Node:
         if op.graphs and any(names.get(name, name) != name for name in self.captures):
             op = self.with_graphs(lambda graph: graph.reading(names)).op
         inputs = tuple([names.get(name, name) for name in self.inputs])
-        return Node(op, inputs, self.outputs, self.name, self.notes, self.pinned)
+        return Node(op, inputs, self.outputs, self.name, self.notes, self.pinned, self.origin)
 
     def renamed(self, names: Mapping[str, str]) -> Node:
         """This node with the tensors that it reads and writes replaced."""
@@ -210,10 +225,15 @@ class Graph:
                 readers.setdefault(name, []).append(node)
         return readers
 
+    @property
+    def defined(self) -> set[str]:
+        """The tensors that are this graph's own."""
+        sparse = (tensor.values.name for tensor in self.shell.sparse_initializer)
+        return {*self.inputs, *self.constants, *self.producers, *sparse}
+
     @cached_property
     def captures(self) -> tuple[str, ...]:
-        sparse = (tensor.values.name for tensor in self.shell.sparse_initializer)
-        own = {*self.inputs, *self.constants, *self.producers, *sparse}
+        own = self.defined
         return tuple(name for name in dict.fromkeys([*self.consumers, *self.outputs]) if name not in own)
 
     def type_of(self, name: str) -> TensorType:
@@ -242,6 +262,13 @@ class Graph:
                 needed.update(node.reads)
                 nodes.append(node)
         constants = {name: value for name, value in self.constants.items() if name in needed}
+        if any(tensor.values.name not in needed for tensor in self.shell.sparse_initializer):
+            shell = deepcopy(self.shell)
+            del shell.sparse_initializer[:]
+            shell.sparse_initializer.extend(
+                t for t in self.shell.sparse_initializer if t.values.name in needed
+            )
+            return replace(self, nodes=nodes[::-1], constants=constants, shell=shell)
         is_whole = len(nodes) == len(self.nodes) and len(constants) == len(self.constants)
         return self if is_whole else replace(self, nodes=nodes[::-1], constants=constants)
 
@@ -264,17 +291,25 @@ class Function:
 
 @dataclass(frozen=True)
 class Model:
-    """`opsets` maps domains to versions, the standard domain as "". `shell` carries the metadata."""
+    """`opsets` maps domains to versions, the standard domain as "". `shell` carries the metadata.
+
+    `files` are those that it was read from.
+    """
 
     graph: Graph
     opsets: Mapping[str, int]
     functions: Sequence[Function]
     shell: onnx.ModelProto
+    files: tuple[InputFile, ...] = ()
 
     @property
     def roots(self) -> list[Graph]:
         """The main graph and the bodies of the functions."""
         return [self.graph, *(function.body for function in self.functions)]
+
+    def walk(self) -> Iterator[Graph]:
+        """Every graph of the model, wherever it stands."""
+        return (graph for root in self.roots for graph in root.walk())
 
     @cached_property
     def _callable(self) -> dict[tuple[str, str, str], Function]:
@@ -299,7 +334,7 @@ class Names:
 
     def reserve(self, graph: Graph) -> None:
         for part in graph.walk():
-            self._taken.update(part.inputs, part.constants, part.producers, part.captures)
+            self._taken.update(part.defined, part.captures)
 
     def copy(self) -> Names:
         return Names(self._taken)

@@ -7,12 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx
-from onnx import defs, version_converter
 
 from eopt.ir.errors import OptionError, unknown_name
 from eopt.ir.graph import Graph, Model
-from eopt.ir.load import MIN_OPSET, load
-from eopt.ir.save import to_proto
 
 
 def with_outputs(graph: Graph, outputs: Sequence[str]) -> Graph:
@@ -62,26 +59,3 @@ def with_static_outputs(graph: Graph) -> Graph:
                     if isinstance(size, int):
                         dim.dim_value = size
     return replace(graph, declared=declared)
-
-
-def with_opset(model: Model, opset: int) -> Model:
-    if not MIN_OPSET <= opset <= defs.onnx_opset_version():
-        raise OptionError(f"the opset must be from {MIN_OPSET} to {defs.onnx_opset_version()}, not {opset}")
-    if model.opsets.get("", opset) == opset:
-        return model
-    if model.functions:
-        raise OptionError("a model with local functions cannot change its opset")
-    try:
-        converted = version_converter.convert_version(to_proto(model), opset)
-    except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as problem:
-        cause = str(problem).strip().splitlines()[0].rpartition("failed: ")[2]
-        raise OptionError(
-            f"cannot convert the model from opset {model.opsets['']} to {opset}: {cause}"
-        ) from None
-    needed = onnx.helper.find_min_ir_version_for(converted.opset_import, ignore_unknown=True)
-    result = load(converted)
-    shell = copy.deepcopy(model.shell)
-    shell.ir_version = max(shell.ir_version, needed)
-    del shell.opset_import[:]
-    shell.opset_import.extend(converted.opset_import)
-    return replace(result, graph=replace(result.graph, declared=model.graph.declared), shell=shell)

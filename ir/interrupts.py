@@ -21,5 +21,6 @@ def interruptibly(function: Callable[P, T], /, *arguments: P.args, **keywords: P
         except BaseException as problem:
             outcome.set_exception(problem)
 
-    threading.Thread(target=call, daemon=True).start()
+    (thread := threading.Thread(target=call, daemon=True)).start()
+    thread.join()
     return outcome.result()

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import heapq
 import os
-import re
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 import onnx
-from google.protobuf.message import DecodeError, Message
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+from google.protobuf.message import Message
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 from eopt.ir import forms, wire
 from eopt.ir.attributes import check_text
 from eopt.ir.constants import Constant
 from eopt.ir.errors import ModelError
+from eopt.ir.formats import open_model
 from eopt.ir.graph import Function, Graph, Model, Names, Node, domain_of
+from eopt.ir.inlining import Inliner, TooLargeError
+from eopt.ir.messages import parts_of
 from eopt.ir.tensors import TensorReader, is_external
 from eopt.ir.versions import NEWEST, form_at
 
@@ -31,56 +34,45 @@ OVERRIDABLE_SINCE = 4
 Source: TypeAlias = str | os.PathLike[str] | ModelProto
 M = TypeVar("M", bound=Message)
 
-_LOOKALIKES = {
-    rb"\Z": "is empty",
-    rb"version https://git-lfs": "is a Git LFS pointer: fetch the model with `git lfs pull`",
-    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|\?xml|!--)": "is an HTML page: download the raw file",
-    rb"(?s).{8}\{\s*\"": "is a safetensors file, which has weights but no graph: export the model to ONNX",
-    rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint: export the model to ONNX",
-    rb"\x80[\x02-\x05]": "is a pickle, such as a PyTorch checkpoint: export the model to ONNX",
-    rb"(?s).{4}ORTM": "is in ONNX Runtime's own format: use the ONNX model that it was made from",
-}
 
+def load(source: Source, *, base: Path | None = None, inline_all_but: Collection[str] | None = None) -> Model:
+    """`base` is the folder of external data, by default the file's own. The source is not changed.
 
-def load(source: Source, *, base: Path | None = None) -> Model:
-    """`base` is the folder of external data, by default the file's own. The source is not changed."""
+    Local functions stay as they are, unless `inline_all_but` names the operators that must.
+    """
     if isinstance(source, ModelProto):
-        return _model(source, TensorReader(None, base))
+        return _model(source, TensorReader(None, base), inline_all_but)
     path = Path(source)
     try:
-        return _model(_read(path), TensorReader(path, base or path.parent))
+        proto, file = open_model(path)
+        return _model(proto, TensorReader(file, base or path.parent), inline_all_but)
     except OSError as error:
         raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
 
 
-def _read(path: Path) -> ModelProto:
-    if path.is_dir():
-        raise ModelError(f"{path} is a folder: name the .onnx file")
-    if path.exists() and not path.is_file():
-        raise ModelError(f"{path} is a pipe or a device: save the model to a file first")
-    with path.open("rb") as file:
-        head, problem = file.read(256), "is not an ONNX model"
-        try:
-            proto = wire.read_model(file)
-            if proto.HasField("graph"):
-                return proto
-        except DecodeError as error:
-            if head.startswith(b"\x08"):  # the IR version comes first
-                problem = "is cut off" if isinstance(error, wire.CutOffError) else "is damaged"
-    problem = next((text for start, text in _LOOKALIKES.items() if re.match(start, head)), problem)
-    raise ModelError(f"{path} {problem}")
+def data_files(path: Path) -> set[Path]:
+    """The external data that a model's file names, even if the model is not one that eopt can load."""
+    with suppress(ModelError, OSError):
+        entries = (e for tensor in parts_of(open_model(path)[0], TensorProto) for e in tensor.external_data)
+        named = {entry.value for entry in entries if entry.key == "location"}
+        return {path.parent / name for name in named if isinstance(name, str) and "\0" not in name}
+    return set()
 
 
-def _model(proto: ModelProto, tensors: TensorReader) -> Model:
+def _model(proto: ModelProto, tensors: TensorReader, kept: Collection[str] | None) -> Model:
     if not proto.HasField("graph"):
         raise ModelError("the model is empty: it has no graph")
     if not proto.opset_import:
         raise ModelError("the model imports no opset: it is cut off, or older than opset 7")
-    loader = _Loader(tensors, proto.ir_version)
     opsets = _opsets(proto.opset_import)
-    graph = loader.graph(proto.graph, _Scope(opsets, ChainMap(), -1))
-    functions = [loader.function(function) for function in proto.functions]
-    return Model(graph, opsets, functions, _without(proto, "graph", "functions"))
+    inliner = Inliner(proto, opsets, kept)
+    loader = _Loader(tensors, proto.ir_version)
+    try:
+        graph = loader.graph(proto.graph, _Scope(opsets, ChainMap(), -1, inliner))
+    except TooLargeError:
+        return _model(proto, tensors, None)
+    functions = [loader.function(function) for function in inliner.remaining()]
+    return Model(graph, opsets, functions, loader.shell(proto, "graph", "functions"), tensors.files)
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -96,6 +88,7 @@ class _Scope:
     opsets: Mapping[str, int]
     names: ChainMap[str, str]
     depth: int
+    inliner: Inliner | None = None
 
     def resolve(self, name: str, reader: str) -> str:
         if name not in self.names:
@@ -121,14 +114,20 @@ class _Loader:
         )
         body = self.graph(as_graph, _Scope(opsets, ChainMap(), -1))
         typed = {name: value for name, value in body.declared.items() if value.HasField("type")}
-        shell = _without(proto, "input", "output", "node", "value_info")
+        shell = self.shell(proto, "input", "output", "node", "value_info")
         return Function(replace(body, declared=typed), opsets, shell)
 
+    def shell(self, message: M, *left_out: str) -> M:
+        """A copy that holds the data of its own tensors, as it is written back without a second look."""
+        self._tensors.embed(copy := _without(message, *left_out))
+        return copy
+
     def graph(self, proto: GraphProto, outer: _Scope) -> Graph:
-        self._nodes += len(proto.node)
+        written = list(outer.inliner.expanded(proto.node) if outer.inliner else proto.node)
+        self._nodes += len(written)
         wire.check_limits(self._nodes, outer.depth + 1)
-        own = self._claim_names(proto)
-        scope = _Scope(outer.opsets, outer.names.new_child(own), outer.depth + 1)
+        own = self._claim_names(proto, written)
+        scope = replace(outer, names=outer.names.new_child(own), depth=outer.depth + 1)
         inputs = [own[value.name] for value in proto.input]
         constants = {own[t.name]: self._tensors.read(t, t.name) for t in proto.initializer}
         defaults = {}
@@ -136,36 +135,40 @@ class _Loader:
             inputs = [name for name in inputs if name not in constants]
         else:
             defaults = {name: constants.pop(name) for name in inputs if name in constants}
-        nodes = _sorted(self._nodes_of(proto, scope, constants))
+        nodes = _sorted(self._nodes_of(written, scope, constants))
         outputs = tuple(scope.resolve(value.name, f"graph {proto.name!r}") for value in proto.output)
         declared = {
             scope.names[value.name]: _renamed(value, scope.names[value.name])
             for value in (*(v for v in proto.value_info if v.name in own), *proto.output, *proto.input)
         }
-        shell = _without(proto, "node", "initializer", "input", "output", "value_info")
+        shell = self.shell(proto, "node", "initializer", "input", "output", "value_info")
         for sparse in shell.sparse_initializer:
-            self._tensors.embed(sparse.values)
-            self._tensors.embed(sparse.indices)
             sparse.values.name = own[sparse.values.name]
+        for annotation in shell.quantization_annotation:
+            annotation.tensor_name = scope.names.get(annotation.tensor_name, annotation.tensor_name)
+            for parameter in annotation.quant_parameter_tensor_names:
+                parameter.value = scope.names.get(parameter.value, parameter.value)
         return Graph(tuple(inputs), outputs, nodes, constants, {}, defaults, declared, shell)
 
-    def _claim_names(self, proto: GraphProto) -> dict[str, str]:
+    def _claim_names(self, proto: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, str]:
         """Outer graphs claim first, so the main graph keeps all its names."""
         inputs = [value.name for value in proto.input]
         stored = [t.name for t in proto.initializer] + [t.values.name for t in proto.sparse_initializer]
-        written = [name for node in proto.node for name in node.output[:] if name]
+        written = [name for node in nodes for name in node.output[:] if name]
         given = [*_distinct(inputs), *_distinct(stored)]
         names = _distinct([*dict.fromkeys(given), *written])
-        check_text(*names, *(node.name for node in proto.node))
+        check_text(*names, *(node.name for node in nodes))
         return {"": ""} | {name: self._names.fresh(name) for name in names}
 
-    def _nodes_of(self, graph: GraphProto, scope: _Scope, constants: dict[str, Constant]) -> list[Node]:
+    def _nodes_of(
+        self, written: Sequence[NodeProto], scope: _Scope, constants: dict[str, Constant]
+    ) -> list[Node]:
         """Adds Constant nodes, and attributes that are operands now, to `constants`."""
         own, nodes = scope.names.maps[0], []
         lifted: dict[Constant, str] = {}
         if scope.opsets.get("", MIN_OPSET) < MIN_OPSET:
-            _refuse_old_opset(graph, scope.opsets[""])
-        for proto in graph.node:
+            _refuse_old_opset(written, scope.opsets[""])
+        for proto in written:
             outputs = tuple([own[name] for name in proto.output[:]])
             if proto.op_type == "Constant" and (value := self._constant(proto)):
                 constants[outputs[0]] = value
@@ -184,7 +187,7 @@ class _Loader:
                     lifted[operand] = self._names.fresh(f"{op.name}_operand")
                     constants[lifted[operand]] = replace(operand)
                 inputs.append(lifted[operand])
-            nodes.append(Node(op, tuple(inputs), outputs, proto.name, _notes(proto)))
+            nodes.append(Node(op, tuple(inputs), outputs, proto.name, _notes(proto, len(inputs))))
         return nodes
 
     def _constant(self, node: NodeProto) -> Constant | None:
@@ -203,21 +206,23 @@ class _Loader:
                     graphs[attribute.name] = self.graph(attribute.g, scope)
                 case AttributeProto.GRAPHS:
                     raise ModelError(f"a {node.op_type} node has a list of subgraphs, which is not supported")
-                case AttributeProto.TENSOR | AttributeProto.TENSORS:
-                    for tensor in _tensors_of(attribute):
+                case AttributeProto.INT | AttributeProto.INTS:
+                    pass  # most are, and a search for tensors takes time
+                case _:
+                    for tensor in parts_of(attribute, TensorProto):
                         self._tensors.read(tensor, attribute.name)
                         external |= is_external(tensor)
         if external:
             node = _without(node)
             for attribute in node.attribute:
-                for tensor in _tensors_of(attribute):
-                    self._tensors.embed(tensor)
+                if attribute.name not in graphs:
+                    self._tensors.embed(attribute)
         return node, graphs
 
 
-def _refuse_old_opset(graph: GraphProto, version: int) -> None:
+def _refuse_old_opset(nodes: Sequence[NodeProto], version: int) -> None:
     """Converters of classical models import opset 1 and use only `ai.onnx.ml`, which is fine."""
-    if any(not domain_of(node.domain) for node in graph.node):
+    if any(not domain_of(node.domain) for node in nodes):
         raise ModelError(
             f"the model has opset {version}, and the oldest supported is {MIN_OPSET}: "
             "convert it with onnx.version_converter"
@@ -235,10 +240,6 @@ def _check_counts(node: NodeProto, version: int) -> None:
             f"a {node.op_type} node has {operands} operands and {results} results, "
             f"which opset {version} does not allow"
         )
-
-
-def _tensors_of(attribute: AttributeProto) -> Sequence[onnx.TensorProto]:
-    return [attribute.t] if attribute.HasField("t") else attribute.tensors
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -282,10 +283,13 @@ def _on_a_cycle(waiting: Sequence[set[int]]) -> int:
     return index
 
 
-def _notes(node: NodeProto) -> bytes:
-    if not (node.doc_string or node.metadata_props or node.device_configurations):
+def _notes(node: NodeProto, operands: int) -> bytes:
+    """Also keeps empty names at the end of the operands. The runtime fuses some nodes only without them."""
+    unnamed = [""] * (len(node.input) - operands)
+    if not (node.doc_string or node.metadata_props or node.device_configurations or unnamed):
         return b""
     kept = _without(node, "input", "output", "name", "op_type", "domain", "overload", "attribute")
+    kept.input.extend(unnamed)
     return kept.SerializeToString()
 
 

@@ -38,7 +38,9 @@ class Runtime:
 
     def sealed(self, graph: Graph, exact: bool) -> set[Node]:
         """Nodes that must reach the runtime as they are."""
-        nodes = quantized_groups(graph)
+        # In training it writes its statistics over its operands, so nothing else may share them.
+        nodes = {n for n in graph.nodes if n.op.kind == "BatchNormalization" and any(n.outputs[1:])}
+        nodes.update(quantized_groups(graph))
         for weight, product in self.packed(graph):
             nodes.update((weight, product), beside_packing(product, graph))
         if self.optimizes:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import io
-import os
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TypeAlias
 
 from onnx import (
     AttributeProto,
@@ -24,17 +24,25 @@ from onnx import (
 from eopt.ir import forms, wire
 from eopt.ir.constants import Constant
 from eopt.ir.errors import OutputError
-from eopt.ir.files import atomic_write, atomic_writes
+from eopt.ir.formats import as_text, text_form
 from eopt.ir.graph import Function, Graph, Model, Names, Node, Op, TensorType
 from eopt.ir.load import OVERRIDABLE_SINCE
+from eopt.ir.outputs import Outputs
+from eopt.ir.versions import NEGATIVE_AXES_SINCE
 from eopt.ir.wire import Stream
 
 # Runtimes map external tensors into memory, which works in whole pages.
 PAGE_BYTES = 4096
 
+# Gives the file and the offset at which a weight is to be found, or None to write it into the model.
+Placement: TypeAlias = Callable[[Constant], tuple[str, int] | None]
 
-def to_proto(model: Model) -> ModelProto:
-    stream = _Writer(model).model()
+
+def to_proto(model: Model, place: Placement = lambda _: None) -> ModelProto:
+    return _parsed(_Writer(model, place).model())
+
+
+def _parsed(stream: Stream) -> ModelProto:
     if stream.size > wire.MAX_MESSAGE_BYTES:
         raise OutputError(
             f"the result takes {stream.size:,} bytes and a ModelProto holds at most 2 GB: "
@@ -45,35 +53,49 @@ def to_proto(model: Model) -> ModelProto:
     return ModelProto.FromString(buffer.getvalue())
 
 
-def save(model: Model, path: str | os.PathLike[str], *, external_data: bool = False) -> None:
-    """Weights go to `<path>.data` if asked, or past 2 GB.
+def save(model: Model, path: Path, *, external_data: bool = False) -> None:
+    with Outputs() as outputs:
+        draft(model, path, outputs, external_data=external_data)
 
-    Saving over the files that `model` was loaded from is safe, but its weights are gone afterwards.
-    """
-    path = Path(path)
-    if not external_data and (stream := _Writer(model).model()).size <= wire.MAX_MESSAGE_BYTES:
-        with atomic_write(path) as file:
+
+def data_path(path: Path) -> Path:
+    return path.parent / f"{path.name}.data"
+
+
+def draft(model: Model, path: Path, outputs: Outputs, *, external_data: bool = False) -> None:
+    """Adds the model to `outputs`, in the form of its suffix. Weights go apart if asked, or past 2 GB."""
+    weights = Stream()
+
+    def append(constant: Constant) -> tuple[str, int]:
+        weights.append(bytes(-weights.size % PAGE_BYTES))
+        weights.append(constant)
+        return data_path(path).name, weights.size - constant.nbytes
+
+    if external_data or (stream := _Writer(model, lambda _: None).model()).size > wire.MAX_MESSAGE_BYTES:
+        if (stream := _Writer(model, append).model()).size > wire.MAX_MESSAGE_BYTES:
+            raise OutputError(f"cannot write {path}: it is over 2 GB even without its weights")
+        with outputs.file(data_path(path)) as file:
+            weights.write(file)
+    with outputs.file(path) as file:
+        if text_form(path):
+            file.write(as_text(_parsed(stream), path))
+        else:
             stream.write(file)
-        return
-    data_path = path.parent / f"{path.name}.data"
-    writer = _Writer(model, data_path.name)
-    stream = writer.model()
-    if stream.size > wire.MAX_MESSAGE_BYTES:
-        raise OutputError(f"cannot write {path}: it is over 2 GB even without its weights")
-    with atomic_writes([data_path, path]) as (data_file, file):
-        writer.external.write(data_file)
-        stream.write(file)
 
 
 @dataclass(frozen=True)
 class _Scope:
-    """What a graph shares with its subgraphs. The sets fill as nodes are written."""
+    """What a graph shares with its subgraphs. The sets fill as nodes are written.
+
+    Shape inference reads the values of the `inspected` operands, whatever their size.
+    """
 
     opsets: Mapping[str, int]
     in_function: bool
     constants: ChainMap[str, Constant] = field(default_factory=ChainMap)
     operands: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
+    inspected: set[str] = field(default_factory=set)
 
     def inside(self, graph: Graph) -> _Scope:
         return replace(self, constants=self.constants.new_child(dict(graph.constants)))
@@ -88,13 +110,10 @@ class _Scope:
 
 
 class _Writer:
-    """Lays a model out. With a `location`, weights go to `external`, the contents of that file."""
-
-    def __init__(self, model: Model, location: str | None = None) -> None:
+    def __init__(self, model: Model, place: Placement) -> None:
         self._model = model
-        self._location = location
+        self._place = place
         self._lists_initializers = model.shell.ir_version < OVERRIDABLE_SINCE
-        self.external = Stream()
 
     def model(self) -> Stream:
         model = self._model
@@ -171,6 +190,8 @@ class _Writer:
             proto.MergeFromString(node.notes)
             operands = proto.input[:]
             scope.operands.update(operands)
+            if node.op.kind == "OneHot" and scope.opsets[""] < NEGATIVE_AXES_SINCE:
+                scope.inspected.update(operands)  # it looks for negative indices
             if len(operands) < len(node.inputs):
                 scope.attributes.update(node.inputs)
             stream = Stream(proto)
@@ -195,11 +216,11 @@ class _Writer:
         if constant.dtype == TensorProto.STRING:
             return Stream(constant.proto(name))
         tensor = TensorProto(name=name, data_type=constant.dtype, dims=constant.shape)
-        if self._location is None or scope.in_function or constant.nbytes <= wire.INLINE_BYTES:
+        is_inline = scope.in_function or name in scope.inspected
+        is_inline |= wire.stays_inline(constant.dtype, len(constant.shape), constant.nbytes)
+        if is_inline or (place := self._place(constant)) is None:
             return Stream(tensor).add_field(TensorProto.RAW_DATA_FIELD_NUMBER, Stream(constant))
-        self.external.append(bytes(-self.external.size % PAGE_BYTES))
-        wire.refer(tensor, "location", self._location, self.external.size, constant.nbytes)
-        self.external.append(constant)
+        wire.refer(tensor, "location", *place, constant.nbytes)
         return Stream(tensor)
 
     def _declaration(self, graph: Graph, name: str) -> ValueInfoProto:

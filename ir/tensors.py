@@ -7,21 +7,29 @@ import os
 from pathlib import Path
 
 import numpy as np
+from google.protobuf.message import Message
 from onnx import AttributeProto, TensorProto
 
 from eopt.ir.constants import Constant, FileRange
 from eopt.ir.elements import BITS, byte_size
 from eopt.ir.errors import ModelError
+from eopt.ir.files import InputFile
+from eopt.ir.messages import parts_of
 from eopt.ir.wire import IN_MODEL_FILE
 
 
 class TensorReader:
     """`model_file` is None for a model in memory, and `folder` where external data may not be read."""
 
-    def __init__(self, model_file: Path | None, folder: Path | None) -> None:
-        self._model_file = model_file and model_file.resolve()
+    def __init__(self, model_file: InputFile | None, folder: Path | None) -> None:
+        self._model_file = model_file
         self._folder = folder
-        self._files: dict[str, tuple[Path, int]] = {}
+        self._files: dict[str, tuple[InputFile, int]] = {}
+
+    @property
+    def files(self) -> tuple[InputFile, ...]:
+        """Those that the tensors read so far came from."""
+        return tuple(filter(None, [self._model_file, *(file for file, _ in self._files.values())]))
 
     def read(self, tensor: TensorProto, name: str) -> Constant:
         dtype, shape = tensor.data_type, tuple(tensor.dims)
@@ -68,10 +76,11 @@ class TensorReader:
                 return Constant.of(np.array(value.strings[:], object))
         return None
 
-    def embed(self, tensor: TensorProto) -> None:
-        """Brings any external data into a tensor that is carried as a message."""
-        if is_external(tensor):
-            tensor.CopyFrom(self.read(tensor, tensor.name).proto(tensor.name))
+    def embed(self, part: Message) -> None:
+        """Brings any external data into a part of the model that is carried as a message."""
+        for tensor in parts_of(part, TensorProto):
+            if is_external(tensor):
+                tensor.CopyFrom(self.read(tensor, tensor.name).proto(tensor.name))
 
     def _range(self, tensor: TensorProto, name: str, needed: int) -> FileRange:
         entries = {entry.key: entry.value for entry in tensor.external_data}
@@ -84,14 +93,14 @@ class TensorReader:
         location = entries.get("location", "")
         if location not in self._files:
             path = self._locate(location, name)
-            self._files[location] = path, path.stat().st_size
-        path, size = self._files[location]
+            self._files[location] = InputFile.of(path), path.stat().st_size
+        file, size = self._files[location]
         if offset + length > size:
             raise ModelError(
                 f"the external data file {location!r} is cut off: it has {size:,} bytes, "
                 f"and tensor {name!r} ends at byte {offset + length:,}"
             )
-        return FileRange(path, offset, length)
+        return FileRange(file, offset, length)
 
     def _locate(self, location: str, name: str) -> Path:
         if self._folder is None:
@@ -102,7 +111,7 @@ class TensorReader:
             raise ModelError(f"tensor {name!r} has external data but names no file")
         path = Path(os.path.realpath(self._folder / location))
         # In the Hugging Face cache, the model and its data are links into one folder of blobs.
-        beside_model = self._model_file is not None and path.parent == self._model_file.parent
+        beside_model = self._model_file is not None and path.parent == self._model_file.path.resolve().parent
         climbs = Path(location).is_absolute() or Path(os.path.normpath(location)).parts[:1] == ("..",)
         if climbs or not (beside_model or path.is_relative_to(self._folder.resolve())):
             raise ModelError(f"the external data file {location!r} is outside the model's folder")

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 
 from onnx import AttributeProto, defs
 
-from eopt.ir.attributes import CACHE_ENTRIES, read_attribute, single
+from eopt.ir.attributes import read_attribute, single
 from eopt.ir.graph import Attribute
+from eopt.ir.memo import memoized
 
 NEWEST = 2**31 - 1
 
-_REDUCTIONS = "L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"
+_REDUCED_BY = "L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare"
+REDUCTIONS = tuple(f"Reduce{name}" for name in _REDUCED_BY)
 
 # Attributes that became operands, in order from the second operand on.
 _BECAME_OPERANDS: dict[str, tuple[str, ...]] = {
-    **{f"Reduce{name}": ("axes",) for name in _REDUCTIONS},
+    **dict.fromkeys(REDUCTIONS, ("axes",)),
     "Clip": ("min", "max"),
     "DFT": ("", "axis"),
     "Dropout": ("ratio",),
@@ -76,7 +78,7 @@ class Form:
     has_old_meaning: bool
 
 
-@lru_cache(CACHE_ENTRIES)
+@memoized
 def form_at(domain: str, name: str, version: int) -> Form | None:
     """None for an operator that the onnx package does not know at this version."""
     try:

@@ -16,8 +16,7 @@ MAX_NODES = 1_000_000
 MAX_DEPTH = 30  # protobuf parses 100 levels of messages, and a subgraph takes three
 MAX_MESSAGE_BYTES = 2**31 - 1
 
-# Tensors up to this size stay inside their message: a reference would save little, and runtimes
-# need the values of shapes and axes there.
+# Tensors up to this size stay inside their message, as a reference would save little.
 INLINE_BYTES = 1024
 
 # Marks external data that `read_model` left in the model's own file.
@@ -65,6 +64,12 @@ def check_limits(nodes: int, depth: int) -> None:
         raise ModelError(f"subgraphs are nested more than {MAX_DEPTH} deep, which is the limit")
 
 
+def stays_inline(dtype: int, rank: int, nbytes: int) -> bool:
+    """Shape inference reads lists of sizes and axes, and cannot follow a reference to one."""
+    is_list = rank <= 1 and dtype in (TensorProto.INT32, TensorProto.INT64)
+    return nbytes <= (8 * MAX_NODES if is_list else INLINE_BYTES)
+
+
 def read_model(file: BinaryIO) -> ModelProto:
     """The model in a file, with each large tensor as external data marked `IN_MODEL_FILE`."""
     size = file.seek(0, io.SEEK_END)
@@ -108,6 +113,8 @@ def _tensor_without_data(file: BinaryIO, start: int, end: int, inline: int) -> b
     if len(fields) != 1 or (data := fields[0]).end - data.payload <= inline:
         return _read(file, start, end)
     tensor = TensorProto.FromString(_read(file, start, data.start) + _read(file, data.end, end))
+    if stays_inline(tensor.data_type, len(tensor.dims), data.end - data.payload):
+        return _read(file, start, end)
     del tensor.external_data[:]
     refer(tensor, IN_MODEL_FILE, "", data.payload, data.end - data.payload)
     return tensor.SerializeToString()

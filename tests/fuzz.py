@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import multiprocessing
 import random
 import re
@@ -16,12 +17,13 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
 import random_control  # noqa: F401  (registers its steps)
 import random_layers  # noqa: F401
+import random_oddities  # noqa: F401
 from case_checks import interface, session
 from random_graphs import OPSETS, ROUNDING, Draft, Value
 from random_steps import DTYPES, grow, narrow, widen
@@ -32,24 +34,39 @@ from eopt.ir.fusions import packed_products
 from eopt.ir.load import load
 
 SEEDS = 10_000
+EXCUSED = "excused: "
 _SUGGESTED = re.compile(r"--budget (\S+)\)")
 RULES = [rule.name for rule in eopt.list_rules() if rule.contract != "opt-in"]
 
 
+class PeakCost(eopt.CostModel):
+    """Counts nothing but the peak and a little work, so that even small tensors are tiled."""
+
+    work_weight: float
+
+    def score(self, usage):
+        return math.log1p(usage.working_bytes) + self.work_weight * math.log1p(usage.work)
+
+
 @dataclass
 class Trial:
-    """`runs` pairs inputs with the original's results, with the runtime's optimizations off."""
+    """`runs` pairs inputs with the original's results, with the runtime's optimizations off.
+
+    `excuses` gathers the reasons for which a difference was not held against eopt.
+    """
 
     model: onnx.ModelProto
     outputs: list[Value]
     options: dict
     runs: list[tuple[dict, list[np.ndarray]]]
+    is_odd: bool
+    excuses: set[str] = field(default_factory=set)
 
     @staticmethod
     def of(draft: Draft, outputs: list[Value], options: dict, other_sizes: list[dict]) -> Trial:
         """Raises unless the model is valid. It need not run at `other_sizes`."""
         model = draft.model(outputs)
-        onnx.checker.check_model(model, full_check=True)
+        onnx.checker.check_model(model, full_check=not draft.is_odd)
         run = session(model).run
         feeds = [{x.name: x.samples[i] for x in draft.inputs} for i in range(len(draft.sizes))]
         runs = [(feed, run(None, feed)) for feed in feeds]
@@ -60,10 +77,10 @@ class Trial:
             with suppress(Exception):
                 results = run(None, feed)
                 runs += [(feed, results)] * all(np.isfinite(result).all() for result in results)
-        return Trial(model, outputs, options, runs)
+        return Trial(model, outputs, options, runs, draft.is_odd)
 
 
-def random_options(rng: random.Random, symbols: set[str], exact: bool) -> dict:
+def random_options(rng: random.Random, symbols: set[str], exact: bool, for_tiles: bool) -> dict:
     machine = {"ns_per_node": rng.choice([0, 1, 700]), "bytes_per_ns": rng.choice([1, 35, 1000])}
     weights = {"work_weight": rng.choice([0, 0.05, 0.8, 5]), "file_weight": rng.choice([0, 0.25, 10])}
     costs = (
@@ -74,7 +91,7 @@ def random_options(rng: random.Random, symbols: set[str], exact: bool) -> dict:
         SizeCost(),
     )
     share_skipped = rng.choice([0, 0, 0, 0.1, 0.4])
-    return {
+    options = {
         "cost": rng.choice(costs),
         "dims": {symbol: rng.choice([1, 23, 23, 29, 300, 20_000]) for symbol in sorted(symbols)},
         "skip": [name for name in RULES if rng.random() < share_skipped],
@@ -82,14 +99,27 @@ def random_options(rng: random.Random, symbols: set[str], exact: bool) -> dict:
         "runtime": rng.choice(["onnxruntime", "onnxruntime", "plain"]),
         "trust_dim_names": rng.random() < 0.9,
         "budget": rng.choice([None] * 5 + [0.1, 0.6]),
+        "opset": rng.choice(OPSETS) if rng.random() < 0.15 else None,
     }
+    if for_tiles:
+        options |= {
+            "cost": PeakCost(work_weight=rng.choice([0, 0.02, 0.1]), ns_per_node=rng.choice([0, 1, 20])),
+            "dims": {symbol: rng.choice([23, 29, 61, 300]) for symbol in sorted(symbols)},
+            "skip": [name for name in options["skip"] if rng.random() < 0.2],
+            "budget": rng.choice([None] * 7 + [0.1]),
+        }
+    return options
 
 
-def random_draft(rng: random.Random) -> Draft:
+def random_draft(rng: random.Random, for_tiles: bool) -> Draft:
+    """A graph `for_tiles` is wide in the middle, along an axis that may be long."""
     sizes = [{"n": 5, "m": 7}, {"n": rng.choice([1, 2]), "m": 3}, {"n": 3, "m": rng.choice([1, 4])}]
-    draft = Draft(rng, rng.choice([*OPSETS, 11, 13, 17, 18, 21]), sizes, exact=rng.random() < 0.3)
+    opsets = [*OPSETS[4 * for_tiles :], 11, 13, 17, 18, 21, *[OPSETS[-1]] * 6]
+    draft = Draft(rng, rng.choice(opsets), sizes, exact=rng.random() < 0.3)
     dims = rng.choice([[1, 2, 3, 4, 6], ["n", "m", 4, 4, 2, 1], ["n", "n", "m", 4, 6, 32]])
-    shape = rng.choices(dims, k=rng.choice([1, 2, 2, 3, 3, 4]))
+    shape = rng.choices(dims, k=rng.choice([1, 2, 2, 3, 3, 4 - for_tiles]))
+    if for_tiles:
+        shape[rng.randrange(len(shape))] = "n"
     if rng.random() < 0.3:
         draft.input([], np.bool_)
     for _ in range(rng.randrange(3)):
@@ -98,10 +128,10 @@ def random_draft(rng: random.Random) -> Draft:
     if rng.random() < 0.3:  # starts a subgraph that can be folded
         draft.main.values.append(draft.main.weight(rng.choices([1, 2, 4, 24], k=2), rng.choice(DTYPES)))
     draft.input(shape, rng.choice([np.float32] * 20 + DTYPES))
-    has_bulge = rng.random() < 0.4
+    has_bulge = for_tiles or rng.random() < 0.2
     if has_bulge:
         widen(draft.main)
-    grow(draft.main, rng.randint(2, 14))
+    grow(draft.main, rng.randint(1, 7) if for_tiles else rng.randint(2, 14))
     if has_bulge:
         narrow(draft.main)
     return draft
@@ -109,16 +139,17 @@ def random_draft(rng: random.Random) -> Draft:
 
 def random_trial(seed: int) -> Trial:
     rng = random.Random(seed)
+    for_tiles = rng.random() < 0.8
     while True:
-        draft = random_draft(rng)
+        draft = random_draft(rng, for_tiles)
         ends, made = draft.main.unread(), [x for x in draft.main.values if not x.stored]
         outputs = [
             *ends[-1:],
             *(x for x in ends[:-1] if rng.random() < 0.8),
-            *rng.sample(made, rng.randrange(2)),
+            *rng.sample(made, rng.random() < (0.1 if for_tiles else 0.5)),
         ]
         symbols = {dim for shape in draft.inputs.values() for dim in shape if isinstance(dim, str)}
-        options = random_options(rng, symbols, draft.exact)
+        options = random_options(rng, symbols, draft.exact, for_tiles)
         empty = rng.choice([{"n": 0, "m": 2}, {"n": 2, "m": 0}])
         others = [*[empty] * draft.may_be_empty, {"n": 29, "m": 23}] if symbols else []
         with suppress(Exception):  # shape inference refuses some graphs whose nodes all ran
@@ -127,8 +158,12 @@ def random_trial(seed: int) -> Trial:
 
 
 def optimized(model: onnx.ModelProto, options: dict) -> tuple[onnx.ModelProto, eopt.Stats]:
-    """A budget is a share of the original's peak. If nothing fits, the one that eopt suggests must."""
+    """A budget is a share of the original's peak. If nothing fits, the one that eopt suggests must.
+
+    eopt may refuse another opset, and then the model keeps its own.
+    """
     with warnings.catch_warnings(action="ignore"):
+        given = options
         if share := options.get("budget"):
             peak = eopt.inspect(model, dims=options["dims"]).peak_bytes
             options = options | {"budget": int(peak * share) + 1}
@@ -136,16 +171,22 @@ def optimized(model: onnx.ModelProto, options: dict) -> tuple[onnx.ModelProto, e
             return eopt.optimize_with_stats(model, **options)
         except eopt.BudgetError as refusal:
             return eopt.optimize_with_stats(model, **options | {"budget": _SUGGESTED.search(str(refusal))[1]})
+        except eopt.OptionError as refusal:
+            assert "cannot convert the model" in str(refusal)
+            return optimized(model, given | {"opset": None})
 
 
-def differences(trial: Trial, model: onnx.ModelProto, *, defaults: bool) -> Iterator[str]:
-    """The runtime's own rewrites round too, so they get a tolerance under --exact as well."""
+def differences(
+    trial: Trial, runs: list, model: onnx.ModelProto, *, defaults: bool, noise: float = 0
+) -> Iterator[str]:
     run = session(model, defaults=defaults).run
-    for feed, results in trial.runs:
+    for feed, results in runs:
         for output, wanted, got in zip(trial.outputs, results, run(None, feed), strict=True):
-            rounding = ROUNDING[np.dtype(np.float32)] * (defaults and wanted.dtype.kind == "f")
-            found = _difference(wanted, got, max(output.noise, rounding))
-            if found and not _copies_for_a_computed_zero(trial.model, feed):
+            if not (found := _difference(wanted, got, max(output.noise, noise * (wanted.dtype.kind == "f")))):
+                continue
+            if _copies_for_a_computed_zero(trial.model, feed):
+                trial.excuses.add("a computed size of 0 in a Reshape copies another axis")
+            else:
                 yield f"{output.name!r} at {[x.shape for x in feed.values()]}, defaults={defaults}: {found}"
 
 
@@ -180,29 +221,32 @@ def _copies_for_a_computed_zero(model: onnx.ModelProto, feed: dict) -> bool:
 
 
 def check_result(trial: Trial, result: onnx.ModelProto) -> None:
-    onnx.checker.check_model(result, full_check=True)
+    onnx.checker.check_model(result, full_check=not trial.is_odd)
     version = trial.model.ir_version
     assert interface(result, version) == interface(trial.model, version), "the interface changed"
-    assert not (found := next(differences(trial, result, defaults=False), "")), found
+    assert not (found := next(differences(trial, trial.runs, result, defaults=False), "")), found
     try:
-        assert not (found := next(differences(trial, result, defaults=True), "")), found
+        run = session(trial.model, defaults=True).run
+        runs = [(feed, run(None, feed)) for feed, _ in trial.runs]
+    except Exception:  # the runtime's errors share no narrower base
+        trial.excuses.add("the original fails at the runtime's default settings")
+        return
+    # The runtime's own rewrites round too. Under --exact they must be the same ones.
+    is_pinned, rounding = trial.options["runtime"] != "plain", ROUNDING[np.dtype(np.float32)]
+    noise = 0 if trial.options["exact"] and is_pinned else rounding
+    try:
+        assert not (found := next(differences(trial, runs, result, defaults=True, noise=noise), "")), found
     except Exception:
-        # Without pins, nothing stops the runtime from turning a product into MatMulNBits.
-        unpinned = load(result).roots[trial.options["runtime"] != "plain" :]
-        may_pack = any(any(packed_products(graph)) for graph in unpinned)
-        if _runtime_keeps_original(trial) and not may_pack:
+        if any(differences(trial, trial.runs, trial.model, defaults=True, noise=rounding)):
+            trial.excuses.add("the runtime's optimizations change the original's results")
+        elif not is_pinned and any(any(packed_products(graph)) for graph in load(result).walk()):
+            trial.excuses.add("without pins, the runtime may form MatMulNBits")
+        else:
             raise
 
 
-def _runtime_keeps_original(trial: Trial) -> bool:
-    try:
-        return not any(differences(trial, trial.model, defaults=True))
-    except Exception:
-        return False
-
-
 def check(seed: int, show=lambda model: None) -> set[str]:
-    """Raises at any fault. Returns the rules that matched and the kinds of decision taken."""
+    """Raises at any fault. Returns the rules that matched, the kinds of decision, and any excuses."""
     trial = random_trial(seed)
     show(trial.model)
     result, stats = optimized(trial.model, trial.options)
@@ -214,7 +258,13 @@ def check(seed: int, show=lambda model: None) -> set[str]:
         show(again)
         check_result(trial, again)
     matched = {name for name, record in stats.egraph.rules.items() if record.matches}
-    return matched | {decision.kind for decision in stats.decisions}
+    notes = {EXCUSED + excuse for excuse in trial.excuses} | ({"odd form"} if trial.is_odd else set())
+    notes |= {"newest opset" for entry in trial.model.opset_import if entry.version == OPSETS[-1]}
+    notes |= {"other opset"} if result.opset_import[0] != trial.model.opset_import[0] else set()
+    notes |= {
+        "gave way to the runtime" for warning in stats.warnings if warning.startswith("ONNX Runtime would")
+    }
+    return matched | notes | {decision.kind for decision in stats.decisions}
 
 
 def _outcome(seed: int) -> set[str] | str:
@@ -246,7 +296,12 @@ def main(first: int = 0, count: int = SEEDS) -> int:
         try:
             outcome = pool.submit(_outcome, seed).result()
         except BrokenExecutor:
-            outcome, pool = {"no valid original"} if _original_crashes(seed) else "the process crashed", None
+            outcome, pool = (
+                {EXCUSED + "the original crashes the runtime"}
+                if _original_crashes(seed)
+                else "the process crashed",
+                None,
+            )
         if isinstance(outcome, str):
             failures += 1
             print(f"seed {seed}: {outcome}", flush=True)
@@ -254,7 +309,15 @@ def main(first: int = 0, count: int = SEEDS) -> int:
             seen.update(outcome)
         if done % 100 == 0 or done == count:
             print(f"{done} graphs, {failures} failed", flush=True)
-    print("graphs by rule and by decision:", dict(seen.most_common()))
+    excused = {note: graphs for note, graphs in seen.items() if note.startswith(EXCUSED)}
+    print(
+        "graphs by rule and by decision:", {n: graphs for n, graphs in seen.most_common() if n not in excused}
+    )
+    print(
+        f"{seen['tiled']} of {count} came out tiled",
+        *(f"{n} ({graphs})" for n, graphs in excused.items()),
+        sep="\n",
+    )
     return bool(failures)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -37,12 +37,16 @@ class Refused(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """`samples` has one array for each set of sizes. `noise` is the error that rewrites may bring."""
+    """`samples` has one array for each set of sizes. `noise` is the error that rewrites may bring.
+
+    A value `varies` if it depends on the values of the inputs.
+    """
 
     name: str
     samples: tuple[np.ndarray, ...]
     noise: float = 0.0
     stored: bool = False
+    varies: bool = True
 
     @property
     def dtype(self) -> np.dtype:
@@ -80,6 +84,7 @@ class Draft:
         self.inputs: dict[Value, list[int | str]] = {}
         self.fixed: dict[str, int] = {}
         self.may_be_empty, self.has_value_info = True, rng.random() < 0.4
+        self.is_odd = False  # then onnx's checker may refuse it
         self.main = Scope(self)
         self._count, self._awkward = itertools.count(), rng.random() < 0.1
 
@@ -135,7 +140,7 @@ class Scope:
 
     def constant(self, content, dtype=None) -> Value:
         array = np.asarray(content, dtype)
-        value = Value(self.draft.name(), (array,) * len(self.draft.sizes), stored=True)
+        value = Value(self.draft.name(), (array,) * len(self.draft.sizes), stored=True, varies=False)
         owner = self
         while owner.outer and self.rng.random() < 0.4:
             owner = owner.outer
@@ -197,8 +202,14 @@ class Scope:
         names = set(names_read(node))
         read = [value for value in (*self.values, *self.constants) if value.name in names]
         noise = max([noise, *(value.noise for value in read)])
+        varying = {value.name for value in read if value.varies}
+        varies = bool(varying) and node.op_type not in ("Shape", "Size")
+        # Even with --exact, a product takes another kernel once it or its weight has been folded.
+        if node.op_type in ("MatMul", "Gemm", "ConvTranspose") and node.input[1] not in varying:
+            weight = next(value for value in read if value.name == node.input[1])
+            noise = max(noise, 0 if varies and weight.stored else ROUNDING.get(weight.dtype, 0))
         results = [
-            self._result(node.op_type, name, samples, noise)
+            replace(self._result(node.op_type, name, samples, noise), varies=varies)
             for name, samples in zip(node.output, zip(*self._run(node, read), strict=True), strict=True)
         ]
         # The runtime divides by zero in these if a tensor is empty, which ends the process.
@@ -232,12 +243,7 @@ class Scope:
             return Value(name, samples)
         if noise and (dtype.kind != "f" or kind in _JUMPS):
             raise Refused
-        # Even with --exact, a product takes another kernel once its weight has been folded.
-        if (
-            dtype == np.float16
-            or kind in ("MatMul", "Gemm", "ConvTranspose")
-            or not (self.draft.exact or kind in _KEEP_VALUES)
-        ):
+        if dtype == np.float16 or not (self.draft.exact or kind in _KEEP_VALUES):
             noise = max(noise, ROUNDING.get(dtype, 0.0))
         return Value(name, samples, noise)
 

@@ -45,7 +45,8 @@ def dequantized(g: Scope, shape) -> Value:
 def look_up(g):
     table = matrix(g, one(g, 5, 32), np.float32)
     table = dequantized(g, [one(g, 5, 32), 4]) if g.opset >= 10 and one(g, 0, 1) else table
-    ids = g.op("Mod", g.op("Cast", g.pick("iu", range(3)), to=7), 4) if one(g, 0, 1) else np.array([[1, 0]])
+    fixed = np.array(one(g, [[1, 0]], 1))
+    ids = g.op("Mod", g.op("Cast", g.pick("iu", range(3)), to=7), 4) if one(g, 0, 1) else fixed
     one(
         g, lambda: g.op("Gather", table, ids, axis=one(g, 0, 0, 1, -2)), lambda: one(g, slice_, transpose)(g)
     )()
@@ -99,6 +100,67 @@ def normalize(g):
         variance = g.op("ReduceMean", g.op(*one(g, ("Pow", x, 2), ("Mul", x, x))), axes=axes)
         y = g.op("Div", x, g.op("Sqrt", g.op("Add", variance, 0.01)))
     g.op("Add", g.op("Mul", y, scale), bias)
+
+
+@step(2)
+def residual(g):
+    """The runtime fuses the sum into the normalization if it knows the shapes, and nothing stands between."""
+    x = g.pick("f", [3], lambda x: (x.shape[-1] or 0) > 2 and x.dtype == np.float32)
+    other = g.op("Tanh", x)
+    other = one(g, lambda: other, lambda: g.op("Reshape", other, g.op("Shape", x)))()
+    total = g.op("Add", x, other)
+    total = one(g, lambda: total, lambda: total, lambda: g.op("Reshape", total, [0, 0, 0]))()
+    g.op("LayerNormalization", total, *(g.weight(x.shape[-1:], x.dtype) for _ in range(2)), epsilon=0.01)
+
+
+@step(4)
+def attention(g):
+    q = g.pick("f", (3, 4), lambda x: x.shape[-1] and x.dtype == np.float32)
+    k = v = one(g, q, g.pick(where=lambda y: (y.dtype, y.shapes) == (q.dtype, q.shapes)))
+    settings = {"is_causal": one(g, None, None, 1), "softcap": one(g, None, None, 2.0)}
+    if g.opset >= 25:
+        settings |= {f"{side}_window_size": one(g, None, None, 0, 2) for side in ("left", "right")}
+    if q.rank == 3:
+        settings |= dict.fromkeys(("q_num_heads", "kv_num_heads"), one(g, 1, 2))
+    elif g.rng.random() < 0.3:
+        k = v = g.op("Slice", k, starts=[0], ends=[1], axes=[1])
+    mask = None
+    if g.rng.random() < 0.5:
+        rows = g.op("ReduceMax", q, axes=[0] if q.rank == 3 else [0, 1], keepdims=0)
+        mask = g.op("Tanh", g.op("MatMul", rows, g.op("Transpose", rows)))
+    g.op("Attention", q, k, v, mask, **settings)
+    g.draft.may_be_empty = False
+
+
+@step(3)
+def recent(g):
+    """Operators and attributes of the newest opsets."""
+    x = g.pick("f", range(1, 5))
+
+    def rotate():
+        image = g.pick("f", [4], lambda x: x.shape[-1] and not x.shape[-1] % 2)
+        angles = g.op(
+            "ReduceMax",
+            g.op("Slice", image, starts=[0], ends=[image.shape[-1] // 2], axes=[3]),
+            axes=[1],
+            keepdims=0,
+        )
+        g.op("RotaryEmbedding", image, g.op("Cos", angles), g.op("Sin", angles), interleaved=one(g, 0, 1))
+
+    one(
+        g,
+        rotate,
+        lambda: g.op("Swish", x, alpha=one(g, None, 0.5)),
+        lambda: g.op("SwiGLU", x, g.op("Tanh", x)),
+        lambda: g.op("CumProd", g.op("Tanh", x), np.int64(axis_of(g, x))),
+        lambda: g.op("Celu", x, alpha=one(g, None, 2.0)),
+        lambda: g.op("LpNormalization", x, axis=axis_of(g, x), p=one(g, 1, 2)),
+        lambda: g.op(
+            "GroupNormalization", x, *[g.weight(x.shape[1:2], x.dtype)] * 2, num_groups=1, epsilon=0.1
+        ),
+        lambda: g.op(one(g, "SpaceToDepth", "DepthToSpace"), x, blocksize=2, mode=one(g, "DCR", "CRD")),
+        lambda: g.op("BitShift", g.pick("iu"), 1, direction=one(g, "LEFT", "RIGHT")),
+    )()
 
 
 @step(1)

@@ -46,7 +46,7 @@ def widen(g: Scope) -> None:
     """With `narrow`, makes the middle of a graph its peak, so that tiles and recomputation pay."""
     with contextlib.suppress(Refused):
         x = g.values[-1]
-        g.op("Mul", g.op("Unsqueeze", x, axes=[x.rank]), g.weight([one(g, 6, 32)], x.dtype))
+        g.op("Mul", g.op("Unsqueeze", x, axes=[x.rank]), g.weight([one(g, 6, 32, 32)], x.dtype))
 
 
 def narrow(g: Scope) -> None:

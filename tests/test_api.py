@@ -19,7 +19,7 @@ SIGNATURES = {
     "explain": "model_or_path tensor options",
     "inspect": "model_or_path dims inputs runtime trust_dim_names report on_warning",
     "run": "model_or_path dims inputs runtime trust_dim_names on_warning",
-    "verify": "a b dims inputs outputs fixed_shapes tolerance seed",
+    "verify": "a b dims inputs outputs fixed_shapes tolerance seed exact",
     "list_rules": "rules",
     "check_rules": "files seed on_result",
 }

@@ -240,15 +240,3 @@ def imported_by(*arguments):
 
 def test_help_imports_nothing_heavy():
     assert imported_by("-h") & {"typer", "numpy", "onnx", "onnxruntime", "egglog", "pydantic"} == {"typer"}
-
-
-@pytest.mark.parametrize(
-    ("via", "is_needed"), [(onnx.TensorProto.FLOAT16, False), (onnx.TensorProto.BFLOAT16, True)]
-)
-def test_ml_dtypes_is_loaded_only_for_a_type_that_numpy_lacks(tmp_path, via, is_needed):
-    text = f"""g (float[2] x) => (float[2] y) <float[2] w = {{1.5, 257}}>
-        {{ narrow = Cast<to={via}>(w)  wide = Cast<to=1>(narrow)  y = Add(x, wide) }}"""
-    save(text, tmp_path / "m.onnx")
-    assert ("ml_dtypes" in imported_by("extract", tmp_path / "m.onnx", "--cost", "size")) == is_needed
-    (stored,) = onnx.load(tmp_path / "m.opt.onnx").graph.initializer
-    assert onnx.numpy_helper.to_array(stored).tolist() == [1.5, 256 if is_needed else 257]

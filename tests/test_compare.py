@@ -146,7 +146,7 @@ def test_noise_with_a_scale_is_switched_off_so_that_values_count():
     assert verify(parse(text), parse(text.replace("Erf", "Tanh"))).first_divergence == "e"
 
 
-def test_rounding_that_the_runtimes_fusions_cause_is_only_a_warning():
+def test_rounding_that_the_runtimes_fusions_cause_is_noise():
     def model(product):
         built = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["" : 21]>
         g (float[n,64] x) => (float[n,64] y)
@@ -160,8 +160,9 @@ def test_rounding_that_the_runtimes_fusions_cause_is_only_a_warning():
     verdict = verify(fused, unfused)
     assert verdict.ok
     # Whether the fused kernel rounds differently depends on the processor.
-    assert bool(verdict.warnings) == (verdict.largest_error > 1e-4)
-    assert verify(fused, unfused, tolerance=1e-4).ok == (not verdict.warnings)
+    assert verdict.kind == ("within noise" if verdict.largest_error > 1e-4 else "equal")
+    assert all("optimizations are turned off" in line for line in verdict.noise)
+    assert verify(fused, unfused, tolerance=1e-4).ok == (not verdict.noise)
 
 
 def test_sequences_are_compared_item_by_item():

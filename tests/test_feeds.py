@@ -4,6 +4,7 @@ import pytest
 
 from eopt.executor.feeds import check_feeds, make_feeds, read_feeds, write_arrays
 from eopt.ir.errors import OptionError, OutputError
+from eopt.ir.outputs import Outputs
 
 
 def parse(text):
@@ -18,10 +19,15 @@ g (float[n,2] pixels, int64[n] labels) => (float[n,2] y, int64[n] z) { y = Neg (
 PIXELS, LABELS = np.ones((3, 2), "float32"), np.arange(3)
 
 
+def store(path, arrays):
+    with Outputs() as outputs:
+        write_arrays(path, arrays, outputs)
+
+
 def test_arrays_survive_a_file_under_any_name(tmp_path):
     names = ["file", "/enc/layer.0/out", "a", "a.npy", "../up", "größe:0"]
     arrays = {name: np.full(2, index) for index, name in enumerate(names)}
-    write_arrays(tmp_path / "x.npz", arrays | {"text": np.array(["é", ""], object)})
+    store(tmp_path / "x.npz", arrays | {"text": np.array(["é", ""], object)})
     found = read_feeds(tmp_path / "x.npz")
     assert {name: value.tolist() for name, value in found.items()} == {
         **{name: [index, index] for index, name in enumerate(names)},
@@ -31,9 +37,9 @@ def test_arrays_survive_a_file_under_any_name(tmp_path):
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):
-    write_arrays(tmp_path / "x.npz", {"a": LABELS})
+    store(tmp_path / "x.npz", {"a": LABELS})
     with pytest.raises(OutputError, match="only tensors"):
-        write_arrays(tmp_path / "x.npz", {"b": LABELS, "c": [LABELS]})
+        store(tmp_path / "x.npz", {"b": LABELS, "c": [LABELS]})
     assert list(read_feeds(tmp_path / "x.npz")) == ["a"]
 
 

@@ -7,6 +7,7 @@ import pytest
 from eopt.executor import meter
 from eopt.executor.measure import measure, observe_shapes
 from eopt.ir.errors import ModelError
+from eopt.ir.load import load
 
 MIB = 1 << 20
 
@@ -60,5 +61,5 @@ def test_observed_shapes_include_those_that_depend_on_data():
       found = NonZero (x)  items = SequenceConstruct (x, x)  first = SequenceAt (items, i)
       row = Gather (found, i)  y = Gather (first, row)
     }""")
-    shapes = observe_shapes(model, {"x": np.float32([1, 0, 2, 0, 3])})
+    shapes = observe_shapes(load(model), {"x": np.float32([1, 0, 2, 0, 3])})
     assert shapes == {"x": (5,), "i": (), "found": (1, 3), "first": (5,), "row": (3,), "y": (3,)}

@@ -144,7 +144,7 @@ def test_bad_inputs_and_sizes_are_refused():
         run(model, dims={"m": 2}, inputs={"a": floats(2), "b": floats(2)})
     with pytest.raises(ModelError, match="cannot run"):
         run(model, inputs={"a": floats(2), "b": floats(3)})
-    with pytest.raises(CheckError, match="cannot allocate an arena"):
+    with pytest.raises(OptionError, match="too large to run: the arena"):
         run(model, dims={"n": 2**62}, inputs={"a": floats(2), "b": floats(2)})
 
 

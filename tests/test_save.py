@@ -13,9 +13,9 @@ from eopt.ir import wire
 from eopt.ir.constants import Constant
 from eopt.ir.dims import symbol
 from eopt.ir.errors import OutputError
-from eopt.ir.files import atomic_write
 from eopt.ir.graph import TensorType
 from eopt.ir.load import load
+from eopt.ir.outputs import Outputs
 from eopt.ir.save import PAGE_BYTES, save, to_proto
 
 X = np.arange(500, dtype=np.float32)
@@ -157,13 +157,13 @@ def test_a_link_is_replaced_and_its_target_kept(tmp_path):
     blob, link = tmp_path / "blob", tmp_path / "link"
     blob.write_bytes(b"old")
     link.symlink_to(blob)
-    with atomic_write(link) as file:
+    with Outputs() as outputs, outputs.file(link) as file:
         file.write(b"new")
     assert (blob.read_bytes(), link.read_bytes()) == (b"old", b"new")
     assert link.stat().st_mode == blob.stat().st_mode
 
 
 def test_bad_destinations(tmp_path):
-    for path, cause in (tmp_path, "is a folder"), (tmp_path / "absent/m.onnx", "No such file"):
+    for path, cause in (tmp_path, "is a folder"), (tmp_path / "absent/m.onnx", "no folder"):
         with pytest.raises(OutputError, match=cause):
             save(branching(), path)

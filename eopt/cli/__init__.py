@@ -6,10 +6,9 @@ import atexit
 import gc
 import io
 import os
-import signal
 import sys
 
-from eopt.cli.deferred import defer
+from eopt.cli import signals
 from eopt.ir.errors import EoptError
 
 _INTERRUPTED = 130
@@ -17,12 +16,10 @@ _INTERRUPTED = 130
 
 def main() -> None:
     """Exits with 0 when done, 1 when a check or a budget failed, 2 on bad input and 130 on Ctrl-C."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up too
-    gc.set_threshold(100_000)  # imports make many objects and little garbage
+    signals.interrupt_on_termination()
+    gc.disable()  # the stages make millions of objects and few cycles; scans would take a third of the time
     atexit.register(gc.freeze)  # spares a last search for garbage
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or the runtime reports each session to its maker
-    # Only arrays of the types that numpy lacks need these, and they can take a second to load.
-    defer("ml_dtypes", "onnx._mapping")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -36,8 +33,9 @@ def main() -> None:
 
         shut_down()
         os._exit(_INTERRUPTED)  # an orderly exit would pull the runtime from under a call that goes on
-    except EoptError as problem:
+    except (EoptError, MemoryError) as problem:
         from eopt.cli.display import say
 
-        say(f"error: {problem}", sys.stderr)
-        sys.exit(problem.exit_code)
+        is_ours = isinstance(problem, EoptError)
+        say(f"error: {problem if is_ours else f'out of memory. {problem}'}", sys.stderr)
+        sys.exit(getattr(problem, "exit_code", EoptError.exit_code))

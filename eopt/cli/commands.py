@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit, Option, Typer
 
-from eopt.cli import display
+from eopt.cli import display, signals
 from eopt.cli.flags import OPTIMIZING, SIZING, Json, ModelPath, Report, with_flags
-from eopt.ir.errors import EoptError, LimitError
-from eopt.ir.files import check_writable, write_text
-from eopt.ir.units import format_bytes
+from eopt.destinations import outputs_for
+from eopt.ir.errors import EoptError, LimitError, OutputError
+from eopt.ir.outputs import Outputs, entry_of
 
 if TYPE_CHECKING:
     from eopt.options import Options, Settings
@@ -41,7 +41,6 @@ def _progress() -> Progress:
     from eopt.rules.engine.process import warm_up
 
     warm_up()
-    gc.disable()  # the pipeline pauses it, and nothing that follows is worth a scan of what that made
     from eopt.stats import Progress
 
     return Progress(display.warn, display.stage)
@@ -54,19 +53,33 @@ def _settings(options: Options) -> Settings:
 
 
 @contextmanager
-def _recorded(progress: Progress, path: Path | None) -> Iterator[None]:
-    """Writes the statistics however the run ends."""
+def _writing(model: Path, options: Options, *paths: Path | None) -> Iterator[Outputs]:
+    """All that can fail, printing too, belongs in the block. Once it ends, the command has succeeded."""
+    with outputs_for(model, options, *paths) as outputs:
+        yield outputs
+        signals.ignore()
+
+
+@contextmanager
+def _recording_failure(
+    progress: Progress, model: Path, options: Options, path: Path | None
+) -> Iterator[None]:
+    """Writes the statistics of a run that ends badly."""
     stats = progress.stats
     try:
         yield
     except BaseException as problem:
-        kinds = (KeyboardInterrupt, "interrupted"), (LimitError, "limit"), (EoptError, "error")
+        kinds = (KeyboardInterrupt, "interrupted"), (LimitError, "limit"), (EoptError | MemoryError, "error")
         stats.stop_reason = next((reason for kind, reason in kinds if isinstance(problem, kind)), "crash")
         stats.error = str(problem) or type(problem).__name__
-        raise
-    finally:
         if path:
-            write_text(path, stats.to_json())
+            try:
+                with _writing(model, options, path) as outputs:
+                    outputs.write_text(path, stats.to_json())
+            except OutputError as second:
+                if str(second) != stats.error:
+                    display.warn(str(second))
+        raise
 
 
 @app.command()
@@ -87,15 +100,23 @@ def extract(
 ) -> None:
     """Optimize a model."""
     target = output or model.parent / f"{model.stem}.opt.onnx"
-    if stats:
-        check_writable(stats, sparing=[model, target, report, options.get("inputs")])
+    others = [entry_of(path) for path in (target, Path(f"{target}.data"), report) if path]
+    if stats and entry_of(stats) in others:
+        raise OutputError(f"cannot write {stats}: the same command uses that file for something else")
     progress = _progress()
-    with _recorded(progress, stats):
+    with (
+        _recording_failure(progress, model, options, stats),
+        _writing(model, options, stats, report) as outputs,
+    ):
         from eopt.api import extract_to_file
 
-        extract_to_file(model, target, _settings(options), progress, external_data, verify, measure, report)
-    display.show_extraction(progress.stats)
-    display.say(f"\nWrote {target}")
+        settings = _settings(options)
+        extract_to_file(model, target, settings, progress, outputs, external_data, verify, measure, report)
+        display.show_extraction(progress.stats)
+        if stats:
+            outputs.write_text(stats, progress.stats.to_json())
+    with suppress(OutputError):
+        display.say(f"\nWrote {target}")
 
 
 @app.command()
@@ -105,24 +126,27 @@ def frontier(model: ModelPath, options: Options, json: Json = False, report: Rep
     progress = _progress()
     from eopt.tradeoffs import frontier_json, trace_frontier
 
-    rows = trace_frontier(model, _settings(options), progress, report)
-    if json:
-        print(frontier_json(rows), end="")
-    else:
-        display.show_frontier(rows)
+    with _writing(model, options, report) as outputs:
+        rows = trace_frontier(model, _settings(options), progress, outputs, report)
+        if json:
+            display.write(frontier_json(rows))
+        else:
+            display.show_frontier(rows)
 
 
 @app.command()
 @with_flags(SIZING)
 def inspect(model: ModelPath, options: Options, json: Json = False, report: Report = None) -> None:
     """Show a model's peak and the tensors live at it, without optimizing."""
-    from eopt import inspection
+    from eopt.inspection import inspected
+    from eopt.stats import Progress
 
-    found = inspection.inspect(model, report=report, on_warning=display.warn, **options)  # type: ignore[misc]
-    if json:
-        print(found.to_json(), end="")
-    else:
-        display.show_inspection(found)
+    with _writing(model, options, report) as outputs:
+        found = inspected(model, _settings(options), Progress(display.warn), outputs, report)
+        if json:
+            display.write(found.to_json())
+        else:
+            display.show_inspection(found)
 
 
 @app.command()
@@ -151,24 +175,13 @@ def run(
     from eopt import running
     from eopt.executor.feeds import write_arrays
 
-    for path, other in ((save, plan), (plan, save)):
-        if path:
-            check_writable(path, sparing=[model, options.get("inputs"), other])
-    result = running.run(model, on_warning=display.warn, **options)  # type: ignore[misc]
-    if save:
-        write_arrays(save, result.outputs)
-    if plan:
-        write_text(plan, result.plan.to_json())
-    sizes = (
-        ("planned arena", result.planned_bytes),
-        ("used", result.used_bytes),
-        ("live bound", result.peak_bytes),
-    )
-    for label, size in sizes:
-        display.say(f"{label}: {format_bytes(size)} ({size} bytes)")
-    for name, value in result.outputs.items():
-        shown = f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
-        display.say(f"output {name}: {shown}")
+    with _writing(model, options, save, plan) as outputs:
+        result = running.run(model, on_warning=display.warn, **options)  # type: ignore[misc]
+        if save:
+            write_arrays(save, result.outputs, outputs)
+        if plan:
+            outputs.write_text(plan, result.plan.to_json())
+        display.show_run(result)
 
 
 @app.command()
@@ -181,6 +194,7 @@ def verify(
         float | None, Option(help="The error allowed in floats, relative to their size.")
     ] = None,
     fixed_shapes: Annotated[bool, Option("--fixed-shapes", help="B was made with --input-shape.")] = False,
+    exact: Annotated[bool, Option("--exact", help="Pass only equal bits.")] = False,
 ) -> None:
     """Run two models in ONNX Runtime and compare them."""
     from eopt.executor import compare
@@ -194,6 +208,7 @@ def verify(
         outputs=settings.outputs,
         fixed_shapes=fixed_shapes,
         tolerance=tolerance,
+        exact=exact,
     )
     display.say(verdict)
     raise Exit(0 if verdict.ok else 1)
@@ -220,6 +235,7 @@ def check_rules(
     """Lint rules, run both sides of each on random instances, and run their examples."""
     from eopt import rule_tools
 
+    gc.enable()  # it runs for minutes
     report = rule_tools.check_rules(files or (), seed=seed)
     display.say(report)
     raise Exit(0 if report.ok else 1)

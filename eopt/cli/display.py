@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import io
+import os
 import re
+import shutil
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
+from eopt.ir.errors import OutputError
 from eopt.ir.units import format_bytes, format_count
 
 if TYPE_CHECKING:
     from eopt.explaining import Explanation
     from eopt.frontier_rows import FrontierRow
     from eopt.inspection import Inspection
+    from eopt.running import RunResult
     from eopt.stats import Stats
 
 _LARGEST_SHOWN = 5
@@ -23,8 +28,19 @@ def _harmless(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
+def write(text: str, file: TextIO | None = None) -> None:
+    """Only a result that cannot be stored is an error. Progress, or a reader such as `head`, may go."""
+    try:
+        print(text, end="", file=file, flush=True)
+    except OSError as problem:
+        stream = file or sys.stdout
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or Python would try again as it exits
+        if stream is sys.stdout and not isinstance(problem, BrokenPipeError):
+            raise OutputError(f"cannot write to standard output: {problem.strerror}") from None
+
+
 def say(text: object = "", file: TextIO | None = None) -> None:
-    print(_harmless(str(text)), file=file, flush=True)
+    write(_harmless(f"{text}\n"), file)
 
 
 def warn(message: str) -> None:
@@ -49,10 +65,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], align: str) -
         )
     for row in rows:
         grid.add_row(*(Text(_harmless(str(cell))) for cell in row))
-    console = Console(width=None if sys.stdout.isatty() else 1000)
-    with console.capture() as captured:
-        console.print(grid)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    drawn = io.TextIOWrapper(
+        io.BytesIO(), sys.stdout.encoding, "backslashreplace"
+    )  # rich picks lines to suit
+    Console(file=drawn, width=shutil.get_terminal_size().columns if sys.stdout.isatty() else 1000).print(grid)
+    drawn.seek(0)
+    say("\n".join(line.rstrip() for line in drawn))
 
 
 def _change(before: float, after: float) -> str:
@@ -85,6 +103,8 @@ def show_extraction(stats: Stats) -> None:
         "lrrr",
     )
     say(f"\nNo order of these nodes can peak below {format_bytes(stats.peak_lower_bound_bytes or 0)}.")
+    if stats.guessed:
+        say(f"These peaks rest on a guess at the size of {stats.guessed[0]}.")
     for step in stats.steps:
         weights = f", {_signed(step.loaded_change_bytes)} of weights" if step.loaded_change_bytes else ""
         work = step.work_change / max(before.work, 1)
@@ -155,6 +175,19 @@ def show_frontier(rows: Sequence[FrontierRow]) -> None:
         for r in rows
     ]
     table(("flag", "peak", "weight growth", "work", "nodes", "how"), cells, "rrrrrl")
+
+
+def show_run(result: RunResult) -> None:
+    sizes = {
+        "planned arena": result.planned_bytes,
+        "used": result.used_bytes,
+        "live bound": result.peak_bytes,
+    }
+    for label, size in sizes.items():
+        say(f"{label}: {format_bytes(size)} ({size} bytes)")
+    for name, value in result.outputs.items():
+        shown = f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else type(value).__name__
+        say(f"output {name}: {shown}")
 
 
 def show_explanation(found: Explanation) -> None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
 from typing import NamedTuple
 
 from eopt.ir import dims
 from eopt.ir.dims import Dim
 from eopt.ir.graph import Graph, Node, Shape, TensorType
+from eopt.ir.memo import memoized
 from eopt.ir.tiles import TileFacts, Window
 
 
@@ -86,7 +86,7 @@ class Cutter:
         return None
 
 
-@lru_cache(1 << 12)
+@memoized
 def regrouped(source: Shape, cut: Cut, target: Shape) -> Cut | None:
     """The cut that picks the same elements, in row-major order, from another shape."""
     ahead = dims.product(source[: cut.axis]) * cut.outer

@@ -18,6 +18,7 @@ from eopt.ir.builder import Sources, resized
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.plan import plan_of
+from eopt.ir.reviewed import is_reviewed
 
 LOOP_SINCE = 11
 MAX_UNROLLED = 64
@@ -165,9 +166,9 @@ class Quote:
 
     @cached_property
     def _can_loop(self) -> bool:
-        return self._scene.context.opset >= LOOP_SINCE and not any(
-            self._is_split(n) for n, _ in self.region.inputs
-        )
+        opset = self._scene.context.opset
+        has_loop = opset >= LOOP_SINCE and is_reviewed("Loop", opset)
+        return has_loop and not any(self._is_split(name) for name, _ in self.region.inputs)
 
     def _can_count(self, size: int) -> bool:
         """Whether a loop can compute its trips and the widths of its tiles."""

@@ -15,7 +15,7 @@ def piece_of(weight: Constant, axis: int, start: int, end: int) -> Constant:
     shape = (*weight.shape[:axis], end - start, *weight.shape[axis + 1 :])
     inner_bits = math.prod(weight.shape[axis + 1 :]) * BITS[weight.dtype]
     bounds = [extent * inner_bits for extent in (start, end, weight.shape[axis])]
-    if isinstance(weight.source, FileRange | bytes) and not any(bits % 8 for bits in bounds):
+    if isinstance(weight.source, FileRange | bytes) and weight.size and not any(bits % 8 for bits in bounds):
         return Constant(weight.dtype, shape, partial(_columns, weight, *(bits // 8 for bits in bounds)))
     return Constant(weight.dtype, shape, lambda: weight.array().take(range(start, end), axis))
 
@@ -27,10 +27,11 @@ def _columns(weight: Constant, start: int, end: int, row_bytes: int) -> bytes:
             np.frombuffer(b"".join(weight.chunks()), np.uint8).reshape(-1, row_bytes)[:, start:end].tobytes()
         )
     rows, at_once = source.length // row_bytes, max(CHUNK_BYTES // row_bytes, 1)
-    blocks = (
-        np.memmap(
-            source.path, np.uint8, "r", source.offset + row * row_bytes, (min(at_once, rows - row), row_bytes)
+    with source.file.open() as file:
+        blocks = (
+            np.memmap(
+                file, np.uint8, "r", source.offset + row * row_bytes, (min(at_once, rows - row), row_bytes)
+            )
+            for row in range(0, rows, at_once)
         )
-        for row in range(0, rows, at_once)
-    )
-    return b"".join(block[:, start:end].tobytes() for block in blocks)
+        return b"".join(block[:, start:end].tobytes() for block in blocks)

@@ -5,7 +5,16 @@ still agree at some. Every `Symbol` carries a lower bound and the size to cost i
 """
 
 from eopt.ir.dims.bounds import at_most, lower_bound
-from eopt.ir.dims.calls import broadcast, ceildiv, evaluate, floordiv, maximum, minimum, substitute
+from eopt.ir.dims.calls import (
+    broadcast,
+    ceildiv,
+    count_broadcast,
+    evaluate,
+    floordiv,
+    maximum,
+    minimum,
+    substitute,
+)
 from eopt.ir.dims.polynomials import (
     Atom,
     Call,
@@ -21,6 +30,7 @@ from eopt.ir.dims.polynomials import (
     symbol,
     symbols,
     terms,
+    total,
 )
 
 __all__ = [
@@ -34,6 +44,7 @@ __all__ = [
     "broadcast",
     "ceildiv",
     "common_factor",
+    "count_broadcast",
     "divide",
     "estimate",
     "evaluate",
@@ -47,4 +58,5 @@ __all__ = [
     "symbol",
     "symbols",
     "terms",
+    "total",
 ]

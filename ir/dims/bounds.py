@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import lru_cache
 
 from eopt.ir.dims.polynomials import (
-    REMEMBERED,
     Atom,
     Call,
     Dim,
@@ -18,6 +16,7 @@ from eopt.ir.dims.polynomials import (
     from_atom,
     from_terms,
 )
+from eopt.ir.memo import memoized
 
 # A limit that protects the optimizer: case splits in one proof.
 PROOF_DEPTH = 5
@@ -33,7 +32,7 @@ def at_most(small: Dim, large: Dim) -> bool:
     return small == large or lower_bound(large - small) >= 0
 
 
-@lru_cache(REMEMBERED)
+@memoized
 def _lower_bound(dim: Dim, depth: int) -> float:
     if isinstance(dim, int):
         return dim

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from functools import lru_cache, reduce
+from functools import reduce
 
 from eopt.ir.dims.bounds import at_most, lower_bound
 from eopt.ir.dims.polynomials import (
-    REMEMBERED,
     Atom,
     Call,
     Dim,
@@ -21,6 +20,7 @@ from eopt.ir.dims.polynomials import (
     product,
     terms,
 )
+from eopt.ir.memo import memoized
 
 
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
@@ -47,7 +47,7 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
     return sum(factor * product(map(value, atoms)) for atoms, factor in terms(dim).items())
 
 
-@lru_cache(REMEMBERED)
+@memoized
 def floordiv(dividend: Dim, divisor: Dim) -> Dim:
     """Division rounded down, wherever `divisor` is not zero."""
     if (exact := divide(dividend, divisor)) is not None:
@@ -73,7 +73,7 @@ def ceildiv(dividend: Dim, divisor: Dim) -> Dim:
     return floordiv(dividend + divisor - 1, divisor)
 
 
-@lru_cache(REMEMBERED)
+@memoized
 def minimum(left: Dim, right: Dim) -> Dim:
     if at_most(left, right):
         return left
@@ -107,6 +107,11 @@ def broadcast(left: Dim, right: Dim) -> Dim:
         if any(_yields_to(size, other) for other in sizes if other != size):
             sizes.remove(size)
     return reduce(lambda first, second: _call("broadcast", first, second), sizes)
+
+
+def count_broadcast(dim: Dim) -> int:
+    """How many sizes were broadcast to make this one."""
+    return len(_broadcast_operands(dim))
 
 
 def _broadcast_operands(dim: Dim) -> list[Dim]:

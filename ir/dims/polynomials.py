@@ -7,20 +7,23 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, reduce
+from functools import cached_property, reduce
 from typing import TypeAlias
 
-# A limit that protects the optimizer: answers remembered.
-REMEMBERED = 1 << 14
+from eopt.ir.memo import memoized
 
 
 @dataclass(frozen=True)
 class Symbol:
-    """An input dimension, or a size that only running the model reveals. It is never below `least`."""
+    """An input dimension, or a size that only running the model reveals. It is never below `least`.
+
+    Its estimate `is_made_up` if nothing that the user gave determines it.
+    """
 
     name: str
     estimate: int
     least: int = 0
+    is_made_up: bool = False
 
     @cached_property
     def text(self) -> str:
@@ -140,6 +143,14 @@ def estimate(dim: Dim) -> int:
     return dim.estimate if isinstance(dim, Expr) else dim
 
 
+def total(dims: Iterable[Dim]) -> Dim:
+    """Unlike `sum`, in linear time."""
+    added: Counter[Monomial] = Counter()
+    for dim in dims:
+        added.update(terms(dim))
+    return from_terms(added)
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = 1
     for dim in dims:
@@ -147,7 +158,7 @@ def product(dims: Iterable[Dim]) -> Dim:
     return total
 
 
-@lru_cache(REMEMBERED)
+@memoized
 def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     """The `q` with `q * divisor == dividend` as polynomials, if there is one."""
     if divisor == 0:
@@ -166,7 +177,7 @@ def divide(dividend: Dim, divisor: Dim) -> Dim | None:
     return quotient
 
 
-@lru_cache(REMEMBERED)
+@memoized
 def common_factor(left: Dim, right: Dim) -> Dim:
     """A dim that divides both: the greatest, unless they share only a factor that is a sum."""
     if isinstance(left, int) and isinstance(right, int):
@@ -180,7 +191,7 @@ def common_factor(left: Dim, right: Dim) -> Dim:
     return from_terms({_monomial(shared.elements()): math.gcd(*(factor for _, factor in entries))})
 
 
-@lru_cache(REMEMBERED)
+@memoized
 def _sum(left: Expr, right: Dim) -> Dim:
     total = dict(left.terms)
     for atoms, factor in terms(right).items():
@@ -188,7 +199,7 @@ def _sum(left: Expr, right: Dim) -> Dim:
     return from_terms(total)
 
 
-@lru_cache(REMEMBERED)
+@memoized
 def _product(left: Expr, right: Dim) -> Dim:
     total: dict[Monomial, int] = {}
     for atoms, factor in left.terms:

@@ -66,6 +66,8 @@ def _quantized_broadcasting(site: Site) -> Shape:
 @shape_of("QuantizeLinear DequantizeLinear")
 def _quantize(site: Site) -> Shape:
     shape, scale = site.shape(), site.operand(1).static_shape
+    # ONNX Runtime takes a vector of one for a single scale, which cannot have blocks.
+    require(not (site.op.get("block_size") and scale in ((), (1,))))
     if scale is not None and site.operand(1).elements != 1:
         if site.op.get("block_size"):
             require(len(scale) == len(shape))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from onnx import TensorProto
 
@@ -38,7 +39,7 @@ class Body:
         def outside(sizes: tuple[Dim, ...] | None) -> tuple[Dim, ...] | None:
             for size in sizes or ():
                 if size not in guesses and self.symbols.is_newer(size, self._mark):
-                    guesses[size] = self.site.guess(size)
+                    guesses[size] = self.site.guess(size, follows=True)
             return sizes and tuple(guesses.get(size, size) for size in sizes)
 
         count = len(self.site.outputs)
@@ -58,7 +59,7 @@ def through_subgraphs(body: Body) -> tuple[Op, Outcome]:
 _Inferred = tuple[dict[str, Graph], Sequence[TensorType]] | None
 
 
-def _joined(first: TensorType, second: TensorType, unknown: Callable[[int], Dim]) -> TensorType:
+def _joined(first: TensorType, second: TensorType, unknown: Callable[[Dim], Dim]) -> TensorType:
     """A type that describes both, costed at the larger."""
     if first == second:
         return first
@@ -66,9 +67,7 @@ def _joined(first: TensorType, second: TensorType, unknown: Callable[[int], Dim]
     if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
         return TensorType(dtype, guessed_bytes=max(first.nbytes, second.nbytes))
     pairs = zip(first.shape, second.shape, strict=True)
-    return TensorType(
-        dtype, tuple(a if a == b else unknown(max(map(dims.estimate, (a, b)))) for a, b in pairs)
-    )
+    return TensorType(dtype, tuple(a if a == b else unknown(max(a, b, key=dims.estimate)) for a, b in pairs))
 
 
 def _if(body: Body) -> _Inferred:
@@ -80,7 +79,8 @@ def _if(body: Body) -> _Inferred:
     if (condition := body.operands[0].items) in ((0,), (1,)):
         return branches, taken if condition == (1,) else other
     return branches, [
-        _joined(first, second, body.site.guess) for first, second in zip(taken, other, strict=False)
+        _joined(first, second, partial(body.site.guess, follows=True))
+        for first, second in zip(taken, other, strict=False)
     ]
 
 
@@ -96,8 +96,8 @@ def _iterate(
     carried = [TensorType(t.dtype, t.shape, guessed_bytes=t.guessed_bytes) for t in initial]
     varying: set[Dim] = set()
 
-    def vary(estimate: int) -> Dim:
-        varying.add(size := body.symbols.size("carried", estimate))
+    def vary(larger: Dim) -> Dim:
+        varying.add(size := body.symbols.size("carried", dims.estimate(larger)))
         return size
 
     def widened(held: TensorType, given: TensorType) -> TensorType:
@@ -130,7 +130,7 @@ def _loop(body: Body) -> _Inferred:
         declared = declared_shape(graph.declared.get(name))
         return TensorType(dtype) if declared is None else TensorType(dtype, (1,) if declared else (), (item,))
 
-    trip = body.symbols.size(graph.inputs[0], 0)
+    trip = body.symbols.size(graph.inputs[0], 0, is_made_up=False)
     counter = single(graph.inputs[0], TensorProto.INT64, trip)
     going = single(graph.inputs[1], TensorProto.BOOL, body.symbols.datum(graph.inputs[1], 1))
     annotated, carried = _iterate(body, [counter, going], initial, [], 1)
@@ -162,7 +162,10 @@ def _stacked(
     declared = row.shape if runs else declared_shape(graph.declared.get(name))
     if row.shape is None or declared is None or len(declared) != len(row.shape):
         return TensorType(row.dtype, guessed_bytes=row.nbytes * dims.estimate(count))
-    shape = [dim if dim == other else site.guess(dim) for dim, other in zip(row.shape, declared, strict=True)]
+    shape = [
+        dim if dim == other else site.guess(dim, follows=True)
+        for dim, other in zip(row.shape, declared, strict=True)
+    ]
     shape.insert(axis % (len(shape) + 1), count)
     return TensorType(row.dtype, tuple(shape))
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from onnx import TensorProto, defs
 
-from eopt.ir.attributes import CACHE_ENTRIES
 from eopt.ir.graph import Op
 from eopt.ir.inference.site import Site, require
+from eopt.ir.memo import memoized
 from eopt.ir.versions import NEWEST, form_at
 
 _DTYPES = {f"tensor({name.lower()})": dtype for name, dtype in TensorProto.DataType.items()}
@@ -35,7 +34,7 @@ class _Signature(NamedTuple):
     schema: defs.OpSchema
 
 
-@lru_cache(CACHE_ENTRIES)
+@memoized
 def _signature(domain: str, name: str) -> _Signature | None:
     def parameters(formals: Sequence[defs.OpSchema.FormalParameter]) -> tuple[_Parameter, ...]:
         return tuple(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from eopt.ir.constants import Constant, Pool
@@ -33,20 +34,35 @@ class Inference:
         self._observed = sizes.observed
         self._assumed = sizes.observed if sizes.assume_observed else {}
         self._inputs = InputSizes(model.graph, sizes)
-        self._operators = Operators(evaluator, pool, like or {})
+        self._operators = Operators(evaluator, pool, like or {}, model.opsets.get("", 0))
         self._calls = Calls(model)
-        self._context = self._new_context(Facts())
+        self._context = self._new_context(Facts(), math.inf)
+        self.timed_out = False
         self.input_dims = self._inputs.estimates
         self.defaulted = self._inputs.defaulted
 
-    def annotate(self) -> Model:
-        """The model with a type for every tensor, and with old operators modernized where they can be."""
+    def annotate(self, deadline: float = math.inf) -> Model:
+        """The model with a type for every tensor, and with old operators modernized where they can be.
+
+        At the deadline it is typed by the last whole pass, or else only by what its file declares.
+        """
+        typed, context = None, self._context
+        try:
+            for typed in self._passes(deadline):  # noqa: B007
+                context = self._context
+        except TimeoutError:
+            self.timed_out = True
+        self._context = replace(context, deadline=math.inf)
+        return typed or self._untyped()
+
+    def _passes(self, deadline: float) -> Iterator[Model]:
         facts = self._context.known
         for passes_left in reversed(range(PASSES)):
-            self._context, learned = self._new_context(facts), facts.copy()
+            self._context, learned = self._new_context(facts, deadline), facts.copy()
             graph = Scope(self._context, self._model.graph, self._calls, learned).annotate(
                 self._input_types()
             )
+            yield replace(self._model, graph=graph)
             learned.learn_estimates(graph.types, self._observed, self._context.symbols.inputs)
             only_bounds = replace(learned, least=facts.least) == facts
             is_done = learned == facts or (only_bounds and self._is_plain(graph))
@@ -58,7 +74,15 @@ class Inference:
             replace(f, body=Scope(self._context, f.body, self._calls).annotate(()))
             for f in self._model.functions
         ]
-        return replace(self._model, graph=graph, functions=functions)
+        yield replace(self._model, graph=graph, functions=functions)
+
+    def _untyped(self) -> Model:
+        def declared(graph: Graph) -> Graph:
+            types = {name: TensorType(declared_dtype(info)) for name, info in graph.declared.items()}
+            types |= {name: self.constant(value) for name, value in graph.constants.items()}
+            return replace(graph, nodes=[node.with_graphs(declared) for node in graph.nodes], types=types)
+
+        return replace(self._model, graph=declared(self._model.graph))
 
     def node(
         self, op: Op, inputs: Sequence[TensorType | None], outputs: Sequence[bool]
@@ -79,8 +103,9 @@ class Inference:
     def constant(self, constant: Constant) -> TensorType:
         return self._operators.constant(constant)
 
-    def _new_context(self, facts: Facts) -> Context:
-        return Context(self._operators, Symbols(self._inputs, facts), facts, self._observed, self._assumed)
+    def _new_context(self, facts: Facts, deadline: float) -> Context:
+        symbols = Symbols(self._inputs, facts)
+        return Context(self._operators, symbols, facts, self._observed, self._assumed, deadline)
 
     def _input_types(self) -> list[TensorType]:
         graph, symbols = self._model.graph, self._context.symbols.inputs

@@ -148,8 +148,16 @@ def _concat(site: Site) -> Shape:
     shapes = site.shapes()
     axis = site.axis()
     require(all(len(shape) == len(shapes[0]) for shape in shapes))
-    columns = enumerate(zip(*shapes, strict=True))
-    return tuple(sum(column) if index == axis else same(*column) for index, column in columns)
+    # ONNX Runtime does not look at the other axes of an empty operand, such as a cache before its first step.
+    filled = [shape for shape in shapes if 0 not in shape] or shapes[:1]
+    sure = [shape for shape in filled if dims.at_most(1, shape[axis])]
+
+    def size(index: int) -> Dim:
+        column = list(dict.fromkeys(shape[index] for shape in sure or filled))
+        return same(*column) if sure or len(column) == 1 else site.guess(max(map(dims.estimate, column)))
+
+    length = dims.total(shape[axis] for shape in shapes)
+    return tuple(length if index == axis else size(index) for index in range(len(shapes[0])))
 
 
 @shape_of("Split")
@@ -159,7 +167,7 @@ def _split(site: Site) -> list[Shape | None]:
         known = site.operand(1).items
         parts = known or site.guess_like([dims.estimate(shape[axis]) // count] * count)
         require(len(parts) == count)
-        same(shape[axis], sum(parts))
+        same(shape[axis], dims.total(parts))
     else:
         require(site.op.get("num_outputs", count) == count)
         part = dims.ceildiv(shape[axis], count)
@@ -185,7 +193,7 @@ def _pad(site: Site) -> Shape:
     axes = site.ints(3) if site.has(3) else range(len(shape))
     if axes is None or (pads := site.operand(1).items) is None:
         return site.guess_like(shape)
-    require(len(pads) == 2 * len(axes))
+    require(len(pads) == 2 * len(axes) == 2 * len(set(axes_of(axes, len(shape)))))
     for axis, before, after in zip(axes_of(axes, len(shape)), pads, pads[len(axes) :], strict=False):
         shape[axis] = shape[axis] + before + after if is_exact(before, after) else site.guess(shape[axis])
     return tuple(shape)

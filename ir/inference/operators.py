@@ -28,8 +28,10 @@ from eopt.ir.inference.site import (
     UnprovenError,
     complexity,
     is_exact,
+    is_guess,
     require,
 )
+from eopt.ir.reviewed import is_reviewed
 
 # A limit that protects the optimizer: the longest vector whose unknown items are given symbols.
 TRACKED_ITEMS = 8
@@ -58,7 +60,8 @@ class Outcome:
 
 
 class Operators:
-    def __init__(self, evaluator: Evaluator, pool: Pool, like: Mapping[str, int]) -> None:
+    def __init__(self, evaluator: Evaluator, pool: Pool, like: Mapping[str, int], opset: int) -> None:
+        self._opset = opset
         self._like = like
         self._evaluator = evaluator
         self._pool = pool
@@ -109,9 +112,13 @@ class Operators:
             return Outcome((result, *[UNKNOWN] * (len(site.outputs) - 1)))
         if site.op.get(forms.LEGACY) and any(is_reference(value) for _, value in site.op.attributes):
             return Outcome((TensorType(guessed_bytes=guess_bytes(site.inputs)),) * len(site.outputs))
+        is_known = not site.op.get(forms.ODD) and is_reviewed(site.op.kind, self._opset)
+        found = (
+            _dtypes_and_shapes(site) if is_known else [(dtype, None) for dtype in result_dtypes(site, False)]
+        )
         types = [
             TensorType(dtype, shape and _bounded(site, shape)) if wanted else UNKNOWN
-            for (dtype, shape), wanted in zip(_dtypes_and_shapes(site), site.outputs, strict=True)
+            for (dtype, shape), wanted in zip(found, site.outputs, strict=True)
         ]
         sizes = [dim for tensor in types for dim in tensor.shape or ()]
         require(all(0 <= size <= LARGEST_SIZE for size in sizes if isinstance(size, int)))
@@ -123,7 +130,7 @@ class Operators:
         needs = [*site.at_least, *((size, 0) for size in sizes if isinstance(size, Expr))]
         return Outcome(
             tuple(map(self._shared, types)),
-            site.guesses > 0,
+            site.guesses > 0 or any(map(is_guess, sizes)),
             tuple((left, right) for left, right in site.equal if left != right),
             tuple(
                 (size, least) for size, least in needs if dims.lower_bound(size) < least and is_exact(size)
@@ -184,7 +191,9 @@ def _is_small(tensor: TensorType) -> bool:
 
 
 def _bounded(site: Site, sizes: tuple[Dim, ...]) -> tuple[Dim, ...]:
-    return tuple([site.guess(size) if complexity(size) > LONGEST_EXPRESSION else size for size in sizes])
+    return tuple(
+        [site.guess(size, follows=True) if complexity(size) > LONGEST_EXPRESSION else size for size in sizes]
+    )
 
 
 def _dtypes_and_shapes(site: Site) -> list[tuple[int, Shape | None]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -14,7 +15,7 @@ from eopt.ir.graph import UNKNOWN, Graph, Node, Op, TensorType
 from eopt.ir.inference.facts import Facts
 from eopt.ir.inference.items import ITEM_RANGES
 from eopt.ir.inference.operators import Operands, Operators, Outcome, guess_bytes, is_open
-from eopt.ir.inference.site import UNKNOWN_LENGTH, is_exact, is_guess
+from eopt.ir.inference.site import UNKNOWN_LENGTH, is_exact, is_guess, is_made_up
 from eopt.ir.inference.symbols import DEFAULT_LENGTH, Symbols, declared_dtype, declared_shape
 
 # A limit that protects the optimizer: how many nodes back a value is traced to estimate it.
@@ -33,6 +34,7 @@ class Context:
     known: Facts
     observed: Mapping[str, tuple[int, ...]]
     assumed: Mapping[str, tuple[int, ...]]
+    deadline: float
 
     def simplified(self, tensor: TensorType) -> TensorType:
         shape = tensor.shape and tuple([self.known.simplified(d, self.symbols.inputs) for d in tensor.shape])
@@ -67,6 +69,8 @@ class Scope:
         return replace(graph, nodes=[self._visit(node) for node in graph.nodes], types=types)
 
     def _visit(self, node: Node) -> Node:
+        if time.monotonic() > self.context.deadline:
+            raise TimeoutError
         types, op = self.types, node.op
         inputs = tuple([types.get(name, UNKNOWN) if name else None for name in node.inputs])
         wanted = tuple(map(bool, node.outputs))
@@ -78,6 +82,8 @@ class Scope:
             outcome = self.context.operators.infer(op, inputs, wanted)
         if outcome is None:
             outcome = Outcome((TensorType(guessed_bytes=guess_bytes(inputs)),) * len(wanted))
+            # It breaks the standard, yet the runtime may accept it.
+            op = op.with_attributes(odd=1) if forms.is_pure(op, node.inputs, node.outputs) else op
         if self.learned is not None and (outcome.equal or outcome.at_least):
             for size, least in outcome.at_least:
                 self.learned.learn_at_least(size, least)
@@ -90,7 +96,7 @@ class Scope:
             if name:
                 seen = self.context.assumed.get(name)
                 types[name] = tensor if seen is None else _at_shape(tensor, seen)
-        return node if op is node.op else Node(op, node.inputs, node.outputs, node.name, node.notes)
+        return node if op is node.op else replace(node, op=op)
 
     def _picks_lesser(self, node: Node) -> bool:
         """`Where(a < b, a, b)` on sizes, which is how opsets without an integer Min spell it."""
@@ -127,17 +133,26 @@ class Scope:
             if hints is None or (None in hints and tensor.guessed_bytes):
                 return tensor
             count = dims.product(DEFAULT_LENGTH if size is None else size for size in hints)
-            return replace(tensor, guessed_bytes=byte_size(tensor.dtype, dims.estimate(count)))
+            size = byte_size(tensor.dtype, dims.estimate(count))
+            return replace(tensor, guessed_bytes=size, is_sized=None not in hints)
         if context.known.equals:
             tensor = context.simplified(tensor)
         if not (tensor.dtype and is_open(tensor)):  # only small integer tensors have items
             return tensor
         # Read as a shape, the items describe a tensor of the usual unknown length.
         guesses = self._at_estimates(name, tensor).items
+        is_open_ended = guesses is None or self._rests_on_a_guess(self.graph.producers.get(name))
         if guesses is None:
             guesses = (round(UNKNOWN_LENGTH ** (1 / max(tensor.elements, 1))),) * tensor.elements
-        data = (context.symbols.datum(f"{name}#{i}", dims.estimate(guess)) for i, guess in enumerate(guesses))
+        data = (
+            context.symbols.datum(f"{name}#{i}", dims.estimate(g), is_open_ended)
+            for i, g in enumerate(guesses)
+        )
         return replace(tensor, items=tuple(data))
+
+    def _rests_on_a_guess(self, node: Node | None) -> bool:
+        operands = [self.types.get(name, UNKNOWN) for name in node.reads] if node else []
+        return any(tensor.is_guessed or is_made_up(*tensor.items or ()) for tensor in operands)
 
     def _declared_sizes(self, name: str) -> list[int | None] | None:
         if (shape := declared_shape(self.graph.declared.get(name))) is None:
@@ -145,17 +160,21 @@ class Scope:
         named = self.context.symbols.inputs
         return [d if isinstance(d, int) else dims.estimate(named[d]) if d in named else None for d in shape]
 
-    def _estimates(self, node: Node, results: Sequence[TensorType]) -> dict[Dim, int]:
+    def _estimates(self, node: Node, results: Sequence[TensorType]) -> dict[Dim, tuple[int, bool]]:
         """Better values for guesses: what the node gives at the estimates, or else what the file says."""
-        estimates: dict[Dim, int] = {}
+        estimates: dict[Dim, tuple[int, bool]] = {}
+        is_open_ended = self._rests_on_a_guess(node)
         evaluated = self._node_at_estimates(node, ESTIMATE_DEPTH) or [UNKNOWN] * len(results)
         for name, tensor, concrete in zip(node.outputs, results, evaluated, strict=True):
-            sources = (tensor.shape, concrete.shape), (tensor.items, concrete.items)
-            for ours, theirs in (*sources, (tensor.shape, self._declared_sizes(name))):
+            for ours, theirs, is_doubtful in (
+                (tensor.shape, concrete.shape, is_open_ended),
+                (tensor.items, concrete.items, is_open_ended),
+                (tensor.shape, self._declared_sizes(name), False),
+            ):
                 if ours and theirs and len(ours) == len(theirs):
                     for guess, value in zip(ours, theirs, strict=True):
                         if is_guess(guess) and isinstance(value, int):
-                            estimates.setdefault(guess, value)
+                            estimates.setdefault(guess, (value, is_doubtful))
         return estimates
 
     def _node_at_estimates(self, node: Node, depth: int) -> Sequence[TensorType] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import TypeAlias
 
 from eopt.ir import dims
@@ -18,6 +19,8 @@ UNKNOWN_LENGTH = 1024
 
 # A limit that protects the optimizer: an expression with more terms and atoms becomes a fresh symbol.
 LONGEST_EXPRESSION = 128
+# So does a broadcast of more sizes than this, as simplifying it compares every pair.
+MOST_BROADCAST_SIZES = 8
 
 
 class IllTypedError(Exception):
@@ -46,7 +49,13 @@ class Datum(Symbol):
 def as_size(item: Dim) -> Dim:
     """The length that an item asks for, where a negative one is an error or counts as zero."""
     datum = dims.as_atom(item)
-    return dims.symbol(datum.size_name, max(datum.estimate, 0)) if isinstance(datum, Datum) else item
+    if not isinstance(datum, Datum):
+        return item
+    return dims.from_atom(Symbol(datum.size_name, max(datum.estimate, 0), is_made_up=datum.is_made_up))
+
+
+def is_made_up(*sizes: Dim) -> bool:
+    return any(symbol.is_made_up for size in sizes for symbol in dims.symbols(size))
 
 
 def is_datum(dim: Dim) -> bool:
@@ -96,14 +105,20 @@ def same(*sizes: Dim) -> Dim:
 
 
 def broadcast(*shapes: Shape) -> Shape:
-    result = shapes[0]
-    for shape in shapes[1:]:
-        if shape and shape != result:
-            rank = max(len(result), len(shape))
-            pairs = list(zip(*((1,) * (rank - len(side)) + side for side in (result, shape)), strict=True))
-            require(all(a == b or 1 in (a, b) for a, b in pairs if isinstance(a, int) and isinstance(b, int)))
-            result = tuple(dims.broadcast(a, b) for a, b in pairs)
-    return result
+    rank = max(map(len, shapes))
+    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    return tuple(
+        _broadcast_sizes([size for size in dict.fromkeys(column) if size != 1]) for column in columns
+    )
+
+
+def _broadcast_sizes(sizes: Sequence[Dim]) -> Dim:
+    if static := [size for size in sizes if isinstance(size, int)]:
+        return same(*static)
+    if sum(map(dims.count_broadcast, sizes)) > MOST_BROADCAST_SIZES:
+        name, largest = f"?{'|'.join(map(str, sizes))}", max(map(dims.estimate, sizes))
+        return dims.from_atom(Guess(name, largest, is_made_up=is_made_up(*sizes)))
+    return reduce(dims.broadcast, sizes) if sizes else 1
 
 
 @dataclass
@@ -156,9 +171,11 @@ class Site:
             return None
         return [dims.estimate(item) for item in items]
 
-    def guess(self, estimate: Dim) -> Expr:
+    def guess(self, estimate: Dim, *, follows: bool = False) -> Expr:
+        """With `follows`, the estimate is right wherever those of its own symbols are."""
         self.guesses += 1
-        return dims.from_atom(Guess(f"?{self.guesses}", dims.estimate(estimate)))
+        is_open = not follows or is_made_up(estimate)
+        return dims.from_atom(Guess(f"?{self.guesses}", dims.estimate(estimate), is_made_up=is_open))
 
     def guess_like(self, shape: Iterable[Dim]) -> Shape:
         return tuple(self.guess(dim) for dim in shape)

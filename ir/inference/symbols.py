@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import onnx
@@ -12,7 +12,7 @@ from eopt.ir.dims import Dim, Symbol
 from eopt.ir.errors import OptionError, unknown_name
 from eopt.ir.graph import Graph, Names, TensorType
 from eopt.ir.inference.facts import Facts
-from eopt.ir.inference.site import LARGEST_SIZE, Datum, is_guess
+from eopt.ir.inference.site import LARGEST_SIZE, Datum, is_guess, is_made_up
 
 # What an input dimension is costed at when the user does not say.
 DEFAULT_BATCH = 1
@@ -76,7 +76,7 @@ class InputSizes:
                     )
                     if len(seen) == len(shape):
                         sampled.setdefault(name, seen[axis])
-        _check(sizes.dims, list(dict.fromkeys([*flags.values(), *flags])))
+        _check(sizes.dims, dict.fromkeys([*flags.values(), *flags]))
         self.estimates: dict[str, int] = {}
         self._unset: dict[str, str] = {}
         self.defaulted: dict[str, int] = {}
@@ -94,7 +94,7 @@ class InputSizes:
         return bool(low)
 
 
-def _check(given: Mapping[str, int], known: Sequence[str]) -> None:
+def _check(given: Mapping[str, int], known: Collection[str]) -> None:
     for name, size in given.items():
         if name not in known:
             raise unknown_name("input dimension", name, known)
@@ -114,30 +114,33 @@ class Symbols:
             for name, size in inputs.estimates.items()
         }
 
-    def size(self, label: str, estimate: int) -> Dim:
+    def size(self, label: str, estimate: int, is_made_up: bool = True) -> Dim:
         name = self._fresh(label)
+        is_made_up &= name not in self._facts.estimates
         estimate = self._facts.estimates.get(name, min(max(estimate, 0), LARGEST_SIZE))
-        return dims.from_atom(Symbol(name, estimate, self._facts.least.get(name, 0)))
+        return dims.from_atom(Symbol(name, estimate, self._facts.least.get(name, 0), is_made_up))
 
-    def datum(self, label: str, estimate: int) -> Dim:
+    def datum(self, label: str, estimate: int, is_made_up: bool = True) -> Dim:
         size_name = self._fresh(label)
+        is_made_up &= size_name not in self._facts.estimates
         estimate = self._facts.estimates.get(size_name, estimate)
-        return dims.from_atom(Datum(self._fresh(f"{label}:value"), estimate, size_name=size_name))
+        name = self._fresh(f"{label}:value")
+        return dims.from_atom(Datum(name, estimate, is_made_up=is_made_up, size_name=size_name))
 
     def named(
-        self, types: Sequence[TensorType], labels: Sequence[str], estimates: Mapping[Dim, int]
+        self, types: Sequence[TensorType], labels: Sequence[str], estimates: Mapping[Dim, tuple[int, bool]]
     ) -> tuple[TensorType, ...]:
-        """The types with a fresh symbol for each distinct guess."""
+        """The types with a fresh symbol for each distinct guess. Each estimate says if it is made up."""
         made: dict[Dim, Dim] = {}
 
         def settle(sizes: tuple[Dim, ...] | None, label: str, are_items: bool) -> tuple[Dim, ...] | None:
             for index, size in enumerate(sizes or ()):
                 if size not in made and is_guess(size):
-                    estimate = estimates.get(size, dims.estimate(size))
+                    estimate = estimates.get(size, (dims.estimate(size), is_made_up(size)))
                     made[size] = (
-                        self.datum(f"{label}#{index}", estimate)
+                        self.datum(f"{label}#{index}", *estimate)
                         if are_items
-                        else self.size(f"{label}:{index}", estimate)
+                        else self.size(f"{label}:{index}", *estimate)
                     )
             return sizes and tuple(made.get(size, size) for size in sizes)
 

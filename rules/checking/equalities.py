@@ -44,7 +44,7 @@ class EqualityCheck:
         self._choices = shop.choices(self._first.name)
         self._effort = _EFFORT_FOR_OWN_RULES if shop.has_own_rules else 1
         self._passed: Counter[tuple[Rule, tuple[str, ...]]] = Counter()
-        self._fired: list[Case] = []
+        self._fired: list[tuple[int, Case]] = []
         self._obstacles: dict[Rule, str] = {}
 
     def result(self) -> RuleResult:
@@ -78,13 +78,22 @@ class EqualityCheck:
             harder = index > 1 and bool(self._untried())
             if not wanted or (index > self._effort + 1 and not harder):
                 break
-            self._try(opset, [*self._random_cases(wanted, opset, harder), *self._mutants(self._fired)])
+            self._try(
+                opset,
+                [
+                    *self._random_cases(wanted, opset, harder),
+                    *self._mutants([case for _, case in self._fired]),
+                ],
+            )
         # It may need other rules to act first, if only to make equal constants one class.
         for opset, cases in examples:
             if self._untried():
                 self._try(opset, cases, among_others=True)
         if self._untried():
             self._try(newest, self._random_cases(self._wanting(), newest, harder=True), among_others=True)
+        if self._shop.has_own_rules:  # for the built-in ones, see eopt.ir.reviewed
+            for opset, variants in self._shop.with_every_attribute(self._fired).items():
+                self._try(opset, variants, samples=False)
 
     def _example_batches(self) -> list[tuple[int, list[Case]]]:
         """A case with subgraphs cannot be renamed, so it stands alone."""
@@ -129,7 +138,9 @@ class EqualityCheck:
         )
         return [*merging, *needed_for(book, asked, [rule for rule in others if "union" not in rule.writes])]
 
-    def _try(self, opset: int, given: Sequence[Case], among_others: bool = False) -> None:
+    def _try(
+        self, opset: int, given: Sequence[Case], among_others: bool = False, samples: bool = True
+    ) -> None:
         if not given:
             for form in self._forms if not self._passed and not self._obstacles else ():
                 self._obstacles[form] = "no instance of its left side could be made that the runtime can run"
@@ -157,7 +168,7 @@ class EqualityCheck:
                 judges[indices] = Judge(bench, case, claim.instance.rule.contract, seed)
             return judges[indices].refute(claim)
 
-        for claim, indices in self._sample(found):
+        for claim, indices in self._sample(found) if samples else found:
             if isinstance(outcome := refute(claim, indices), Counterexample):
                 for smaller, others in sorted(found, key=lambda entry: [cases[i].weight for i in entry[1]]):
                     if isinstance(clearer := refute(smaller, others), Counterexample):
@@ -165,7 +176,7 @@ class EqualityCheck:
                 raise _Refuted(claim.instance.rule, outcome)
             if outcome:
                 self._passed[claim.instance.rule, claim.instance.operators] += 1
-                self._fired += [given[index] for index in indices if not given[index].has_subgraphs]
+                self._fired += [(opset, given[index]) for index in indices if not given[index].has_subgraphs]
 
     def _sample(self, found: list[tuple[Claim, tuple[int, ...]]]) -> list[tuple[Claim, tuple[int, ...]]]:
         """A random share of the claims, with each form and operator in it."""

@@ -161,7 +161,7 @@ def _whole_image(draft: Draft) -> None:
 
 @recipe("DepthToSpace", "SpaceToDepth")
 def _blocks(draft: Draft) -> None:
-    first(draft, shape=(*draft.shape([1]), 4, 2, 4))
+    first(draft, shape=(*draft.shape([1]), 8, 2, 4))
     draft.attribute("blocksize", 2)
     draft.attribute("mode", "DCR", "CRD")
 

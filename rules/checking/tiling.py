@@ -39,6 +39,7 @@ class TilingCheck:
         self._checked = {instance.rule.name: instance.rule for instance in instances}
         self._passed: Counter[str] = Counter()
         self._tried: set[tuple[Rule, str]] = set()  # forms, with the operator that each applied to
+        self._cut: list[tuple[int, Case]] = []
         self._failed: dict[str, Counterexample] = {}
         self._obstacles: dict[Rule, str] = {}
 
@@ -57,6 +58,8 @@ class TilingCheck:
                 if wanted := self._instances if index < 2 else self._untried(self._instances):
                     bench = self._shop.bench(opset)
                     self._try(bench, list(self._cases(bench, wanted, harder=index >= 2)))
+            for opset, variants in self._shop.with_every_attribute(self._cut).items():
+                self._try(self._shop.bench(opset), variants)
         except LimitError:
             self._tried.clear()
             self._obstacles = {instance.rule: EXPLODED for instance in self._instances}
@@ -104,6 +107,7 @@ class TilingCheck:
                 outcome = self._compare(bench, case, facts)
                 if isinstance(outcome, bool):
                     self._passed.update(suspects * outcome)
+                    self._cut += [(bench.opset, case)] * outcome
                     self._tried.update((rule, case.nodes[-1].op.kind) for rule in applied if outcome)
                     for rule in () if outcome else applied:
                         self._obstacles.setdefault(rule, self._obstacle(case.nodes[-1], facts, graph))

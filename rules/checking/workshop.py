@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 
+import numpy as np
 from onnx import defs
 
-from eopt.ir.graph import Evaluator, Graph
+from eopt.ir.forms import LEGACY, schema_of
+from eopt.ir.graph import Evaluator, Graph, Op
+from eopt.rules.checking.attributes import with_other_attributes
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.generate import Builder
 from eopt.rules.checking.mutate import with_symbols
@@ -27,6 +30,7 @@ from eopt.rules.language.terms import Instance
 OLDER_OPSETS = 13, 18, 11, 21
 
 _ATTEMPTS_PER_CASE = 6
+_CASES_VARIED = 4
 _MOST_OPSETS_AHEAD = 20
 
 
@@ -41,6 +45,30 @@ class Workshop:
             expand(book, rule, choice, checked=True) for rule in book.rules for choice in bindings(book, rule)
         ]
         self._patterns = Patterns(self.instances)
+
+    @cached_property
+    def latest_opset(self) -> int:
+        """The newest that both onnx and the runtime know, where an operator has all its attributes."""
+        zero = [np.zeros(1, np.float32)]
+        opsets = range(defs.onnx_opset_version(), POSITIONAL_OPSET, -1)
+        running = (opset for opset in opsets if self.bench(opset).evaluator.run(Op("Relu"), zero, [True]))
+        return next(running, POSITIONAL_OPSET)
+
+    def with_every_attribute(self, cases: Sequence[tuple[int, Case]]) -> dict[int, list[Case]]:
+        """Variants of the largest few cases of each form, by the opset at which to try them."""
+        alike: dict[tuple[str, ...], list[tuple[int, Case]]] = {}
+        for opset, case in sorted(cases, key=lambda entry: (entry[1].weight[0], -entry[1].weight[2])):
+            alike.setdefault(tuple(node.op.kind for node in case.nodes), []).append((opset, case))
+        variants: dict[int, list[Case]] = {}
+        for group in alike.values():
+            for opset, case in group[: _CASES_VARIED if self.has_own_rules else 1]:
+                is_current = all(
+                    node.op.domain or is_in_force(node.op, self.latest_opset) for node in case.nodes
+                )
+                variants.setdefault(self.latest_opset if is_current else opset, []).extend(
+                    with_other_attributes(case, self.book)
+                )
+        return variants
 
     def choices(self, name: str) -> random.Random:
         """A rule's cases do not depend on which other rules are checked."""
@@ -60,6 +88,11 @@ class Workshop:
             if len(cases) == count:
                 break
         return cases
+
+
+def is_in_force(op: Op, opset: int) -> bool:
+    schema = schema_of(op, {"": opset})
+    return schema is not None and not schema.deprecated and not op.get(LEGACY)
 
 
 def newest_opset(instances: Sequence[Instance]) -> int:

@@ -12,6 +12,7 @@ from eopt.ir.egraph import OMITTED, Apply, ENode, Given, Pick, Stored
 from eopt.ir.forms import canonical, is_pure
 from eopt.ir.graph import UNKNOWN, Attribute, Evaluator, Graph, Node, Op, TensorType
 from eopt.ir.inference import Inference
+from eopt.ir.reviewed import is_reviewed
 from eopt.rules.engine import codec
 from eopt.rules.engine.database import Cell, Database
 from eopt.rules.engine.facts import Facts
@@ -117,9 +118,10 @@ class Mirror:
         for name, constant in graph.constants.items():
             self._name(name, self.leaf(graph.type_of(name), Stored(constant), private=name in private))
         for node in graph.nodes:
-            if branch := taken_branch(node, graph):
+            is_known = is_reviewed(node.op.kind, self.services.opsets.get("", 0))
+            if branch := taken_branch(node, graph) if is_known else None:
                 self._load_body(branch, sealed)
-            if node not in sealed and drops_nothing(node, graph):
+            if is_known and node not in sealed and drops_nothing(node, graph):
                 node = replace(
                     node, op=canonical(Op("Dropout")), inputs=node.inputs[:1], outputs=node.outputs[:1]
                 )

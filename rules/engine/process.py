@@ -7,8 +7,6 @@ import contextlib
 import math
 import os
 import pickle
-import subprocess
-import sys
 import threading
 import time
 from collections import deque
@@ -19,8 +17,14 @@ from typing import Any
 
 import psutil
 
+from eopt.ir import children
+
 _POLL_SECONDS = 0.02
+_PATIENCE_SECONDS = 1  # for the end of a pipe, which a fork of this process may hold open
 _ENDED = object()
+# As in worker.py, which cannot be imported without loading egglog.
+_GREETING = b"eopt's replies follow\n"
+_RESTING = "resting"
 # A process that holds more is not kept for the next e-graph, whose memory it would count against.
 _MAX_IDLE_BYTES = 128 << 20
 
@@ -38,25 +42,36 @@ class EgglogProcess:
         self.deadline = self.memory_limit = self._ceiling = math.inf
         self.peak_bytes = self._bytes = 0
         self.owner = os.getpid()
-        self._child = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ
-            | {"RAYON_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        self._child = children.start(
+            Path(__file__).with_name("worker.py"), ("egglog",), RAYON_NUM_THREADS="1"
         )
         self._usage = psutil.Process(self._child.pid)
         self._replies: SimpleQueue[Any] = SimpleQueue()
         self._awaited: deque[Callable[[Any], None]] = deque()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._listener: threading.Thread | None = None
+        self._has_greeted = False
+
+    def wake(self) -> None:
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def rest(self) -> None:
+        """An idle process costs the caller no thread."""
+        assert self._listener
+        self.deadline = self.memory_limit = math.inf
+        self.call("rest")
+        self._listener.join()
+        self.peak_bytes = 0
 
     def _listen(self) -> None:
-        assert self._child.stdout
-        with self._child.stdout as replies, contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                self._replies.put(pickle.load(replies))
-        self._replies.put(_ENDED)
+        replies = self._child.stdout
+        assert replies
+        self._has_greeted = self._has_greeted or any(line.endswith(_GREETING) for line in replies)
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while (reply := pickle.load(replies)) != _RESTING:
+                self._replies.put(reply)
+            return self._replies.put(None)
+        return self._replies.put(_ENDED)
 
     @property
     def alive(self) -> bool:
@@ -126,11 +141,15 @@ class EgglogProcess:
         self.require_time()
 
     def kill(self) -> None:
-        assert self._child.stdin
+        assert self._child.stdin and self._child.stdout
         self._child.kill()
         self._child.wait()
+        if self._listener:
+            self._listener.join(_PATIENCE_SECONDS)
         with contextlib.suppress(OSError):
             self._child.stdin.close()
+        if not (self._listener and self._listener.is_alive()):
+            self._child.stdout.close()
 
 
 # Starting one takes longer than optimizing a small model, so an idle one is kept for the next.
@@ -152,17 +171,18 @@ def borrowed() -> Iterator[EgglogProcess]:
     if process.owner != os.getpid() or not process.alive:
         process = EgglogProcess()
     try:
+        process.wake()
         yield process
         process.catch_up()
+        if is_kept := process.peak_bytes <= _MAX_IDLE_BYTES:
+            process.rest()
     except BaseException:
         process.kill()
         raise
-    if process.peak_bytes > _MAX_IDLE_BYTES:
-        process.kill()
-    else:
-        process.deadline = process.memory_limit = math.inf
-        process.peak_bytes = 0
+    if is_kept:
         _idle.append(process)
+    else:
+        process.kill()
 
 
 @atexit.register

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from onnx import defs
 
+from eopt.ir.reviewed import is_reviewed
 from eopt.rules.engine.database import Database
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.rulebook import Rule, Rulebook
@@ -60,10 +61,15 @@ class Program:
                 if (key := (rule, tuple(operators.values()))) not in self._seen:
                     self._seen.add(key)
                     instance = expand(database.book, rule, operators, guard_bits=self._guard_bits)
-                    if all(self._exists(head[3:]) for head in instance.writes if head.startswith("op.")):
+                    if self._suits_the_opset(instance):
                         instances.append(self._edit(instance))
                         self.builds.setdefault(rule.name, set()).update(instance.builds)
         database.add_rules(instances)
 
-    def _exists(self, kind: str) -> bool:
-        return kind in self._database.book.operators or defs.has(kind, self._opset)
+    def _suits_the_opset(self, instance: Instance) -> bool:
+        matched, built = (
+            [h[3:] for h in heads if h.startswith("op.")] for heads in (instance.reads, instance.writes)
+        )
+        if instance.rule.built_in and not all(is_reviewed(kind, self._opset) for kind in (*matched, *built)):
+            return False
+        return all(kind in self._database.book.operators or defs.has(kind, self._opset) for kind in built)

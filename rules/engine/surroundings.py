@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from eopt.ir.forms import ODD
 from eopt.ir.graph import Graph, Node
 
 
@@ -67,7 +68,7 @@ def concatenated(node: Node, graph: Graph, sealed: Collection[Node]) -> list[str
 
 
 def _concat_axis(node: Node, graph: Graph) -> int | None:
-    if node.op.kind != "Concat" or not isinstance(axis := node.op.get("axis"), int):
+    if node.op.kind != "Concat" or node.op.get(ODD) or not isinstance(axis := node.op.get("axis"), int):
         return None
     shape = graph.type_of(node.outputs[0]).shape
     return axis % len(shape) if shape else None

@@ -39,6 +39,14 @@ class Watchdog:
     def seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0.0)
 
+    def reached(self, limit: str, when: str) -> None:
+        """For the stages around the e-graph, which share its limits."""
+        if (stop := Stop(limit, ())) not in self.trace.stops:
+            self.trace.stops.append(stop)
+        if not self.warn:
+            raise LimitError(f"{stop} {when}")
+        self.warn(f"{stop} {when}")
+
     def guard(self, book: Rulebook, attempt: Callable[[Database], T]) -> T | None:
         """What `attempt` makes of a fresh e-graph, or None if the limits leave it no room."""
         for start in range(2 * _PATIENCE):

@@ -25,11 +25,18 @@ from egglog import bindings
 
 Row = tuple[str, int, tuple[int | float, ...]]
 
+# These two stand in process.py as well.
+GREETING = b"eopt's replies follow\n"
+RESTING = "resting"
+
 
 class Worker:
     def reset(self, folder: str) -> None:
         self.egraph = bindings.EGraph(fact_directory=folder)
         self.parsed: dict[str, list[Any]] = {}
+
+    def rest(self) -> str:
+        return RESTING
 
     def execute(self, forms: Sequence[str]) -> tuple[int, str] | None:
         """Runs one form at a time, as egglog 13 parses in quadratic memory. Returns the first error."""
@@ -128,9 +135,14 @@ def serve() -> None:
         finally:
             os._exit(0)  # the parent is gone, perhaps in the middle of a runaway rule
 
+    # Whatever else prints in this process, such as a site's start-up script, stays out of the replies.
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    replies.write(GREETING)
+
     def reply(message: object) -> None:
-        pickle.dump(message, sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+        pickle.dump(message, replies)
+        replies.flush()
 
     threading.Thread(target=listen, daemon=True).start()
     worker = Worker()

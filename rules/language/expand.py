@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from eopt.ir.attributes import single
+from eopt.ir.reviewed import NAMED_ONLY, is_passed_over
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE, DTYPES, misspelled_value
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
@@ -329,7 +330,8 @@ class _Expander:
         given = dict(zip(signature.positional, plain, strict=False))
         names = [parameter.name for parameter in signature.parameters]
         for key, value in options:
-            if key.text[1:] not in names:
+            # An older onnx may lack what a built-in rule names.
+            if key.text[1:] not in (*names, *NAMED_ONLY.get(signature.kind, ())):
                 raise key.place.error(f"{signature.kind} has no {key}{suggestion(key.text[1:], names)}")
             given[key.text[1:]] = value
 
@@ -338,6 +340,9 @@ class _Expander:
                 _require_kind(signature, parameter, given[parameter.name])
                 term = self.term(given[parameter.name], parameter.kind.sort)
                 return single(term) if isinstance(term, float) else term
+            is_open = parameter.is_operand or is_passed_over(signature.kind, parameter.name)
+            if not is_open and form.place.path.parent == BUILT_IN:
+                return default_term(parameter)
             if rest is not None:
                 carried = "_" if rest.text == "..." else f"{rest.text[3:]}.{parameter.name}"
                 if self.bound is None or Variable(carried) in self.bound:

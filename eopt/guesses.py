@@ -1,0 +1,53 @@
+"""Says where a figure rests on a size that eopt could only guess."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from eopt.ir.graph import Graph
+from eopt.ir.plan import as_run
+from eopt.ir.runtime import Runtime
+from eopt.job import Job
+
+# Guessed sizes are mentioned once they make up one part in this many of a peak.
+_NOTABLE = 20
+
+
+def setting_the_peak(graphs: Iterable[Graph], runtime: Runtime) -> list[str]:
+    """The guessed tensors at the peak of each graph in which they matter, largest first."""
+    names: list[str] = []
+    for graph in graphs:
+        if any(_guessed(graph)):
+            sizes = dict(_at_peak(graph, runtime))
+            if sum(sizes.values()) * _NOTABLE >= as_run(graph, runtime).peak:
+                names += sorted(sizes, key=lambda name: -sizes[name])
+    return list(dict.fromkeys(names))
+
+
+def warn_of_guesses(job: Job, at_peak: list[str], bounded: Graph | None = None) -> None:
+    """A budget is a promise about all of the `bounded` graph, where a guess may also be too low."""
+    names = at_peak or (list(_guessed(bounded)) if bounded else [])
+    doubt = "the budget may not hold" if bounded else "the peak may be far off"
+    if names:
+        advice = "" if job.settings.inputs is not None else "; --inputs may reveal it"
+        job.progress.warn(f"{doubt}, as the size of {names[0]!r} is a guess{advice}")
+    calls = (node.op for graph in job.model.graph.walk() for node in graph.nodes)
+    if opaque := next(filter(job.model.called_by, calls), None):
+        job.progress.warn(
+            f"{doubt}, as {opaque.kind} is not inlined, and the tensors inside it are not counted"
+        )
+
+
+def _guessed(graph: Graph) -> Iterator[str]:
+    return (name for part in graph.walk() for name in part.producers if _counts(name, part))
+
+
+def _counts(name: str, graph: Graph) -> bool:
+    return graph.type_of(name).is_guessed and (name in graph.consumers or name in graph.outputs)
+
+
+def _at_peak(graph: Graph, runtime: Runtime) -> Iterator[tuple[str, int]]:
+    plan = as_run(graph, runtime)
+    yield from ((buffer.name, buffer.size) for buffer in plan.at_peak() if _counts(buffer.name, graph))
+    for body in plan.graph.nodes[int(plan.live.argmax())].op.graphs if plan.graph.nodes else ():
+        yield from _at_peak(body, runtime)
