@@ -15,7 +15,7 @@ from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.ir import interface
 from eopt.ir.constants import Pool
 from eopt.ir.declarations import corrected
-from eopt.ir.graph import Graph, Model
+from eopt.ir.graph import Graph, Model, Node
 from eopt.ir.inference import Inference, Sizes
 from eopt.ir.load import Source, load
 from eopt.ir.opsets import with_opset
@@ -28,6 +28,8 @@ from eopt.rules.engine.mirror import Services
 from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Rulebook
 from eopt.stats import Progress
+
+_OPERANDS_PER_NODE = 5
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         if any(map(has_tiles, model.graph.walk())):
             model = replace(model, graph=reclaimed(model.graph, model.names()))
         model = interface.with_input_shapes(model, settings.input_shapes)
-    caps = settings.limits.for_model(sum(len(part.nodes) for part in model.walk()))
+    caps = settings.limits.for_model(sum(_weight(node) for part in model.walk() for node in part.nodes))
     warn = None if settings.strict else progress.warn
     watchdog = Watchdog(caps, time.monotonic() + caps.seconds, progress.stats.egraph, warn)
     with progress.stage("infer shapes"):
@@ -82,6 +84,11 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     _warn_of_misfits(model, book, progress)
     meter = Meter(settings.cost, settings.runtime)
     return Job(model, whole, given, {**settings.dims, **unset}, settings, services, meter, watchdog, progress)
+
+
+def _weight(node: Node) -> int:
+    """In the default limits, a node with very many operands or results counts as several."""
+    return max((len(node.inputs) + len(node.outputs)) // _OPERANDS_PER_NODE, 1)
 
 
 def _typed(model: Model, sizes: Sizes, book: Rulebook, watchdog: Watchdog) -> tuple[Model, Services]:

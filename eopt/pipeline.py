@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from eopt.executor.optimizing import UnansweredError
@@ -51,39 +50,49 @@ class Extraction:
         return Planner(self.context, original, self.simplified.graph if simplifies else original, self.goal)
 
     def faithful(self, plan_with: Callable[[Planner], Candidate]) -> Candidate:
-        """The best plan that the runtime treats as it does the input. At worst, that is the input."""
-        best, job = plan_with(self.planner()), self.job
+        """The first of ever more cautious plans that the runtime treats as it does the input."""
+        job, self.context.fragile = self.job, frozenset()
+        best = plan_with(self.planner())
         if self.fidelity is None:
             return best
-        fenced = partial(self.fidelity.fenced, context=self.context, written=self._written)
+        cautious: dict[str, Callable[[], Candidate]] = {
+            "": lambda: plan_with(self.planner()),
+            "the graph was not simplified": lambda: plan_with(self.planner(simplifies=False)),
+            "the graph was left as it is": lambda: Candidate(
+                job.model.graph, job.meter.usage(job.model.graph), job.model.graph
+            ),
+        }
         try:
-            plan, deviation = fenced(best)
-            if not deviation:
-                return plan
-            plan, left = fenced(plan_with(self.planner(simplifies=False)))
-            outcome = "so the graph was not simplified"
-            if left:
-                plan, left = fenced(
-                    Candidate(job.model.graph, job.meter.usage(job.model.graph), job.model.graph)
-                )
-                outcome = (
-                    "so the result may differ at its default settings"
-                    if left
-                    else "so the graph was left as it is"
-                )
+            plan, first = self.fidelity.fenced(best, self.context, self._written)
+            deviation, outcome = first, ""
+            while deviation and cautious:
+                self.context.fragile |= deviation.lost
+                outcome = next(iter(cautious))
+                plan, deviation = self.fidelity.fenced(cautious.pop(outcome)(), self.context, self._written)
         except UnansweredError as limit:
             job.watchdog.reached(str(limit), "while asking ONNX Runtime for its fusions, so bits may differ")
             return best
-        job.progress.warn(f"{left or deviation}, {outcome}")
+        if deviation:  # the options that change the model leave no way around it
+            job.progress.warn(f"{first}, so bits may differ at its default settings")
+            return best
+        if outcome:
+            job.progress.warn(f"{first}, so {outcome}")
         return plan
+
+    def nearest(self, budget: int) -> Candidate:
+        return self.faithful(lambda planner: planner.nearest(budget))
+
+    def _within(self, budget: int) -> Candidate:
+        if self.goal.need((best := self.nearest(budget)).usage) > budget:
+            # The leanest plan is the same for every budget, so the one that the error names will do.
+            self.planner().require_within(best := self.nearest(0), budget)
+        return best
 
     def best(self) -> Candidate:
         """The plan that the settings ask for, which is entered in the statistics."""
         stats, budget = self.job.progress.stats, self.job.settings.budget
         with self.job.progress.stage("plan"):
-            best = self.faithful(lambda planner: planner.best() if budget is None else planner.within(budget))
-        if budget is not None:
-            self.planner().require_within(best, budget)
+            best = self.faithful(Planner.best) if budget is None else self._within(budget)
         stats.after = replace(best.usage, nodes=self.nodes_of(best), input_work=self.goal.work_before)
         stats.steps, stats.decisions = list(best.steps), list(best.decisions)
         stats.peak_lower_bound_bytes = peak_lower_bound(best.graph, self.job.settings.runtime)

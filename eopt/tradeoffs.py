@@ -12,7 +12,6 @@ from typing import Unpack
 import numpy as np
 
 from eopt.destinations import outputs_for
-from eopt.extract.decisions import Candidate
 from eopt.frontier_rows import FrontierRow
 from eopt.guesses import warn_of_guesses
 from eopt.ir.errors import OptionError
@@ -60,9 +59,7 @@ def trace_frontier(
 
 def _rows(extracted: Extraction) -> list[FrontierRow]:
     # Each row is planned afresh, exactly as its flag would be.
-    def within(budget: int) -> Candidate:
-        return extracted.faithful(lambda planner: planner.nearest(budget))
-
+    within = extracted.nearest
     goal, before = extracted.goal, extracted.job.progress.stats.before
     assert before
     least, most = (max(goal.need(within(budget).usage), 1) for budget in (0, _NO_BUDGET))

@@ -151,11 +151,11 @@ class Axes:
         inner = [(axis, size) for axis, size in dynamic if axis not in outer]
         return min((size for _, size in inner or dynamic or others), default=_PRIMES[1])
 
-    def _outer(self) -> list[str]:
+    def _outer(self) -> Collection[str]:
         """The axes that look like a batch: first in an input, and not all that is dynamic."""
         free = [axis for axis in self._places if axis not in self._pinned]
         leading = [axis for axis in free if all(index == 0 for _, index in self._places[axis])]
-        return leading if len(leading) < len(free) else []
+        return dict.fromkeys(leading if len(leading) < len(free) else [])
 
     def _primes(self, skipped: int) -> Sizes:
         """Another prime for each name. Unnamed axes share theirs with those at the same position."""
@@ -196,7 +196,7 @@ class Axes:
                     if total in fixed and rest not in fixed and sizes[total] >= sizes[known]:
                         yield sizes | {rest: sizes[total] - sizes[known]}
 
-        def equal(axes: Sequence[str]) -> Sizes:
+        def equal(axes: Collection[str]) -> Sizes:
             leader = next((axis for axis in axes if axis in fixed and axis not in self._pinned), None)
             free = [axis for axis in axes if axis not in fixed]
             return dict.fromkeys(free, sizes[leader or free[-1]]) if free else {}

@@ -34,7 +34,10 @@ _PLUMBING = {
 
 @dataclass(kw_only=True, eq=False)
 class Context:
-    """`whole` is the model's main graph as it was given, and `before` what that uses."""
+    """`whole` is the model's main graph as it was given, and `before` what that uses.
+
+    `fragile` has the origins of nodes that lost a fusion in an earlier plan, and must keep their operands.
+    """
 
     meter: Meter
     whole: Graph
@@ -51,6 +54,7 @@ class Context:
     strict: bool
     foldable: set[str] = field(default_factory=set)
     recomputable: set[str] = field(default_factory=set)
+    fragile: frozenset[str] = frozenset()
     timed_out: bool = False
 
     def __post_init__(self) -> None:

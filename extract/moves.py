@@ -96,4 +96,8 @@ class Scene:
             for name in node.writes
             if sealed.issuperset(graph.consumers.get(name, [node])) and name not in graph.outputs
         }
+        fragile = (
+            name for node in graph.nodes if node.origin in self.context.fragile for name in node.inputs
+        )
+        inner.update(name for name in fragile if name in graph.producers and len(graph.consumers[name]) == 1)
         return inner | (self.fused & self.keep_bits)

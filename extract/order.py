@@ -50,11 +50,19 @@ def _most_freed_first(scene: Scene) -> list[Node]:
     waiting = {node: len({name for name in node.reads if name in graph.producers}) for node in graph.nodes}
     ready: list[tuple[bool, int]] = []
 
+    gain = {node: -_made(node, scene) for node in graph.nodes}
+
+    def has_one_reader_left(name: str) -> Node:
+        last = next(iter(readers[name]))
+        gain[last] += 0 if homes[last][name].is_output else homes[last][name].size
+        return last
+
     def offer(node: Node) -> None:
-        freed = sum(h.size for name, h in homes[node].items() if len(readers[name]) == 1 and not h.is_output)
-        is_eager = bool(homes[node]) and (freed >= _made(node, scene) or node.op.kind == "Shape")
+        is_eager = bool(homes[node]) and (gain[node] >= 0 or node.op.kind == "Shape")
         heapq.heappush(ready, (not is_eager, plan.position[node]))
 
+    for name in [name for name, some in readers.items() if len(some) == 1]:
+        has_one_reader_left(name)
     for node in graph.nodes:
         if not waiting[node]:
             offer(node)
@@ -65,7 +73,7 @@ def _most_freed_first(scene: Scene) -> list[Node]:
         order[node] = None
         for name in homes[node]:
             del readers[name][node]
-            if len(readers[name]) == 1 and not waiting[last := next(iter(readers[name]))]:
+            if len(readers[name]) == 1 and not waiting[last := has_one_reader_left(name)]:
                 offer(last)
         for reader in (reader for name in node.writes for reader in graph.consumers.get(name, ())):
             waiting[reader] -= 1

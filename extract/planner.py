@@ -48,13 +48,6 @@ class Planner:
         """The least work within the budget, or else the plan that misses it by the least."""
         return self._search(replace(self.goal, budget=budget))
 
-    def within(self, budget: int) -> Candidate:
-        if self.goal.need((best := self.nearest(budget)).usage) > budget:
-            # The leanest plan is the same for every budget, so the one that the error names will do.
-            best = Planner(self.context, self._original, self._simplified, self.goal).nearest(0)
-        self.require_within(best, budget)
-        return best
-
     def require_within(self, best: Candidate, budget: int) -> None:
         if (need := self.goal.need(best.usage)) <= budget:
             return

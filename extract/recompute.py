@@ -18,7 +18,7 @@ from eopt.extract.moves import Proposal, Scene
 from eopt.ir.graph import Graph, Node
 from eopt.ir.plan import Buffer
 
-# It bounds the operands of a recipe too.
+# It bounds the operands of a recipe too, and the results of each node in it.
 MAX_RECIPE_NODES = 32
 
 
@@ -67,6 +67,7 @@ class Recomputer:
             for buffer in self._plan.buffers
             if not buffer.is_output and buffer.size and above[buffer.end - 1] > above[buffer.start + 1]
             for after, before in itertools.pairwise(self._touches(buffer))
+            if scene.context.has_time()
             if above[before] > above[after + 1] and (stages := list(self._stages(buffer, after, before)))
         ]
         # A short recipe is cheap but keeps its operands alive; a low level needs the long one.
@@ -98,7 +99,8 @@ class Recomputer:
         operands: dict[str, Buffer] = {}
         while pending and len(recipe) < MAX_RECIPE_NODES:
             for node in dict.fromkeys(graph.producers[name] for name in pending):
-                if not self._scene.may_copy(node) or len(operands) + len(node.reads) > MAX_RECIPE_NODES:
+                is_wide = max(len(operands) + len(node.reads), len(node.writes)) > MAX_RECIPE_NODES
+                if is_wide or not self._scene.may_copy(node):
                     return
                 recipe[node] = None
                 operands |= {name: plan.home[name] for name in node.reads if name in plan.home}
@@ -143,7 +145,7 @@ class Recomputer:
         live = self._scene.profile.copy()
         taken: list[Eviction] = []
         by_buffer: dict[str, list[Eviction]] = {}
-        for eviction in menu:
+        for eviction in itertools.takewhile(lambda _: self._scene.context.has_time(), menu):
             names = [buffer.name for buffer in (eviction.buffer, *eviction.needs)]
             if live[eviction.after + 1 : eviction.before].max() <= level or any(
                 other.spoils(eviction) or eviction.spoils(other)

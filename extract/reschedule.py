@@ -28,6 +28,8 @@ class Rescheduler:
         # The highest window first: no other needs to get lower than that one can.
         self._floor, states_left = scene.floor, _STATES_IN_ALL * effort**2
         for window, top in sorted(self._tops.items(), key=lambda entry: -entry[1]):
+            if not scene.context.has_time():
+                self._floor = max(self._floor, top)
             if top <= self._floor:
                 break
             game, held = self._game(window)

@@ -22,6 +22,8 @@ from eopt.ir.files import InputFile
 
 Shape: TypeAlias = tuple[Dim, ...]
 
+_FEW_PORTS = 16
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -194,6 +196,17 @@ class Node:
         return replace(self.reading(names), outputs=tuple(names.get(name, name) for name in self.outputs))
 
 
+class _Ports(tuple[str, ...]):
+    """Every pass asks whether a tensor is an input or an output, of which there may be thousands."""
+
+    @cached_property
+    def _members(self) -> frozenset[str]:
+        return frozenset(self)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._members
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes in an order in which they can run. Stages build new graphs and change none.
@@ -211,6 +224,11 @@ class Graph:
     defaults: Mapping[str, Constant] = field(default_factory=dict)
     declared: Mapping[str, onnx.ValueInfoProto] = field(default_factory=dict)
     shell: onnx.GraphProto = field(default_factory=lambda: onnx.GraphProto(name="graph"))
+
+    def __post_init__(self) -> None:
+        for side in ("inputs", "outputs"):
+            if len(names := getattr(self, side)) > _FEW_PORTS and not isinstance(names, _Ports):
+                object.__setattr__(self, side, _Ports(names))
 
     @cached_property
     def producers(self) -> dict[str, Node]:

@@ -147,7 +147,10 @@ def _resize_by_scales(node: Node, crossing: Crossing) -> Node:
     )
     if crossing.source >= MEANING_SINCE["Resize"]:
         given = node.op if mode == "nearest" else node.op.with_attributes(nearest_mode=rounding)
-        _require(given == plain and not any(node.inputs[3:]), "samples in a way that does not exist there")
+        _require(
+            given == plain and mode != "cubic" and not any(node.inputs[3:]),
+            "samples in a way that does not exist there",
+        )
     data, scales = node.inputs[0], node.inputs[slot]
     if crossing.target < 10:
         _require(enlarges, "may shrink, which Upsample cannot")
@@ -168,6 +171,12 @@ def _scatter(node: Node, crossing: Crossing) -> Node:
 def _with_values(node: Node, crossing: Crossing) -> Node:
     """Their values were float32 attributes, whatever the type of the data."""
     dtype, is_old = crossing.operand(node, 0).dtype, crossing.target < MEANING_SINCE[node.op.kind]
+    if node.op.kind == "Clip" and is_old:
+        low, high = (crossing.operand(node, slot).constant for slot in (1, 2))
+        _require(
+            not (low and high and low.array() > high.array()),
+            "has a min above its max, which it cannot there",
+        )
     if not crossing.crosses(MEANING_SINCE[node.op.kind]) or dtype == TensorProto.FLOAT:
         return node
     _require(dtype, "can only be converted if its element type is known")

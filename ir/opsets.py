@@ -6,11 +6,11 @@ own converter is not used: it ignores several changes of meaning, and needs the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 
-from onnx import defs, helper
+from onnx import NodeProto, defs, helper
 
 from eopt.ir import forms
 from eopt.ir.attribute_values import words_of
@@ -57,11 +57,17 @@ class _Converter:
         for node in graph.nodes:
             node = node.with_graphs(self.graph)
             old, new = (form_at("", node.op.name, opset) for opset in (self._source, self._target))
-            if node.op.domain or (old and old.schema.since_version) == (new and new.schema.since_version):
-                builder.nodes.append(node)
-                continue
+            is_same = node.op.domain or (old and old.schema.since_version) == (
+                new and new.schema.since_version
+            )
+            first = len(builder.nodes)
             try:
-                self._convert(node, graph, builder)
+                if is_same:
+                    builder.nodes.append(node)
+                else:
+                    self._convert(node, builder)
+                if not node.op.domain:
+                    self._require_kernels(node, builder.nodes[first:], builder)
             except NoEqualError as reason:
                 raise OptionError(
                     f"cannot convert the model from opset {self._source} to {self._target}: "
@@ -69,20 +75,25 @@ class _Converter:
                 ) from None
         return builder.graph()
 
-    def _convert(self, node: Node, graph: Graph, builder: Builder) -> None:
+    def _convert(self, node: Node, builder: Builder) -> None:
         if node.op.get(forms.ODD):
             raise NoEqualError("has a form that the standard does not define")
         if max(self._source, self._target) > NEWEST_REVIEWED_OPSET:
             raise NoEqualError(f"changed after opset {NEWEST_REVIEWED_OPSET}, and eopt does not know how")
         first = len(builder.nodes)
         last = adapted(node, Crossing(self._source, self._target, builder, self._has_containers))
-        builder.nodes.append(last)
-        ran = self._runtimes and self._runtimes[0].supports(node.op, *_dtypes(node, builder))
+        notes = NodeProto.FromString(last.notes)
+        notes.ClearField("input")  # empty names, for operands that it may no longer have
+        builder.nodes.append(replace(last, notes=notes.SerializeToString()))
         for index in range(first, len(builder.nodes)):
-            made = builder.nodes[index] = self._with_stored_attributes(builder.nodes[index], builder)
-            self._require_valid(made, builder)
-            if ran and self._runtimes and not self._runtimes[1].supports(made.op, *_dtypes(made, builder)):
-                raise NoEqualError("would have no kernel in ONNX Runtime; --runtime plain allows that")
+            builder.nodes[index] = self._with_stored_attributes(builder.nodes[index], builder)
+            self._require_valid(builder.nodes[index], builder)
+
+    def _require_kernels(self, old: Node, new: Sequence[Node], builder: Builder) -> None:
+        if self._runtimes is None or all(self._runtimes[1].supports(n.op, *_dtypes(n, builder)) for n in new):
+            return
+        if self._runtimes[0].supports(old.op, *_dtypes(old, builder)):
+            raise NoEqualError("would have no kernel in ONNX Runtime; --runtime plain allows that")
 
     def _with_stored_attributes(self, node: Node, builder: Builder) -> Node:
         """An operand that becomes an attribute must be a constant, not only be known."""

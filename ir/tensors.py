@@ -14,6 +14,7 @@ from eopt.ir.constants import Constant, FileRange
 from eopt.ir.elements import BITS, byte_size
 from eopt.ir.errors import ModelError
 from eopt.ir.files import InputFile
+from eopt.ir.memo import note_copy
 from eopt.ir.messages import parts_of
 from eopt.ir.wire import IN_MODEL_FILE
 
@@ -42,6 +43,7 @@ class TensorReader:
             if len(tensor.string_data) != math.prod(shape):
                 raise ModelError(misfit)
             copy = TensorProto(data_type=dtype, dims=shape, string_data=tensor.string_data)
+            note_copy(copy.ByteSize())
             return Constant(dtype, shape, copy)
         needed = byte_size(dtype, math.prod(shape))
         if is_external(tensor):
@@ -52,7 +54,7 @@ class TensorReader:
                 constant = Constant.from_proto(tensor)
             except ValueError as error:
                 raise ModelError(misfit) from error
-            found = sum(map(len, constant.chunks()))
+            note_copy(found := sum(map(len, constant.chunks())))
         if found != needed:
             raise ModelError(f"{misfit}: it has {found:,} bytes and needs {needed:,}")
         return constant

@@ -119,7 +119,7 @@ def random_draft(rng: random.Random, for_tiles: bool) -> Draft:
     dims = rng.choice([[1, 2, 3, 4, 6], ["n", "m", 4, 4, 2, 1], ["n", "n", "m", 4, 6, 32]])
     shape = rng.choices(dims, k=rng.choice([1, 2, 2, 3, 3, 4 - for_tiles]))
     if for_tiles:
-        shape[rng.randrange(len(shape))] = "n"
+        shape[rng.choice([0, rng.randrange(len(shape))])] = "n"
     if rng.random() < 0.3:
         draft.input([], np.bool_)
     for _ in range(rng.randrange(3)):
@@ -133,13 +133,13 @@ def random_draft(rng: random.Random, for_tiles: bool) -> Draft:
         widen(draft.main)
     grow(draft.main, rng.randint(1, 7) if for_tiles else rng.randint(2, 14))
     if has_bulge:
-        narrow(draft.main)
+        narrow(draft.main, for_tiles)
     return draft
 
 
 def random_trial(seed: int) -> Trial:
     rng = random.Random(seed)
-    for_tiles = rng.random() < 0.8
+    for_tiles = rng.random() < 0.85
     while True:
         draft = random_draft(rng, for_tiles)
         ends, made = draft.main.unread(), [x for x in draft.main.values if not x.stored]

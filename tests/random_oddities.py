@@ -50,5 +50,5 @@ def odd_concat(g):
     shape[axis] = 0
     joined = g.op("Concat", *g.rng.sample([x, g.constant(np.zeros(shape, x.dtype))], 2), axis=axis)
     g.draft.may_be_empty = False  # of operands that are all empty, the first decides
-    if g.rng.random() < 0.5:
+    if g.rng.random() < 0.2:
         g.op("Reshape", joined, g.op("Shape", joined))

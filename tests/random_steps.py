@@ -49,12 +49,16 @@ def widen(g: Scope) -> None:
         g.op("Mul", g.op("Unsqueeze", x, axes=[x.rank]), g.weight([one(g, 6, 32, 32)], x.dtype))
 
 
-def narrow(g: Scope) -> None:
+def narrow(g: Scope, keeps_long_axes: bool = False) -> None:
     for x in g.unread():
         with contextlib.suppress(Refused):
             wide = g.op("Cast", x, to=1) if x.dtype.kind != "f" else x
             axes = list(range(x.rank))[one(g, 1, 1, -1, -2) :]
-            g.op(one(g, "ReduceMean", "ReduceMax"), wide, axes=axes or None, keepdims=one(g, 0, 1))
+            kind = one(g, "ReduceMean", "ReduceMax")
+            if keeps_long_axes:  # tiles along those are exact under a maximum
+                axes = [axis for axis, size in enumerate(x.shape) if size] or axes
+                kind = "ReduceMax" if g.draft.exact else kind
+            g.op(kind, wide, axes=axes or None, keepdims=one(g, 0, 1))
 
 
 def one(g: Scope, *options):

@@ -1,5 +1,8 @@
 """Find the classes that every selection contains. They cut a network into independent components."""
 
+from collections.abc import Callable
+from functools import cache
+
 from eopt.extract.selection.problem import Limits, Picks, Problem, needed
 
 MAX_PROOF_CLASSES = 128
@@ -18,10 +21,12 @@ def forced_classes(problem: Problem, witness: Picks, limits: Limits) -> set[int]
             readers[child].append(c)
     candidates = needed(problem, witness)
     forced = set(problem.roots)
+    # As sets, so that a node with thousands of operands is not read whole for each of them.
+    children = cache(lambda c: [frozenset(choice.children) for choice in choices[c]])
     for c in reversed(witness):
         if c not in forced and c in candidates and not limits.expired():
             dependents = _dependents(c, readers, forced)
-            if not forced.isdisjoint(_lost(problem, c, dependents)):
+            if not forced.isdisjoint(_lost(children, c, dependents)):
                 forced.add(c)
         if c in forced:
             first, *others = choices[c]
@@ -45,16 +50,13 @@ def _dependents(removed: int, readers: dict[int, list[int]], forced: set[int]) -
     return queue[1:]
 
 
-def _lost(problem: Problem, removed: int, suspects: list[int]) -> set[int]:
+def _lost(children: Callable[[int], list[frozenset[int]]], removed: int, suspects: list[int]) -> set[int]:
     """The suspects that cannot be computed without `removed`, even if all other classes can."""
     lost = {removed, *suspects}
     while True:
         before = len(lost)
         for c in suspects:
-            if c in lost:
-                for choice in problem.choices[c]:
-                    if lost.isdisjoint(choice.children):
-                        lost.remove(c)
-                        break
+            if c in lost and any(map(lost.isdisjoint, children(c))):
+                lost.remove(c)
         if len(lost) in (1, before):
             return lost

@@ -77,26 +77,22 @@ class Grower:
         graph, position = self._graph, self._position
         heap = [-position[node] for node in band]
         heapq.heapify(heap)
-        queued = set(band)
+        queued, cuts_of = set(band), dict[str, set[Cut | None]]()
         while heap:
             node = graph.nodes[-heapq.heappop(heap)]
-            if node not in band and (slicing := self._preceding(node, band)):
+            if node not in band and (slicing := self._preceding(node, band, cuts_of)):
                 band[node] = slicing
+            for name, cut in zip(node.inputs, band[node].operands, strict=True) if node in band else ():
+                cuts_of.setdefault(name, set()).add(cut)
             for name, cut in data_slots(node, band[node]) if node in band else ():
                 if cut and (source := graph.producers.get(name)) and source not in queued:
                     queued.add(source)
                     heapq.heappush(heap, -position[source])
 
-    def _preceding(self, node: Node, band: Band) -> Slicing | None:
-        cuts: set[Cut | None] = set()
-        for name in node.writes:
-            for reader in self._graph.consumers.get(name, ()):
-                if reader not in band:
-                    return None
-                cuts.update(
-                    cut
-                    for read, cut in zip(reader.inputs, band[reader].operands, strict=True)
-                    if read == name
-                )
+    def _preceding(self, node: Node, band: Band, cuts_of: Mapping[str, set[Cut | None]]) -> Slicing | None:
+        """`cuts_of` says how the band's later nodes read each tensor."""
+        if any(reader not in band for name in node.writes for reader in self._graph.consumers.get(name, ())):
+            return None
+        cuts = {cut for name in node.writes for cut in cuts_of.get(name, ())}
         cut = cuts.pop()
         return self._allowed(node, self._cutter.from_result(node, cut)) if cut and not cuts else None

@@ -80,9 +80,9 @@ def write_loop(builder: Builder, region: Region, size: int, body: Graph) -> None
         name, axis, step = piece[0], piece[1].axis, region.steps[piece]
         whole = region.graph.type_of(name)
         if dims.divide(region.units, size) is not None:
-            _merged(builder, stack, axis, whole, name)
+            _merged(builder, stack, axis, step, whole, name)
         else:
-            padded = _merged(builder, stack, axis, resized(whole, axis, trips * kept * step), "")
+            padded = _merged(builder, stack, axis, step, resized(whole, axis, trips * kept * step), "")
             before_last = (trips - 1) * size * step
             rest = region.units * step - before_last
             end = trips * kept * step
@@ -93,8 +93,8 @@ def write_loop(builder: Builder, region: Region, size: int, body: Graph) -> None
             builder.declare(name)
 
 
-def _merged(builder: Builder, stack: str, axis: int, result: TensorType, name: str) -> str:
-    """Moves the stack's first axis in front of `axis` and merges the two."""
+def _merged(builder: Builder, stack: str, axis: int, step: Dim, result: TensorType, name: str) -> str:
+    """Moves the stack's first axis in front of `axis` and merges the two. A unit is `step` long there."""
     stacked, shape = builder.types[stack].shape or (), result.shape or ()
     # Without `allowzero`, a size that is 0 at run time must find a 0 at its own position.
     is_careful = builder.opset < ALLOWZERO_SINCE and any(dims.lower_bound(dim) < 1 for dim in shape[axis:])
@@ -104,8 +104,11 @@ def _merged(builder: Builder, stack: str, axis: int, result: TensorType, name: s
         stack = builder.add("Transpose", [stack], moved, perm=order)
     if builder.opset >= ALLOWZERO_SINCE:
         return builder.add("Reshape", [stack, builder.vector(shape)], result, name, allowzero=1)
-    if all(dims.lower_bound(dim) >= 1 for dim in shape[axis + 1 :]):
+    # The merged size is 0 for want of trips, or else because each tile is empty.
+    has_empty_tiles = dims.lower_bound(step) < 1
+    if not has_empty_tiles and all(dims.lower_bound(dim) >= 1 for dim in shape[axis + 1 :]):
         return builder.add("Reshape", [stack, builder.vector(shape)], result, name)
-    spaced = (*shape[: axis + 1], 1, *shape[axis + 1 :])
+    spare = axis if has_empty_tiles else axis + 1
+    spaced = (*shape[:spare], 1, *shape[spare:])
     aligned = builder.add("Reshape", [stack, builder.vector(spaced)], TensorType(result.dtype, spaced))
-    return builder.add("Squeeze", [aligned, builder.ints(axis + 1)], result, name)
+    return builder.add("Squeeze", [aligned, builder.ints(spare)], result, name)

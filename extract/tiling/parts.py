@@ -36,7 +36,11 @@ def parts_of(band: Band, scene: Scene) -> list[tuple[Node, ...]]:
     for floor in floors:
         links = [(a, b) for a, b, name in edges if size[name] >= floor or name in scene.welded]
         for nodes in components(band, links):
-            if len(nodes) > 1 and (part := _closed(nodes, band, scene)) not in found:
+            if (
+                len(nodes) > 1
+                and scene.context.has_time()
+                and (part := _closed(nodes, band, scene)) not in found
+            ):
                 large = [name for node in part for name in node.writes if name in size]
                 largest = max(size[name] for name in large)
                 core = [

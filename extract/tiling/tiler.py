@@ -114,6 +114,7 @@ class Tiler:
             ways = [way for way in covers.get(done, ()) if way.last < site.first] if covered > done else []
             if (
                 ways
+                and self._context.has_time()
                 and site.least_peak <= level
                 and (tiling := self._cheapest(site, level - site.held, price))
             ):

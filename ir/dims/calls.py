@@ -18,6 +18,7 @@ from eopt.ir.dims.polynomials import (
     from_atom,
     from_terms,
     product,
+    symbols,
     terms,
 )
 from eopt.ir.memo import memoized
@@ -128,6 +129,8 @@ def _never_one(dim: Dim) -> bool:
 
 def _yields_to(size: Dim, other: Dim) -> bool:
     """Whether `size` is 1 wherever `other` is, as min(n, 512) and max(n, 1) are where n is."""
+    if symbols(size).isdisjoint(symbols(other)):
+        return False
     return (at_most(1, size) or at_most(minimum(other, 1), size)) and at_most(size, maximum(other, 1))
 
 

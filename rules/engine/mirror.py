@@ -17,7 +17,7 @@ from eopt.rules.engine import codec
 from eopt.rules.engine.database import Cell, Database
 from eopt.rules.engine.facts import Facts
 from eopt.rules.engine.surroundings import (
-    concatenated,
+    concatenations,
     drops_nothing,
     only_first_is_read,
     only_reader,
@@ -143,10 +143,9 @@ class Mirror:
                 add("t.read-once", number_of[name])
         for first, second in siblings(graph):
             add("t.sibling", number_of[first], number_of[second])
-        for node in graph.nodes:
-            if node not in sealed and (pieces := concatenated(node, graph, sealed)):
-                members = self._list([number_of[name] for name in pieces])
-                add("t.pieces", number_of[node.outputs[0]], members, node.op.get("axis"))
+        for node, pieces in concatenations(graph, sealed):
+            members = self._list([number_of[name] for name in pieces])
+            add("t.pieces", number_of[node.outputs[0]], members, node.op.get("axis"))
 
     def _name(self, name: str, number: int) -> None:
         self.number_of[name] = number

@@ -49,6 +49,7 @@ def read_back(mirror: Mirror) -> EGraph:
     had = {_kernel(mirror, node) for eclass in classes for node in eclass.nodes if isinstance(node, Apply)}
     for table in sorted(tables):
         for number, *cells in rows[table]:
+            mirror.database.process.require_time()
             if (table, tuple(cells)) not in seen and (made := mirror.interpret(table, cells)):
                 node, types = made
                 if (

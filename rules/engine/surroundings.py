@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 
 from eopt.ir.forms import ODD
@@ -10,8 +11,9 @@ from eopt.ir.graph import Graph, Node
 
 def only_reader(name: str, graph: Graph) -> Node | None:
     """The one node that reads the elements of a tensor that is no output."""
-    readers = {node for node in graph.consumers.get(name, ()) if node.op.kind not in ("Shape", "Size")}
-    return readers.pop() if len(readers) == 1 and name not in graph.outputs else None
+    readers = (node for node in graph.consumers.get(name, ()) if node.op.kind not in ("Shape", "Size"))
+    first = next(readers, None)
+    return first if next(readers, None) is None and name not in graph.outputs else None
 
 
 def siblings(graph: Graph) -> Iterator[tuple[str, str]]:
@@ -42,29 +44,28 @@ def taken_branch(node: Node, graph: Graph) -> Graph | None:
     return branch if isinstance(branch, Graph) and not branch.shell.sparse_initializer else None
 
 
-def concatenated(node: Node, graph: Graph, sealed: Collection[Node]) -> list[str] | None:
-    """A Concat's operands, if they differ once inner Concats are opened and empty tensors left out.
+def concatenations(graph: Graph, sealed: Collection[Node]) -> Iterator[tuple[Node, list[str]]]:
+    """Each Concat whose operands differ once inner Concats are opened and empty tensors left out.
 
-    Only the outermost Concat of a nest has them, so that a long nest takes linear time.
+    Only the outermost Concat of a nest counts, so that a long nest takes linear time.
     """
-    if (axis := _concat_axis(node, graph)) is None:
-        return None
-
-    def is_inner(name: str) -> bool:
-        inner, outer = graph.producers.get(name), only_reader(name, graph)
-        if inner is None or outer is None or outer.inputs.count(name) > 1:
-            return False
-        return all(part not in sealed and _concat_axis(part, graph) == axis for part in (inner, outer))
-
-    if is_inner(node.outputs[0]):
-        return None
-    pieces, pending = [], list(reversed(node.inputs))
-    while pending:
-        if is_inner(name := pending.pop()):
-            pending += reversed(graph.producers[name].inputs)
-        elif (graph.type_of(name).shape or ())[axis : axis + 1] != (0,):
-            pieces.append(name)
-    return pieces if tuple(pieces) != node.inputs else None
+    axes = {n: axis for n in graph.nodes if (axis := _concat_axis(n, graph)) is not None and n not in sealed}
+    inner = {
+        name
+        for outer, axis in axes.items()
+        for name, uses in Counter(outer.inputs).items()
+        if uses == 1 and name in graph.producers and axes.get(graph.producers[name]) == axis
+        if only_reader(name, graph)
+    }
+    for node, axis in axes.items():
+        pieces, pending = [], [] if node.outputs[0] in inner else list(reversed(node.inputs))
+        while pending:
+            if (name := pending.pop()) in inner:
+                pending += reversed(graph.producers[name].inputs)
+            elif (graph.type_of(name).shape or ())[axis : axis + 1] != (0,):
+                pieces.append(name)
+        if node.outputs[0] not in inner and tuple(pieces) != node.inputs:
+            yield node, pieces
 
 
 def _concat_axis(node: Node, graph: Graph) -> int | None:
