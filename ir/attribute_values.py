@@ -17,6 +17,8 @@ FLAGS = frozenset(
     | {"largest", "new_axis", "noop_with_empty_axes", "onesided", "reverse", "saturate", "select_last_index"}
     | {"sorted", "storage_order", "training_mode", "upper"}
 )
+# The runtime's shape inference takes 2 for true and its kernels do not, so it would misplace buffers.
+_SET_ONLY_BY_ONE = "ceil_mode", "noop_with_empty_axes"
 _POSITIVE_LISTS = "dilations", "kernel_shape", "strides"
 _WINDOW_LISTS = *_POSITIVE_LISTS, "output_padding", "output_shape", "pads"
 _POOLS = "AveragePool", "LpPool", "MaxPool"
@@ -64,9 +66,10 @@ def words_of(kind: str, attribute: str) -> Mapping[str, range]:
 
 def plainly_spelled(kind: str, values: Mapping[str, Attribute]) -> dict[str, Attribute]:
     """The attributes without the odd forms that have a plain equal in ONNX Runtime."""
-    if "auto_pad" not in values:
-        return dict(values)
-    plain = {name: value for name, value in values.items() if not (name in _WINDOW_LISTS and value == ())}
+    plain = {**values, **{name: 0 for name in _SET_ONLY_BY_ONE if values.get(name, 1) != 1}}
+    if "auto_pad" not in plain:
+        return plain
+    plain = {name: value for name, value in plain.items() if not (name in _WINDOW_LISTS and value == ())}
     plain["auto_pad"] = plain["auto_pad"] or "NOTSET"
     if kind in _POOLS and plain["auto_pad"] != "NOTSET":
         plain.pop("pads", None)

@@ -23,9 +23,10 @@ from eopt.ir.wire import stays_inline
 KEPT, ABSORBED = "kept", "absorbed"
 
 # These change no bit, so the runtime may move or drop them. Where it fuses one, its neighbour shows that.
-_MOVING = VIEWS | {
-    "Cast", "CastLike", "Concat", "Dropout", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose",
-}  # fmt: skip
+_PICKING = VIEWS | {"Dropout", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose"}
+_MOVING = _PICKING | {"Cast", "CastLike", "Concat"}
+# The runtime copies these for each reader, and the readers show what it fuses.
+_SHARED = "DequantizeLinear", "DynamicQuantizeLinear"
 # The first quantizes its operand, and then runs the kernel of the second.
 _SAME_BITS = {"DynamicQuantizeMatMul": "MatMulIntegerToFloat"}
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
@@ -91,14 +92,31 @@ class Probe:
 
 
 def _rounds(node: Node, graph: Graph) -> bool:
-    if node.op.kind in _MOVING or node.op.graphs or node.op.kind == "DynamicQuantizeLinear":
+    if node.op.kind in _MOVING or node.op.graphs or node.op.kind in _SHARED:
         return False
+    if node.op.kind == "QuantizeLinear":
+        return not _undoes_a_dequantization(node, graph)
     # The runtime drops `x + 0` and `x * 1`.
     operands = node.inputs[node.op.kind in ("Sub", "Div") :] if node.op.kind in _NEUTRAL else ()
-    values = (graph.constants.get(name) or graph.type_of(name).constant for name in operands)
+    values = (_value(name, graph) for name in operands)
     return not any(
         value and value.size == 1 and value.array().item() == _NEUTRAL[node.op.kind] for value in values
     )
+
+
+def _value(name: str, graph: Graph) -> Constant | None:
+    return graph.constants.get(name) or graph.type_of(name).constant
+
+
+def _undoes_a_dequantization(quantize: Node, graph: Graph) -> bool:
+    def grid(node: Node) -> list[Hashable]:
+        values = (_value(name, graph) for name in node.inputs[1:] if name)
+        return [(value.dtype, value.digest) if value and value.size == 1 else node for value in values]
+
+    source = graph.producers.get(quantize.inputs[0])
+    while source and source.op.kind in _PICKING:
+        source = graph.producers.get(source.inputs[0])
+    return source is not None and source.op.kind == "DequantizeLinear" and grid(source) == grid(quantize)
 
 
 def quantized_matrices(graph: Graph) -> dict[str, Constant]:
@@ -130,7 +148,7 @@ def rounding_nodes(graph: Graph, exact: bool) -> set[str]:
                 continue
             varying.update(node.writes)
             is_float = any(numpy_dtype(t.dtype or 1).kind in "fV" for t in part.types_of(node.writes))
-            if node.op.kind == "QuantizeLinear" or (is_kept and is_float and _rounds(node, part)):
+            if (node.op.kind == "QuantizeLinear" or (is_kept and is_float)) and _rounds(node, part):
                 found.add(node.origin)
 
     visit(graph, exact)

@@ -27,6 +27,8 @@ _KEEP_VALUES = {
     "ConstantOfShape", "Dropout",
 }  # fmt: skip
 _JUMPS = {"Floor", "Ceil", "Round", "Sign", "Mod", "Hardmax", "ThresholdedRelu", "Shrink", "Unique"}
+# Noise from here up is also there ahead of a quantizer: that of float16, and of a folded product.
+UNKEPT = 1.01 * ROUNDING[np.dtype(np.float32)]
 _QUANTIZERS = {"QuantizeLinear", "DynamicQuantizeLinear"}
 _AWKWARD = '"', "\t", "\n", "(", ") ;", "é漢", "\\", " ", "<b>", "/a.b:0"
 
@@ -207,7 +209,8 @@ class Scope:
         # Even with --exact, a product takes another kernel once it or its weight has been folded.
         if node.op_type in ("MatMul", "Gemm", "ConvTranspose") and node.input[1] not in varying:
             weight = next(value for value in read if value.name == node.input[1])
-            noise = max(noise, 0 if varies and weight.stored else ROUNDING.get(weight.dtype, 0))
+            if weight.dtype in ROUNDING and not (varies and weight.stored):
+                noise = max(noise, UNKEPT if weight.dtype == np.float32 else ROUNDING[weight.dtype])
         results = [
             replace(self._result(node.op_type, name, samples, noise), varies=varies)
             for name, samples in zip(node.output, zip(*self._run(node, read), strict=True), strict=True)
@@ -238,8 +241,7 @@ class Scope:
             raise Refused
         if dtype.kind != "b" and not all(np.abs(s.astype(float)).max() < LARGEST_VALUE for s in samples):
             raise Refused
-        # eopt keeps the bits ahead of a quantizer. The runtime does not keep those of float16.
-        if kind in ("Shape", "Size") or (kind in _QUANTIZERS and noise < ROUNDING[np.dtype(np.float16)]):
+        if kind in ("Shape", "Size") or (kind in _QUANTIZERS and noise < UNKEPT):
             return Value(name, samples)
         if noise and (dtype.kind != "f" or kind in _JUMPS):
             raise Refused

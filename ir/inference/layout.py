@@ -46,6 +46,7 @@ def _reshape(site: Site) -> Shape:
     target, source = _vector(site, 1), site.operand(0).shape
     require(target.count(-1) <= 1 and all(entry >= -1 for entry in target if isinstance(entry, int)))
     copies = not site.op.get("allowzero")
+    require(copies or not (0 in target and -1 in target))
     if source is None:
         return tuple(
             d if dims.at_most(int(copies), d) else site.guess(max(dims.estimate(d), 1)) for d in target
@@ -163,7 +164,8 @@ def _concat(site: Site) -> Shape:
 @shape_of("Split")
 def _split(site: Site) -> list[Shape | None]:
     shape, axis, count = site.shape(), site.axis(), len(site.outputs)
-    if site.has(1) and site.operand(1).shape != (0,):
+    if site.has(1):
+        require(site.operand(1).shape != (0,))
         known = site.operand(1).items
         parts = known or site.guess_like([dims.estimate(shape[axis]) // count] * count)
         require(len(parts) == count)
@@ -191,6 +193,7 @@ def _tile(site: Site) -> Shape:
 def _pad(site: Site) -> Shape:
     shape = list(site.shape())
     axes = site.ints(3) if site.has(3) else range(len(shape))
+    require(len(site.operand(1).sizes) <= 1)
     if axes is None or (pads := site.operand(1).items) is None:
         return site.guess_like(shape)
     require(len(pads) == 2 * len(axes) == 2 * len(set(axes_of(axes, len(shape)))))

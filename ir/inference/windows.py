@@ -70,7 +70,8 @@ def _conv_transpose(site: Site) -> Shape:
         full = (window.size - 1) * window.stride + window.reach + extra - window.before - window.after
         sizes.append(dims.minimum(full, window.size * window.stride) if _pads_to_same(site) else full)
     if given := site.op.get("output_shape"):
-        sizes = list(given[-rank:])
+        require(len(given) == rank)
+        sizes = list(given)
     return (shape[0], weights[1] * site.op.get("group", 1), *_positive(site, sizes))
 
 
@@ -112,9 +113,12 @@ def _global_pool(site: Site) -> Shape:
 def _resize(site: Site) -> Shape:
     shape = list(site.shape())
     axes = axes_of(site.op.get("axes") or range(len(shape)), len(shape))
-    if site.has(3) and site.operand(3).shape != (0,):
+    has_sizes = site.has(3) and site.operand(3).shape != (0,)
+    stretches = site.op.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    require(has_sizes or stretches)
+    if has_sizes:
         sizes = site.operand(3).items
-        if sizes is None or site.op.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        if sizes is None or not stretches:
             sizes = site.guess_like(sizes or [shape[axis] for axis in axes])
         sizes = tuple(map(as_size, sizes))
     elif (scales := site.array(min(len(site.inputs) - 1, 2))) is None:
