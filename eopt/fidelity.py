@@ -83,8 +83,8 @@ class Fidelity:
     ) -> tuple[Candidate, Deviation]:
         """The plan with fences against the fusions that it gained, and what still deviates."""
         graph, behind, ahead = plan.graph, frozenset[str](), frozenset[str]()
+        found = self.deviation(written(graph))
         for _ in range(_ROUNDS_OF_FENCES):
-            found = self.deviation(written(graph))
             gained = found.absorbed | found.replaced
             if not gained or gained <= behind & ahead:
                 break
@@ -93,11 +93,12 @@ class Fidelity:
             else:
                 behind, ahead = behind | (gained & ahead), ahead | gained
             graph = with_fences(plan.graph, behind, ahead, context)
-        else:
-            found = self.deviation(written(graph))
-        return plan if graph is plan.graph else replace(
-            plan, graph=graph, usage=self._job.meter.usage(graph)
-        ), found
+            if (fenced := self.deviation(written(graph))).is_refused:
+                break
+            found = fenced
+        if graph is not plan.graph:
+            plan = replace(plan, graph=graph, usage=self._job.meter.usage(graph))
+        return plan, found
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from eopt.executor.feeds import fit_feeds, given_feeds, make_feeds
 from eopt.executor.interpreter import execute
 from eopt.executor.layout import ArenaPlan, lay_out
 from eopt.executor.measure import observe_shapes
+from eopt.executor.room import largest_step, require_room
 from eopt.ir.constants import Pool
 from eopt.ir.graph import Graph, Model
 from eopt.ir.inference import Inference, Sizes
@@ -71,6 +72,8 @@ def prepare(
 ) -> tuple[Model, ArenaPlan, dict[str, Any]]:
     """The model typed for its inputs, the plan, and the inputs."""
     loaded, given = load(source, inline_all_but=()), given_feeds(settings.inputs)
+    if given is None and settings.dims:  # making up inputs that large would take long
+        require_room(largest_step(_typed(loaded, {}, {}).graph, settings.dims), "one step of the model")
     feeds = make_feeds(source, settings.dims) if given is None else fit_feeds(loaded.graph, given)
     fed = _tensor_shapes(loaded.graph, feeds)
     axes = InputSizes(loaded.graph, Sizes(settings.dims, settings.trust_dim_names, fed))

@@ -25,6 +25,13 @@ def notes(text: str, key: str) -> list:
     return [json.loads(value) for value in re.findall(rf"^# {key}: (.*)$", text, re.MULTILINE)]
 
 
+def model_of(text: str, opset: int = 21, **weights: np.ndarray) -> onnx.ModelProto:
+    imports = f'"" : {opset}' + ', "local" : 1' * ("local." in text)
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> {text}")
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
+    return model
+
+
 def session(model: onnx.ModelProto, *, defaults: bool = False) -> ort.InferenceSession:
     options = ort.SessionOptions()
     if not defaults:

@@ -72,7 +72,7 @@ def _compare(got, wanted, case: TestCase) -> None:
             np.testing.assert_allclose(got.astype(float), wanted.astype(float), case.rtol, case.atol)
 
 
-def _passes(case: TestCase, model: onnx.ModelProto, feeds: dict) -> bool:
+def passes(case: TestCase, model: onnx.ModelProto, feeds: dict) -> bool:
     try:
         _compare(results(model, feeds), _plain(list(case.data_sets[0][1])), case)
     except Exception:  # the runtime's errors share no narrower base
@@ -89,7 +89,7 @@ def check(case: TestCase, model: onnx.ModelProto, feeds: dict) -> str:
             return "refused for its opset"
         raise
     onnx.checker.check_model(optimized)
-    if not _passes(case, model, feeds):
+    if not passes(case, model, feeds):
         return "optimized, but the runtime fails the original"
     _compare(results(optimized, feeds), _plain(list(case.data_sets[0][1])), case)
     assert loads_at_defaults(optimized) or not loads_at_defaults(model), "fails to load at default settings"

@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from dataclasses import dataclass
 
 import pytest
 
@@ -11,3 +13,27 @@ def collector():
     """A command that runs in this process turns it off."""
     yield
     gc.enable()
+
+
+@dataclass
+class Done:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs the command line in this process, in the test's own folder."""
+    from eopt.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["eopt", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return Done(stop.value.code, *capsys.readouterr())
+
+    return run

@@ -1,7 +1,6 @@
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -10,32 +9,15 @@ import pytest
 from case_checks import session
 
 from benchmarks import synthetic
-from eopt.cli import main
 
 MLP = "--dim", "a=8", "--dim", "b=16", "--dim", "c=32"
 
 
-@dataclass
-class Done:
-    code: int
-    out: str
-    err: str
-
-
 @pytest.fixture
-def eopt(tmp_path, monkeypatch, capsys):
+def eopt(command, tmp_path):
     """Runs the command line in a folder that holds mlp.onnx."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     synthetic.merged_dims(tmp_path / "mlp.onnx")
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["eopt", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return Done(stop.value.code, *capsys.readouterr())
-
-    return run
+    return command
 
 
 def save(text, path, opset=18):

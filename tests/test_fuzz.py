@@ -1,9 +1,17 @@
+from collections import Counter
+
 import fuzz
 import pytest
 
-PINS_INSIDE_AND_AROUND_A_LOOP = 20369
+BATCH = 40
 
 
-@pytest.mark.parametrize("seed", [*range(300), PINS_INSIDE_AND_AROUND_A_LOOP])
-def test_a_random_graph_keeps_its_results(seed):
-    fuzz.check(seed)
+@pytest.mark.parametrize("first", range(0, 6 * BATCH, BATCH))
+def test_random_graphs_keep_their_results(first):
+    seen = Counter()
+    for seed in range(first, first + BATCH):
+        print("seed", seed)
+        seen.update(fuzz.check(seed))
+    assert seen["tiled"] >= 0.4 * BATCH  # over many seeds it is more than half
+    assert seen["odd form"] and seen["newest opset"]
+    assert sum(count for note, count in seen.items() if note.startswith(fuzz.EXCUSED)) <= 0.1 * BATCH

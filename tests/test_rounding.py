@@ -1,17 +1,10 @@
 """eopt keeps the bits where rounding matters, and neither gains nor loses the runtime's fusions there."""
 
 import numpy as np
-import onnx
 import pytest
-from case_checks import session
+from case_checks import model_of, session
 
 import eopt
-
-
-def model_of(text, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> {text}')
-    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
-    return model
 
 
 def assert_same_bits(model, result, shape, defaults):

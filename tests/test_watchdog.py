@@ -164,11 +164,13 @@ def runaway_child(process):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="POSIX signals")
-@pytest.mark.parametrize("send", ["kill", "killpg"])
-def test_ctrl_c_stops_a_runaway_round_at_once(tmp_path, send):
+@pytest.mark.parametrize(
+    ("send", "name"), [("kill", "SIGINT"), ("killpg", "SIGINT"), ("kill", "SIGTERM"), ("killpg", "SIGHUP")]
+)
+def test_ctrl_c_and_its_like_stop_a_runaway_round_at_once(tmp_path, send, name):
     process = started(tmp_path, CROSSING, "--max-nodes", "1000000000")
     child = runaway_child(process)
-    getattr(os, send)(process.pid, signal.SIGINT)
+    getattr(os, send)(process.pid, getattr(signal, name))
     assert "Traceback" not in process.communicate(timeout=3)[1]
     assert process.returncode == 130
     assert not child.is_running()

@@ -1,0 +1,82 @@
+"""Where bits are kept, the result gets the same fusions as the input. ONNX Runtime says which it made."""
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+from case_checks import model_of, session
+
+import eopt
+from eopt.ir import fates
+from eopt.ir.load import load
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.standard_normal((2, 8, 96), np.float32)
+WEIGHTS = {name: RANDOM.standard_normal(96, np.float32) for name in ("gain", "bias")}
+QUANTIZED = "q = QuantizeLinear(n, step)  y = DequantizeLinear(q, step)"
+
+
+def residual(end):
+    """The runtime fuses the sum into the normalization only once the Reshape has gone."""
+    return model_of(
+        f"""g (float[b,s,96] x) => (float[b,s,96] y) <float step = {{0.01}}> {{
+        t = Tanh(x)  size = Shape(x)  sum = Add(t, x)  same = Reshape(sum, size)
+        n = LayerNormalization(same, gain, bias)  {end} }}""",
+        **WEIGHTS,
+    )
+
+
+def kernels(model, folder):
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "loaded.onnx"), 4
+    ort.InferenceSession(model.SerializeToString(), options)
+    return {node.op_type for node in onnx.load(folder / "loaded.onnx").graph.node}
+
+
+def outputs(model):
+    return session(model, defaults=True).run(None, {"x": X})[0]
+
+
+@pytest.mark.parametrize(
+    ("end", "exact", "fuses"),
+    [("y = Sin(n)", False, True), ("y = Sin(n)", True, False), (QUANTIZED, False, False)],
+)
+def test_a_fusion_is_gained_only_where_bits_are_free(tmp_path, end, exact, fuses):
+    model = residual(end)
+    result, stats = eopt.optimize_with_stats(model, exact=exact, dims={"b": 2, "s": 8})
+    assert "SkipLayerNormalization" not in kernels(model, tmp_path)
+    assert ("SkipLayerNormalization" in kernels(result, tmp_path), stats.warnings) == (fuses, [])
+    assert fuses or np.array_equal(outputs(result), outputs(model))
+
+
+def test_quantizing_inside_the_kernel_changes_no_bit(tmp_path):
+    def product(ports):
+        text = f"""g (float[b,s,96] x) => ({ports}) <float w_scale = {{0.02}}, int8 w_zero = {{0}}> {{
+            q, scale, zero = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, zero, w_zero)
+            f = Cast<to = 1>(p)  both = Mul(scale, w_scale)  y = Mul(f, both) }}"""
+        return model_of(text, w=np.random.default_rng(1).integers(-64, 64, (96, 96), np.int8))
+
+    inside, ahead = product("float[b,s,96] y"), product("float[b,s,96] y, uint8[b,s,96] q")
+    assert "DynamicQuantizeMatMul" in kernels(inside, tmp_path)
+    assert "MatMulIntegerToFloat" in kernels(ahead, tmp_path)
+    np.testing.assert_array_equal(outputs(inside), outputs(ahead))
+
+
+def test_where_no_fence_holds_the_graph_stays_with_a_warning():
+    """Only the unused Shape keeps the runtime from forming QLinearMatMul."""
+    text = """g (float[b,s,96] x) => (float[?,?,?] y) <float step = {0.05}, int8 zero = {0}> {
+        a = QuantizeLinear(x, step, zero)  ad = DequantizeLinear(a, step, zero)  size = Shape(ad)
+        wd = DequantizeLinear(w, step, zero)  p = MatMul(ad, wd)
+        q = QuantizeLinear(p, step, zero)  y = DequantizeLinear(q, step, zero) }"""
+    model = model_of(text, w=RANDOM.integers(-4, 4, (96, 96), np.int8))
+    with pytest.warns(UserWarning, match="would fuse 'p' in another way, so the graph was left as it is"):
+        result = eopt.optimize(model, dims={"b": 2, "s": 8})
+    np.testing.assert_array_equal(outputs(result), outputs(model))
+
+
+@pytest.mark.parametrize(("step", "watched"), [(0.5, {"a"}), (0.25, {"a", "y"})])
+def test_a_quantizer_that_undoes_a_dequantizer_may_be_fused(step, watched):
+    text = f"""g (float[2,3] x) => (uint8[3,2] y) <float half = {{0.5}}, float step = {{{step}}}> {{
+        a = QuantizeLinear(x, half)  d = DequantizeLinear(a, half)  t = Transpose(d)
+        y = QuantizeLinear(t, step) }}"""
+    assert fates.rounding_nodes(load(model_of(text)).graph, exact=False) == watched
