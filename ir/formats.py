@@ -32,7 +32,7 @@ _REMARKS = "doc_string", "metadata_props", "denotation"
 
 def text_form(path: Path) -> str | None:
     """onnx's name for the text form that this suffix stands for, if it stands for one."""
-    form = serialization.registry.get_format_from_file_extension(path.suffix)
+    form = serialization.registry.get_format_from_file_extension(path.suffix.lower())
     return None if form == "protobuf" else form
 
 
