@@ -160,7 +160,8 @@ def random_trial(seed: int) -> Trial:
 def optimized(model: onnx.ModelProto, options: dict) -> tuple[onnx.ModelProto, eopt.Stats]:
     """A budget is a share of the original's peak. If nothing fits, the one that eopt suggests must.
 
-    eopt may refuse another opset, and then the model keeps its own.
+    eopt may refuse another opset, and then the model keeps its own. So it does if ONNX Runtime has no kernel
+    there, which the plain runtime would allow.
     """
     with warnings.catch_warnings(action="ignore"):
         given = options
@@ -168,6 +169,8 @@ def optimized(model: onnx.ModelProto, options: dict) -> tuple[onnx.ModelProto, e
             peak = eopt.inspect(model, dims=options["dims"]).peak_bytes
             options = options | {"budget": int(peak * share) + 1}
         try:
+            if options.get("opset") and options["runtime"] == "plain":
+                eopt.optimize(model, opset=options["opset"], cost="size", effort=0)
             return eopt.optimize_with_stats(model, **options)
         except eopt.BudgetError as refusal:
             return eopt.optimize_with_stats(model, **options | {"budget": _SUGGESTED.search(str(refusal))[1]})
