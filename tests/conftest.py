@@ -1,18 +1,24 @@
 import gc
 import os
+import signal
 import sys
 from dataclasses import dataclass
 
 import pytest
 
+from eopt.cli import main, signals
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 @pytest.fixture(autouse=True)
-def collector():
-    """A command that runs in this process turns it off."""
+def process_state():
+    """A command that runs in this process turns the collector off, and ends by ignoring signals."""
+    handlers = {number: signal.getsignal(number) for number in signals.STOPPING}
     yield
     gc.enable()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @dataclass
@@ -25,10 +31,7 @@ class Done:
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     """Runs the command line in this process, in the test's own folder."""
-    from eopt.cli import main
-
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["eopt", *arguments])

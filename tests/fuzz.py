@@ -236,7 +236,7 @@ def check_result(trial: Trial, result: onnx.ModelProto) -> None:
         return
     # The runtime's own rewrites round too. Under --exact they must be the same ones.
     is_pinned, rounding = trial.options["runtime"] != "plain", ROUNDING[np.dtype(np.float32)]
-    noise = 0 if trial.options["exact"] and is_pinned else rounding
+    noise = 0 if trial.options.get("exact") and is_pinned else rounding
     try:
         assert not (found := next(differences(trial, runs, result, defaults=True, noise=noise), "")), found
     except Exception:

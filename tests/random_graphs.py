@@ -87,6 +87,7 @@ class Draft:
         self.fixed: dict[str, int] = {}
         self.may_be_empty, self.has_value_info = True, rng.random() < 0.4
         self.is_odd = False  # then onnx's checker may refuse it
+        self.dequantized: set[str] = set()  # with what is computed from those values
         self.main = Scope(self)
         self._count, self._awkward = itertools.count(), rng.random() < 0.1
 
@@ -210,7 +211,15 @@ class Scope:
         if node.op_type in ("MatMul", "Gemm", "ConvTranspose") and node.input[1] not in varying:
             weight = next(value for value in read if value.name == node.input[1])
             if weight.dtype in ROUNDING and not (varies and weight.stored):
-                noise = max(noise, UNKEPT if weight.dtype == np.float32 else ROUNDING[weight.dtype])
+                # The runtime does not fold a dequantization, so ahead of a quantizer eopt must not either.
+                is_kept = varies and weight.name in self.draft.dequantized
+                noise = max(
+                    noise, ROUNDING[weight.dtype], UNKEPT * (weight.dtype == np.float32 and not is_kept)
+                )
+        if node.op_type == "DequantizeLinear" or (
+            node.op_type not in ("Shape", "Size") and self.draft.dequantized & names
+        ):
+            self.draft.dequantized.update(node.output)
         results = [
             replace(self._result(node.op_type, name, samples, noise), varies=varies)
             for name, samples in zip(node.output, zip(*self._run(node, read), strict=True), strict=True)

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import eopt
+from eopt.cli.signals import STOPPING
 from eopt.executor.compare import verify
 from eopt.ir.errors import LimitError, OptionError
 from eopt.rules.engine import readback, saturate
@@ -122,6 +123,8 @@ def launched(tmp_path, command):
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
+        # The tests themselves may run under nohup.
+        preexec_fn=lambda: [signal.signal(number, signal.SIG_DFL) for number in STOPPING],
     )
 
 

@@ -6,7 +6,7 @@ import math
 import signal
 import time
 
-_STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+STOPPING = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 # A closing terminal sends SIGHUP twice, and the second must not cut the cleaning short.
 _SECONDS_TO_CLEAN_UP = 1
 
@@ -21,11 +21,11 @@ def interrupt_on_termination() -> None:
             latest = time.monotonic()
             raise KeyboardInterrupt
 
-    for number in _STOPPING:
+    for number in STOPPING:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, interrupt)
 
 
 def ignore() -> None:
-    for number in _STOPPING:
+    for number in STOPPING:
         signal.signal(number, signal.SIG_IGN)
