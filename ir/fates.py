@@ -76,7 +76,7 @@ class Probe:
         """`KEPT`, the operator that gives the node's result now, or else `ABSORBED`."""
         kept, makers = set[Node](), dict[str, str]()
         for proto in loaded:
-            makers.update(dict.fromkeys(proto.output, proto.op_type))
+            makers.update(dict.fromkeys(proto.output, _kernel(proto)))
             if (label := _LABEL.search(proto.name)) and (
                 node := self.nodes[int(label[1])]
             ).op.name == proto.op_type:
@@ -89,6 +89,12 @@ class Probe:
             return ABSORBED if maker in _MOVING else _SAME_BITS.get(maker, maker)
 
         return {node: fate(node) for node in self.nodes}
+
+
+def _kernel(fused: NodeProto) -> str:
+    """A product can take in a scale that also stays for other readers, so only its `alpha` shows that."""
+    scales = (f" times {a.f}" for a in fused.attribute if a.name == "alpha" and a.f != 1)
+    return fused.op_type + "".join(scales) if fused.op_type == "FusedMatMul" else fused.op_type
 
 
 def _rounds(node: Node, graph: Graph) -> bool:

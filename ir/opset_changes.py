@@ -256,6 +256,11 @@ def _reshape(node: Node, crossing: Crossing) -> Node:
 @_adapts("AveragePool", "LpPool", "MaxPool")
 def _pool(node: Node, crossing: Crossing) -> Node:
     op, kernel = node.op, node.op.get("kernel_shape")
+    if op.kind == "AveragePool" and op.get("auto_pad").startswith("SAME") and crossing.falls_below(19):
+        _require(
+            all(stride <= size for stride, size in zip(op.get("strides", ()), kernel, strict=False)),
+            "may need a negative padding, which the runtime refuses there",
+        )
     if op.get("ceil_mode"):
         _require(
             not (op.get("count_include_pad") and crossing.crosses(19)),

@@ -279,7 +279,8 @@ def _outcome(seed: int) -> set[str] | str:
 
 
 def _run_original(seed: int) -> None:
-    random_trial(seed)
+    trial = random_trial(seed)
+    session(trial.model, defaults=True).run(None, trial.runs[0][0])
 
 
 def _original_crashes(seed: int) -> bool:

@@ -62,6 +62,13 @@ def test_quantizing_inside_the_kernel_changes_no_bit(tmp_path):
     np.testing.assert_array_equal(outputs(inside), outputs(ahead))
 
 
+def test_a_product_does_not_take_in_a_scale_in_place_of_a_transpose():
+    model = model_of("""g (float[b,s,96] x) => (float[?,?,?] y) <float six = {6}> {
+        d = Div(x, six)  same = Min(d)  t = Transpose<perm = [0, 2, 1]>(same)  y = MatMul(same, t) }""")
+    result = eopt.optimize(model, exact=True, dims={"b": 2, "s": 8})
+    np.testing.assert_array_equal(outputs(result), outputs(model))
+
+
 def test_where_no_fence_holds_the_graph_stays_with_a_warning():
     """Only the unused Shape keeps the runtime from forming QLinearMatMul."""
     text = """g (float[b,s,96] x) => (float[?,?,?] y) <float step = {0.05}, int8 zero = {0}> {
