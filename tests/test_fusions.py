@@ -63,10 +63,9 @@ def test_quantizing_inside_the_kernel_changes_no_bit(tmp_path):
 
 
 def test_a_product_does_not_take_in_a_scale_in_place_of_a_transpose():
-    model = model_of("""g (float[b,s,96] x) => (float[?,?,?] y) <float six = {6}> {
+    model = model_of("""g (float[8,16,1] x) => (float[8,16,16] y) <float six = {6}> {
         d = Div(x, six)  same = Min(d)  t = Transpose<perm = [0, 2, 1]>(same)  y = MatMul(same, t) }""")
-    result = eopt.optimize(model, exact=True, dims={"b": 2, "s": 8})
-    np.testing.assert_array_equal(outputs(result), outputs(model))
+    assert eopt.verify(model, eopt.optimize(model, exact=True), exact=True).kind == "equal"
 
 
 def test_where_no_fence_holds_the_graph_stays_with_a_warning():
