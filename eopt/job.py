@@ -17,6 +17,7 @@ from eopt.ir.constants import Pool
 from eopt.ir.declarations import corrected
 from eopt.ir.graph import Graph, Model, Node
 from eopt.ir.inference import Inference, Sizes
+from eopt.ir.inlining import with_a_function_left
 from eopt.ir.load import Source, load
 from eopt.ir.opsets import with_opset
 from eopt.ir.ownership import has_tiles, reclaimed
@@ -52,6 +53,8 @@ class Job:
 def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progress) -> Job:
     with progress.stage("load"):
         given = model = load(source, inline_all_but=book.operators)
+        if settings.exact and settings.runtime.optimizes:
+            given = model = with_a_function_left(model)
         if settings.inputs is not None:
             settings = replace(settings, inputs=_fitted(settings.inputs, model.graph))
         if any(map(has_tiles, model.graph.walk())):

@@ -311,7 +311,7 @@ class Function:
 class Model:
     """`opsets` maps domains to versions, the standard domain as "". `shell` carries the metadata.
 
-    `files` are those that it was read from.
+    `files` are those that it was read from, and `had_functions` says whether they defined any.
     """
 
     graph: Graph
@@ -319,6 +319,7 @@ class Model:
     functions: Sequence[Function]
     shell: onnx.ModelProto
     files: tuple[InputFile, ...] = ()
+    had_functions: bool = False
 
     @property
     def roots(self) -> list[Graph]:

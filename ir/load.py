@@ -72,7 +72,8 @@ def _model(proto: ModelProto, tensors: TensorReader, kept: Collection[str] | Non
     except TooLargeError:
         return _model(proto, tensors, None)
     functions = [loader.function(function) for function in inliner.remaining()]
-    return Model(graph, opsets, functions, loader.shell(proto, "graph", "functions"), tensors.files)
+    shell = loader.shell(proto, "graph", "functions")
+    return Model(graph, opsets, functions, shell, tensors.files, bool(proto.functions))
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -135,10 +135,10 @@ def test_a_bad_flag_exits_2_with_its_cause_and_leaves_the_output(eopt, tmp_path,
     assert (tmp_path / "out.onnx").read_bytes() == b"earlier"
 
 
-@pytest.mark.parametrize("command", ["extract", "inspect", "frontier", "explain", "run"])
-def test_every_command_names_a_file_that_is_no_model(eopt, tmp_path, command):
+@pytest.mark.parametrize("name", ["extract", "inspect", "frontier", "explain", "run"])
+def test_every_command_names_a_file_that_is_no_model(eopt, tmp_path, name):
     (tmp_path / "page.onnx").write_text("<!DOCTYPE html><html></html>")
-    done = eopt(command, "page.onnx")
+    done = eopt(name, "page.onnx")
     assert done.code == 2
     assert "HTML" in done.err
 

@@ -68,6 +68,18 @@ def test_a_product_does_not_take_in_a_scale_in_place_of_a_transpose():
     assert eopt.verify(model, eopt.optimize(model, exact=True), exact=True).kind == "equal"
 
 
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 25, reason="Attention has no window yet")
+def test_inlining_does_not_change_how_an_operator_without_a_kernel_is_fused():
+    text = """g (float[2,8,96] x) => (float[2,8,96] y) { y = local.Attend(x) }
+        <domain: "local", opset_import: ["" : 25]> Attend (a) => (b) {
+        b = Attention<q_num_heads = 2, kv_num_heads = 2, right_window_size = 2>(a, a, a) }"""
+    model = model_of(text, 25)
+    result = eopt.optimize(model, exact=True)
+    onnx.checker.check_model(result, full_check=True)
+    np.testing.assert_array_equal(outputs(result), outputs(model))
+    np.testing.assert_array_equal(outputs(eopt.optimize(result, exact=True)), outputs(model))
+
+
 def test_where_no_fence_holds_the_graph_stays_with_a_warning():
     """Only the unused Shape keeps the runtime from forming QLinearMatMul."""
     text = """g (float[b,s,96] x) => (float[?,?,?] y) <float step = {0.05}, int8 zero = {0}> {
