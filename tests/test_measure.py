@@ -1,4 +1,6 @@
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import onnx
@@ -44,15 +46,22 @@ def test_a_failing_run_names_its_cause(chain):
         measure(chain, {})
 
 
-def test_sampling_finds_a_peak_below_an_old_high_water_mark(monkeypatch):
-    monkeypatch.setattr(meter, "reset_high_water", lambda: False)
+def sampled_growth():
+    meter.reset_high_water = lambda: False
     np.ones(128 * MIB, "uint8")
     before = meter.settled()
     with meter.Peak() as peak:
         held = np.ones(64 * MIB, "uint8")
-        time.sleep(0.1)
+        time.sleep(0.3)
         del held
-    assert peak.bytes - before == pytest.approx(64 * MIB, rel=0.1)
+    return peak.bytes - before
+
+
+def test_sampling_finds_a_peak_below_an_old_high_water_mark():
+    # In a fresh process, as the measurement is: this one's heap depends on the tests before it.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        growth = pool.submit(sampled_growth).result()
+    assert growth == pytest.approx(64 * MIB, rel=0.1)
 
 
 def test_observed_shapes_include_those_that_depend_on_data():
