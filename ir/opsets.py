@@ -82,8 +82,9 @@ class _Converter:
             raise NoEqualError(f"changed after opset {NEWEST_REVIEWED_OPSET}, and eopt does not know how")
         first = len(builder.nodes)
         last = adapted(node, Crossing(self._source, self._target, builder, self._has_containers))
-        notes = NodeProto.FromString(last.notes)
-        notes.ClearField("input")  # empty names, for operands that it may no longer have
+        notes, schema = NodeProto.FromString(last.notes), forms.schema_of(last.op, self.opsets)
+        # Empty names at the end of the operands stay, as far as the operator still has such operands.
+        del notes.input[max(schema.max_input - len(last.inputs), 0) if schema else 0 :]
         builder.nodes.append(replace(last, notes=notes.SerializeToString()))
         for index in range(first, len(builder.nodes)):
             builder.nodes[index] = self._with_stored_attributes(builder.nodes[index], builder)

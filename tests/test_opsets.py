@@ -66,6 +66,22 @@ def test_a_node_without_an_equal_is_named(source, target, constants, nodes):
         eopt.optimize(model, opset=target)
 
 
+@pytest.mark.parametrize(
+    ("target", "constants", "node", "operands"),
+    [
+        (22, "float[1,4,1,1] w = {1, 2, 3, 4}", 'y = Conv(x, w, "")', 3),
+        (13, "int64[8] p = {0, 0, 1, 1, 0, 0, 1, 1}", 'y = Pad(x, p, "", "")', 3),
+        (9, "", 'y = Clip(x, "", "")', 1),
+    ],
+)
+def test_empty_operand_names_stay_where_they_can(target, constants, node, operands):
+    """The runtime gives a Conv its blocked kernel, which rounds differently, only without them."""
+    model = on_an_image(18, constants, node)
+    result = eopt.optimize(model, opset=target, exact=True)
+    onnx.checker.check_model(result, full_check=True)
+    assert [len(node.input) for node in result.graph.node] == [operands]
+
+
 def test_a_sample_of_node_tests_passes_at_other_opsets():
     converted, wrong = 0, []
     for index, case in enumerate(conformance.node_tests()[::ONE_IN]):
