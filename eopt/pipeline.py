@@ -16,6 +16,7 @@ from eopt.extract.planner import Planner
 from eopt.fidelity import Fidelity, fidelity_check
 from eopt.guesses import setting_the_peak, warn_of_guesses
 from eopt.ir.declarations import with_axes_from_front, with_slices_declared
+from eopt.ir.errors import OptionError
 from eopt.ir.files import scratch_folder
 from eopt.ir.graph import Graph, Model
 from eopt.ir.load import Source
@@ -72,6 +73,11 @@ class Extraction:
         except UnansweredError as limit:
             job.watchdog.reached(str(limit), "while asking ONNX Runtime for its fusions, so bits may differ")
             return best
+        if deviation.is_refused:
+            changed = "change the model as asked" if job.settings.opset is None else "convert the model"
+            raise OptionError(
+                f"cannot {changed}: {deviation} at its default settings; --runtime plain allows that"
+            )
         if deviation:  # the options that change the model leave no way around it
             job.progress.warn(f"{first}, so bits may differ at its default settings")
             return best

@@ -6,7 +6,7 @@ import conformance
 import numpy as np
 import onnx
 import pytest
-from case_checks import model_of, session
+from case_checks import loads_at_defaults, model_of, session
 
 import eopt
 
@@ -80,6 +80,21 @@ def test_empty_operand_names_stay_where_they_can(target, constants, node, operan
     result = eopt.optimize(model, opset=target, exact=True)
     onnx.checker.check_model(result, full_check=True)
     assert [len(node.input) for node in result.graph.node] == [operands]
+
+
+def test_a_conversion_that_the_runtime_would_not_load_is_refused():
+    """From opset 21 it moves a signed quantization past a Reshape, and then fails on its own node."""
+    model = model_of(
+        """g (float[n] x) => (float[?] y) <float s = {0.125}, int8 z = {3}, int64[1] flat = {-1}> {
+        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  r = Reshape(d, flat)  y = ReduceMax(r) }""",
+        18,
+    )
+    try:
+        result = eopt.optimize(model, opset=22)
+    except eopt.OptionError as refusal:
+        assert "would not load" in str(refusal)
+    else:
+        assert loads_at_defaults(result)
 
 
 def test_a_sample_of_node_tests_passes_at_other_opsets():
