@@ -14,16 +14,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.workloads import REFERENCE, WORKLOADS, Workload
-from eopt.executor.measure import measure
+from eopt.commands.run import prepare
+from eopt.executor.measure.runs import measure
 from eopt.ir.graph import Graph
-from eopt.ir.plan import as_run
+from eopt.ir.liveness import as_run
+from eopt.ir.onnx.save import save
 from eopt.ir.runtime import UNOPTIMIZED_ONNXRUNTIME
-from eopt.ir.save import save
 from eopt.job import open_job
 from eopt.options import Settings
 from eopt.pipeline import extraction
 from eopt.rules.language.reader import read_rulebook
-from eopt.running import prepare
 from eopt.stats import Progress
 
 MIB = 1 << 20

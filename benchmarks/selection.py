@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 
 from eopt.extract import solve_json
-from eopt.extract.selection import Choice, Problem, select
-from eopt.extract.selection.problem import total_cost
-from eopt.extract.selection.serialized import read_json
+from eopt.extract.select import Choice, Problem, select
+from eopt.extract.select.problem import total_cost
+from eopt.extract.select.serialized import read_json
 
 
 def network(layers: int, shape_classes: int) -> Problem:

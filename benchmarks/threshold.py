@@ -17,7 +17,7 @@ from onnx import TensorProto
 
 import eopt
 from benchmarks import synthetic
-from eopt.executor.measure import measure
+from eopt.executor.measure.runs import measure
 
 GUARD_BYTES = 64_000_000
 COLUMNS = "model", "policy", "working MiB", "seconds"

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from eopt.cost_models.objectives import CostModel, FlopsCost, MemoryCost, SizeCost
 from eopt.ir.errors import OptionError
-from eopt.ir.files import read_text
+from eopt.ir.host.files import read_text
 
 FORMAT_VERSION = 1
 MODELS: dict[str, type[CostModel]] = {"memory": MemoryCost, "flops": FlopsCost, "size": SizeCost}

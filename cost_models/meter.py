@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from eopt.cost_models.objectives import CostModel, Usage
 from eopt.cost_models.operators import load_of
-from eopt.ir.dims import estimate
 from eopt.ir.graph import Graph, Node
-from eopt.ir.plan import Plan, as_run, stacked_results
+from eopt.ir.liveness import Liveness, as_run, stacked_results
 from eopt.ir.runtime import Runtime
+from eopt.ir.shapes.dims import estimate
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Meter:
     def leanest(self, listings: Iterable[Graph]) -> tuple[Graph, Usage]:
         """The first with the fewest working bytes."""
 
-        def working(plan: Plan) -> int:
+        def working(plan: Liveness) -> int:
             return self.working_bytes(plan.peak, plan.scratch.max(initial=0))
 
         plans = ((graph, as_run(graph, self.runtime)) for graph in listings)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from eopt.ir.graph import Op, TensorType
-from eopt.ir.memo import memoized
-from eopt.ir.plan import VIEWS
+from eopt.ir.host.memo import memoized
+from eopt.ir.liveness import VIEWS
 
 
 class Load(NamedTuple):

@@ -5,11 +5,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from eopt.api import optimize, optimize_file, optimize_with_stats
+    from eopt.commands.explain import explain
+    from eopt.commands.extract import optimize, optimize_file, optimize_with_stats
+    from eopt.commands.frontier import frontier
+    from eopt.commands.inspect import inspect
+    from eopt.commands.rules import check_rules, list_rules
+    from eopt.commands.run import run
     from eopt.cost_models import CostModel, FlopsCost, MemoryCost, SizeCost, Usage
-    from eopt.executor.compare import verify
-    from eopt.explaining import explain
-    from eopt.inspection import inspect
+    from eopt.executor.verify.compare import verify
     from eopt.ir.errors import (
         BudgetError,
         CheckError,
@@ -20,10 +23,7 @@ if TYPE_CHECKING:
         OutputError,
         RuleError,
     )
-    from eopt.rule_tools import check_rules, list_rules
-    from eopt.running import run
     from eopt.stats import Stats
-    from eopt.tradeoffs import frontier
 
 __all__ = [
     "BudgetError",
@@ -54,16 +54,16 @@ __all__ = [
 
 # Names load on first use, so that `eopt --help` does not wait for onnx.
 _MODULES = {
-    "api": "optimize optimize_file optimize_with_stats",
+    "commands.extract": "optimize optimize_file optimize_with_stats",
     "cost_models": "CostModel FlopsCost MemoryCost SizeCost Usage",
-    "executor.compare": "verify",
-    "explaining": "explain",
-    "inspection": "inspect",
+    "executor.verify.compare": "verify",
+    "commands.explain": "explain",
+    "commands.inspect": "inspect",
     "ir.errors": "BudgetError CheckError EoptError LimitError ModelError OptionError OutputError RuleError",
-    "rule_tools": "check_rules list_rules",
-    "running": "run",
+    "commands.rules": "check_rules list_rules",
+    "commands.run": "run",
     "stats": "Stats",
-    "tradeoffs": "frontier",
+    "commands.frontier": "frontier",
 }
 
 

@@ -13,14 +13,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from eopt.executor.optimizing import Loaded, Loading, RuntimeOptimizer, runtime_optimizer
-from eopt.extract.context import Context
+from eopt.executor.fusions.optimizer import Loaded, Loading, RuntimeOptimizer, runtime_optimizer
+from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate
 from eopt.extract.fences import with_fences
 from eopt.ir import fates
 from eopt.ir.fates import Probe
-from eopt.ir.forms import ODD
 from eopt.ir.graph import Graph, Model
+from eopt.ir.onnx.forms import ODD
 from eopt.job import Job
 
 # The runtime holds a repacked weight a few times over while it loads.
@@ -79,7 +79,7 @@ class Fidelity:
         return Deviation(False, absorbed, replaced, frozenset(node.origin for node in lost))
 
     def fenced(
-        self, plan: Candidate, context: Context, written: Callable[[Graph], Model]
+        self, plan: Candidate, context: PlanningContext, written: Callable[[Graph], Model]
     ) -> tuple[Candidate, Deviation]:
         """The plan with fences against the fusions that it gained, and what still deviates."""
         graph, behind, ahead = plan.graph, frozenset[str](), frozenset[str]()

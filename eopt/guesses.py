@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from eopt.ir.graph import Graph
-from eopt.ir.plan import as_run
+from eopt.ir.liveness import as_run
 from eopt.ir.runtime import Runtime
 from eopt.job import Job
 

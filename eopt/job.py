@@ -16,13 +16,14 @@ from eopt.ir import interface
 from eopt.ir.constants import Pool
 from eopt.ir.declarations import corrected
 from eopt.ir.graph import Graph, Model, Node
-from eopt.ir.inference import Inference, Sizes
-from eopt.ir.inlining import with_a_function_left
-from eopt.ir.load import Source, load
-from eopt.ir.opsets import with_opset
+from eopt.ir.host.units import dim_flags
+from eopt.ir.onnx.inlining import with_a_function_left
+from eopt.ir.onnx.load import Source, load
+from eopt.ir.onnx.opsets import with_opset
+from eopt.ir.onnx.reviewed import is_reviewed
 from eopt.ir.ownership import has_tiles, reclaimed
-from eopt.ir.reviewed import is_reviewed
-from eopt.ir.units import dim_flags
+from eopt.ir.shapes.engine import Inference
+from eopt.ir.shapes.symbols import Sizes
 from eopt.options import PathLike, Settings
 from eopt.rules.engine.codec import misfit
 from eopt.rules.engine.mirror import Services
@@ -123,7 +124,7 @@ def _warn_of_misfits(model: Model, book: Rulebook, progress: Progress) -> None:
 
 
 def _fitted(inputs: PathLike | Mapping[str, Any], graph: Graph) -> Mapping[str, Any]:
-    from eopt.executor.feeds import fit_feeds, given_feeds
+    from eopt.executor.inputs.feeds import fit_feeds, given_feeds
 
     return fit_feeds(graph, given_feeds(inputs) or {})
 
@@ -131,7 +132,7 @@ def _fitted(inputs: PathLike | Mapping[str, Any], graph: Graph) -> Mapping[str, 
 def _observed(model: Model, settings: Settings, watchdog: Watchdog) -> Mapping[str, tuple[int, ...]]:
     if not isinstance(settings.inputs, Mapping):
         return {}
-    from eopt.executor.measure import observe_shapes
+    from eopt.executor.measure.runs import observe_shapes
 
     try:
         return observe_shapes(model, settings.inputs, watchdog.seconds_left / 2)

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias, TypedDict, TypeVar
 from eopt.cost_models import CostModel
 from eopt.cost_models.files import MODELS, cost_model
 from eopt.ir.errors import OptionError
+from eopt.ir.host.units import parse_bytes
 from eopt.ir.limits import Limits
 from eopt.ir.runtime import Runtime, runtime_named
-from eopt.ir.units import parse_bytes
 
 PathLike: TypeAlias = str | os.PathLike[str]
 T = TypeVar("T")

@@ -7,9 +7,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from eopt.executor.optimizing import UnansweredError
+from eopt.executor.fusions.optimizer import UnansweredError
 from eopt.extract.bound import peak_lower_bound
-from eopt.extract.context import Context
+from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate
 from eopt.extract.goals import Goal
 from eopt.extract.planner import Planner
@@ -17,11 +17,11 @@ from eopt.fidelity import Fidelity, fidelity_check
 from eopt.guesses import setting_the_peak, warn_of_guesses
 from eopt.ir.declarations import with_axes_from_front, with_slices_declared
 from eopt.ir.errors import OptionError
-from eopt.ir.files import scratch_folder
 from eopt.ir.graph import Graph, Model
-from eopt.ir.load import Source
+from eopt.ir.host.files import scratch_folder
+from eopt.ir.onnx.load import Source
+from eopt.ir.onnx.references import with_true_references
 from eopt.ir.ownership import lent
-from eopt.ir.references import with_true_references
 from eopt.ir.reuse import without_reuse
 from eopt.job import Job, open_job
 from eopt.options import Settings
@@ -42,7 +42,7 @@ class Extraction:
 
     job: Job
     simplified: Model
-    context: Context
+    context: PlanningContext
     goal: Goal
     fidelity: Fidelity | None
 
@@ -135,7 +135,7 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
         before = progress.stats.before = job.meter.usage(job.whole)
         simplifier = Simplifier(job, book, needed_for(book, REWRITING), before, Path(scratch))
         simplified = simplifier.model()
-        context = Context(
+        context = PlanningContext(
             meter=job.meter,
             whole=job.whole,
             before=before,

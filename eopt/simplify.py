@@ -9,10 +9,10 @@ from pathlib import Path
 
 from eopt.cost_models import FlopsCost, Usage
 from eopt.cost_models.operators import load_of
-from eopt.extract.choose import Chooser, Selection
 from eopt.extract.prices import Prices
+from eopt.extract.select.choose import Chooser, Selection
 from eopt.ir.amplifiers import ahead_of_amplifiers
-from eopt.ir.folding import Folder
+from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import Function, Graph, Model, Node
 from eopt.job import Job
 from eopt.rules.engine.saturate import Saturator
@@ -29,7 +29,9 @@ class Simplifier:
         """Folded weights wait in the `scratch` folder."""
         self._job, self.names, prices = job, job.model.names(), Prices.around(before, job.meter)
         largest_fold = job.watchdog.limits.memory_bytes // _COPIES_IN_A_FOLD
-        self.folder = Folder(job.services.evaluator, scratch / "folded", largest_fold, self._has_time_for)
+        self.folder = ConstantFolder(
+            job.services.evaluator, scratch / "folded", largest_fold, self._has_time_for
+        )
         self._saturator = Saturator(book, rules, job.services, job.watchdog)
         self._chooser = Chooser(job.meter, prices, self.folder, self.names, job.settings.effort)
         self.selections: list[Selection] = []
@@ -77,9 +79,9 @@ class Simplifier:
             graph = replace(graph, nodes=nodes)
         if not graph.nodes:
             return graph
-        sealed = self._job.settings.runtime.sealed(graph, self._job.settings.exact)
+        frozen = self._job.settings.runtime.frozen(graph, self._job.settings.exact)
         with self._job.progress.stage("saturate"):
-            egraph = self._saturator.saturate(graph, sealed, keep_bits)
+            egraph = self._saturator.saturate(graph, frozen, keep_bits)
         if egraph is None:
             return graph
         with self._job.progress.stage("select"):

@@ -1,5 +1,5 @@
 """Evaluate constants, run a plan in one arena, and compare and measure models."""
 
-from eopt.executor.placement import place
+from eopt.executor.arena.placement import place
 
 __all__ = ["place"]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from eopt.ir import forms
 from eopt.ir.graph import Op
-from eopt.ir.operand_types import Uses, uses_of
-from eopt.ir.versions import NEWEST
+from eopt.ir.onnx import forms
+from eopt.ir.onnx.operand_types import Uses, uses_of
+from eopt.ir.onnx.versions import NEWEST
 
 PROVIDER = "CPUExecutionProvider"
 

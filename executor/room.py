@@ -8,12 +8,12 @@ from functools import cache
 
 import psutil
 
-from eopt.ir import dims
 from eopt.ir.elements import byte_size
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Graph, TensorType
-from eopt.ir.plan import VIEWS
-from eopt.ir.units import format_bytes
+from eopt.ir.host.units import format_bytes
+from eopt.ir.liveness import VIEWS
+from eopt.ir.shapes import dims
 
 
 def largest_step(graph: Graph, sizes: Mapping[str, int]) -> int:

@@ -13,17 +13,17 @@ from typing import Any, Literal, TypeAlias
 import onnx
 import onnxruntime as ort
 
-from eopt.ir import wire
 from eopt.ir.constants import Constant, FileRange
 from eopt.ir.errors import ModelError
-from eopt.ir.formats import is_text, open_model
 from eopt.ir.graph import Model
-from eopt.ir.interrupts import interruptibly
-from eopt.ir.load import Source
-from eopt.ir.messages import parts_of
-from eopt.ir.save import to_proto
+from eopt.ir.host.interrupts import interruptibly
+from eopt.ir.onnx import wire
+from eopt.ir.onnx.formats import is_text, open_model
+from eopt.ir.onnx.load import Source
+from eopt.ir.onnx.messages import parts_of
+from eopt.ir.onnx.save import to_proto
 
-Settings: TypeAlias = Literal["default", "plain"]
+SessionMode: TypeAlias = Literal["default", "plain"]
 Feeds: TypeAlias = Mapping[str, Any]  # arrays, or lists of them for sequence inputs
 
 _NAME_A_FILE = "location", wire.IN_MODEL_FILE
@@ -46,7 +46,7 @@ class Session:
     """A model loaded on the CPU. `probes` holds nodes and outputs to add to its main graph."""
 
     def __init__(
-        self, source: Source | Model, settings: Settings, probes: onnx.GraphProto | None = None
+        self, source: Source | Model, settings: SessionMode, probes: onnx.GraphProto | None = None
     ) -> None:
         options = ort.SessionOptions()
         options.log_severity_level = 4

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from eopt.extract.choose import Avoided, Selection
 from eopt.extract.decisions import Decision
 from eopt.extract.moves import Scene
 from eopt.extract.recompute import MAX_RECIPE_NODES
+from eopt.extract.select.choose import Avoided, Selection
 from eopt.ir.egraph import OMITTED, Apply
 from eopt.ir.graph import Graph, Node
 
@@ -38,7 +38,7 @@ def barriers(scene: Scene, selection: Selection, level: float) -> Avoided:
     def mixes(node: Node) -> bool:
         sizes = graph.type_of(node.outputs[0]).sizes
         return (
-            bool(sizes) and not facts[node].regroups and sizes.index(max(sizes)) not in facts[node].passages
+            bool(sizes) and not facts[node].regroups and sizes.index(max(sizes)) not in facts[node].tiled_axes
         )
 
     return frozenset(found[node] for node in facts if mixes(node))

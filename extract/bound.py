@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from eopt.ir.graph import Graph
-from eopt.ir.plan import as_run
+from eopt.ir.liveness import as_run
 from eopt.ir.runtime import Runtime
 
 

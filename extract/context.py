@@ -10,13 +10,13 @@ from onnx import TensorProto
 
 from eopt.cost_models import Usage
 from eopt.cost_models.meter import Meter
-from eopt.extract.choose import Selection
 from eopt.extract.prices import Prices
+from eopt.extract.select.choose import Selection
 from eopt.ir.errors import LimitError
-from eopt.ir.folding import Folder
-from eopt.ir.forms import canonical
+from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import Evaluator, Graph, Names, Node, Op
-from eopt.ir.reviewed import is_reviewed
+from eopt.ir.onnx.forms import canonical
+from eopt.ir.onnx.reviewed import is_reviewed
 from eopt.ir.runtime import Runtime
 from eopt.ir.tiles import TileOracle
 
@@ -33,7 +33,7 @@ _PLUMBING = {
 
 
 @dataclass(kw_only=True, eq=False)
-class Context:
+class PlanningContext:
     """`whole` is the model's main graph as it was given, and `before` what that uses.
 
     `fragile` has the origins of nodes that lost a fusion in an earlier plan, and must keep their operands.
@@ -45,7 +45,7 @@ class Context:
     evaluator: Evaluator
     opset: int
     names: Names
-    folder: Folder
+    folder: ConstantFolder
     tile_facts: TileOracle
     selections: Sequence[Selection]
     effort: int

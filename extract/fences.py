@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from eopt.extract.context import Context
+from eopt.extract.context import PlanningContext
 from eopt.ir.builder import Builder
 from eopt.ir.graph import Graph, TensorType
 
 
-def with_fences(graph: Graph, behind: Collection[str], ahead: Collection[str], context: Context) -> Graph:
+def with_fences(
+    graph: Graph, behind: Collection[str], ahead: Collection[str], context: PlanningContext
+) -> Graph:
     """Fences the results of the nodes whose origins are in `behind`, and the operands of those in `ahead`."""
     names = context.names_beside(graph)
 

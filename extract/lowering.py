@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 from eopt.cost_models import Usage
-from eopt.extract.context import Context
+from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate, Decision, step_between, summary_of
 from eopt.extract.goals import Goal
 from eopt.extract.moves import Mover, Scene
@@ -31,7 +31,7 @@ _NEGLIGIBLE, WORTH_TILES = 1e-4, 2e-3
 class Lowerer:
     """`original` is the input's form of the graph. `all_bits` says that its outputs feed an amplifier."""
 
-    def __init__(self, context: Context, original: Graph, all_bits: bool) -> None:
+    def __init__(self, context: PlanningContext, original: Graph, all_bits: bool) -> None:
         self._context, self._original, self._all_bits = context, original, all_bits
         # A search under a budget comes back to the same plans.
         self._scenes: dict[tuple[Candidate, bool], Scene] = {}

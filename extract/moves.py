@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
-from eopt.extract.context import Context
+from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Decision
 from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.fusions import fused_tensors
 from eopt.ir.graph import Graph, Node
-from eopt.ir.plan import Plan, plan_of
+from eopt.ir.liveness import Liveness, liveness_of
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Scene:
     """
 
     graph: Graph
-    context: Context
+    context: PlanningContext
     with_outputs: bool
     all_bits: bool
 
@@ -55,8 +55,8 @@ class Scene:
         return self.context.runtime.absent(self.graph)
 
     @cached_property
-    def plan(self) -> Plan:
-        return plan_of(self.graph, self.context.runtime, self.absent)
+    def plan(self) -> Liveness:
+        return liveness_of(self.graph, self.context.runtime, self.absent)
 
     @property
     def profile(self) -> NDArray[np.float64]:
@@ -73,7 +73,7 @@ class Scene:
         return max((own + inside.get(step, 0) for step, own in enumerate(self.own_bytes.values())), default=0)
 
     def may_copy(self, node: Node) -> bool:
-        return self.context.may_recompute(node) and self.welded.isdisjoint((*node.reads, *node.writes))
+        return self.context.may_recompute(node) and self.protected.isdisjoint((*node.reads, *node.writes))
 
     @cached_property
     def keep_bits(self) -> set[str]:
@@ -85,16 +85,16 @@ class Scene:
         return fused_tensors(self.graph) if self.context.runtime.optimizes else set()
 
     @cached_property
-    def welded(self) -> set[str]:
+    def protected(self) -> set[str]:
         """Tensors inside fusions that must survive, because losing them would change bits that matter."""
-        graph, sealed = self.graph, self.context.runtime.sealed(self.graph, self.context.exact)
+        graph, frozen = self.graph, self.context.runtime.frozen(self.graph, self.context.exact)
         inner = {
             name
-            for node in sealed
+            for node in frozen
             # The runtime fuses signed activations only where it sees them dequantized at once.
             if node.op.name != "QuantizeLinear" or graph.type_of(node.outputs[0]).dtype == TensorProto.INT8
             for name in node.writes
-            if sealed.issuperset(graph.consumers.get(name, [node])) and name not in graph.outputs
+            if frozen.issuperset(graph.consumers.get(name, [node])) and name not in graph.outputs
         }
         fragile = (
             name for node in graph.nodes if node.origin in self.context.fragile for name in node.inputs

@@ -11,20 +11,20 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from eopt.extract.context import Context
+from eopt.extract.context import PlanningContext
 from eopt.ir.builder import SIZE, Builder
 from eopt.ir.constants import Constant
-from eopt.ir.forms import attribute_operands
 from eopt.ir.fusions import fused_tensors, misfused
 from eopt.ir.graph import Graph, Names, Node, Op, TensorType
-from eopt.ir.plan import VIEWS
+from eopt.ir.liveness import VIEWS
+from eopt.ir.onnx.forms import attribute_operands
 
 _INT64 = TensorProto.INT64
 _TO_INT64 = Op.of("Cast", to=_INT64)
 _LOOK_BACK = 8  # nodes to search for a better anchor than the nearest
 
 
-def pinnable_slot(node: Node, graph: Graph, context: Context) -> int | None:
+def pinnable_slot(node: Node, graph: Graph, context: PlanningContext) -> int | None:
     """The operand to pin: the first, except that a dequantization's weights have few kernels."""
     fixed = attribute_operands(node.op, {"": context.opset})
     slots = [1, 0] if node.op.name == "DequantizeLinear" else range(len(node.inputs))
@@ -37,7 +37,9 @@ def pinnable_slot(node: Node, graph: Graph, context: Context) -> int | None:
     return None
 
 
-def without_new_fusions(graph: Graph, context: Context, packed_weights: Collection[Constant]) -> Graph:
+def without_new_fusions(
+    graph: Graph, context: PlanningContext, packed_weights: Collection[Constant]
+) -> Graph:
     """Marks nodes, so that nothing is misfused, and only `packed_weights` become those of MatMulNBits."""
     pairs = context.runtime.packed(graph)
     new = {node for node, _ in pairs if graph.constants[node.inputs[0]] not in packed_weights}
@@ -48,7 +50,7 @@ def without_new_fusions(graph: Graph, context: Context, packed_weights: Collecti
 
 
 def with_pins(
-    graph: Graph, context: Context, packed_weights: Collection[Constant], names: Names | None = None
+    graph: Graph, context: PlanningContext, packed_weights: Collection[Constant], names: Names | None = None
 ) -> Graph:
     """Replaces marks with pins. A body draws on the `names` of the graph around it."""
     graph = without_new_fusions(graph, context, packed_weights)
@@ -101,7 +103,7 @@ def _only_sizes(node: Node, graph: Graph) -> bool:
     return any(tensor.items is not None or tensor is SIZE for tensor in graph.types_of(node.writes))
 
 
-def _can_anchor(tensor: TensorType, context: Context) -> bool:
+def _can_anchor(tensor: TensorType, context: PlanningContext) -> bool:
     casts = bool(tensor.dtype) and context.evaluator.supports(_TO_INT64, [tensor.dtype], [_INT64])
     return casts and context.can_run("Reshape", tensor.dtype) and context.can_run("Slice", tensor.dtype)
 

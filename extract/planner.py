@@ -9,18 +9,18 @@ from functools import cached_property, partial
 from typing import TypeAlias
 
 from eopt.extract.barriers import barriers, unshared
-from eopt.extract.choose import Selection
-from eopt.extract.context import Context
+from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate, Decision, counted, step_between
 from eopt.extract.goals import Goal
 from eopt.extract.lowering import WORTH_TILES, Lowerer
 from eopt.extract.pins import with_pins, without_new_fusions
 from eopt.extract.reselect import changes, try_selections
+from eopt.extract.select.choose import Selection
 from eopt.extract.weights import Derivation, Weights
 from eopt.ir.errors import BudgetError
 from eopt.ir.graph import Graph
-from eopt.ir.plan import as_run
-from eopt.ir.units import flag_bytes, format_bytes
+from eopt.ir.host.units import flag_bytes, format_bytes
+from eopt.ir.liveness import as_run
 
 # A plan is lean enough to leave room for weights once it takes one part in this many of the budget.
 _LEAN = 16
@@ -32,7 +32,7 @@ class Planner:
     """Plans one graph. `original` is the input's form of it, which stays a candidate."""
 
     def __init__(
-        self, context: Context, original: Graph, simplified: Graph, goal: Goal, all_bits: bool = False
+        self, context: PlanningContext, original: Graph, simplified: Graph, goal: Goal, all_bits: bool = False
     ) -> None:
         self.context, self.goal = context, goal
         self._original, self._simplified = original, simplified

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from eopt.extract.decisions import Decision
 from eopt.extract.moves import Proposal, Scene
 from eopt.ir.graph import Graph, Node
-from eopt.ir.plan import Buffer
+from eopt.ir.liveness import Buffer
 
 # It bounds the operands of a recipe too, and the results of each node in it.
 MAX_RECIPE_NODES = 32

@@ -7,16 +7,16 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 
-from eopt.extract.choose import Avoided, Selection
-from eopt.extract.context import Context
+from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Decision
+from eopt.extract.select.choose import Avoided, Selection
 from eopt.ir.egraph import Apply, ENode
 
 # A trial takes about as long as this many nodes, plus the graph's own; the effort buys so many nodes.
 _NODES_IN_A_TRIAL, _NODES_PER_EFFORT = 100, 4_000
 
 
-def try_selections(first: Selection, context: Context, rank: Callable[[Selection], float]) -> None:
+def try_selections(first: Selection, context: PlanningContext, rank: Callable[[Selection], float]) -> None:
     """Passes other selections to `rank`. Each avoids one more choice than the best so far that has any."""
     age, seen = itertools.count(), {frozenset(first.taken.items())}
     queue = [(-math.inf, next(age), avoided) for avoided in _choices(first)]

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from eopt.extract.context import Context
+from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Decision
 from eopt.extract.disjoint import components
 from eopt.extract.pins import pinnable_slot
@@ -31,7 +31,7 @@ class Derivation:
 
 
 class Weights:
-    def __init__(self, graph: Graph, context: Context) -> None:
+    def __init__(self, graph: Graph, context: PlanningContext) -> None:
         self._graph, self._context = graph, context
         self._folded = context.runtime.folded(graph)
         found = (self._derivation(nodes) for nodes in _connected(graph, context))
@@ -125,12 +125,12 @@ class Weights:
         return replace(graph, nodes=nodes, constants=constants).pruned(), decisions
 
 
-def _connected(graph: Graph, context: Context) -> list[list[Node]]:
-    sealed = context.runtime.sealed(graph, context.exact)
+def _connected(graph: Graph, context: PlanningContext) -> list[list[Node]]:
+    frozen = context.runtime.frozen(graph, context.exact)
     known, nodes = set(graph.constants), []
     for node in graph.nodes:
         allowed = context.may_recompute(node) or not context.foldable.isdisjoint(node.writes)
-        if allowed and node.reads and known.issuperset(node.reads) and node not in sealed:
+        if allowed and node.reads and known.issuperset(node.reads) and node not in frozen:
             known.update(node.writes)
             nodes.append(node)
     producers = graph.producers

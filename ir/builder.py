@@ -8,12 +8,12 @@ from functools import reduce
 
 from onnx import TensorProto, ValueInfoProto, helper
 
-from eopt.ir import dims
 from eopt.ir.constants import Constant, ints
-from eopt.ir.dims import Atom, Call, Dim, Symbol
-from eopt.ir.forms import canonical
 from eopt.ir.graph import Attribute, Graph, Names, Node, Op, Shape, TensorType
-from eopt.ir.memo import memoized
+from eopt.ir.host.memo import memoized
+from eopt.ir.onnx.forms import canonical
+from eopt.ir.shapes import dims
+from eopt.ir.shapes.dims import Atom, Dim, Operation, Symbol
 
 SIZE = TensorType(TensorProto.INT64, (1,))
 _FLAG = TensorType(TensorProto.BOOL, (1,))
@@ -138,7 +138,7 @@ class Builder:
                 self.add("Sub", [self.size(dim), self.ints(offset)], SIZE) if offset else self.size(dim)
             )
             return multiple if ratio == 1 else self.add("Div", [multiple, self.ints(ratio)], SIZE)
-        assert isinstance(atom, Call)
+        assert isinstance(atom, Operation)
         left, right = self.size(atom.left), self.size(atom.right)
         if atom.function == "broadcast":
             return self.add("Where", [self.add("Equal", [left, self.ints(1)], _FLAG), right, left], SIZE)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto, numpy_helper
 
 from eopt.ir.elements import BITS, NATIVE, byte_size, numpy_dtype, onnx_dtype
-from eopt.ir.files import InputFile
+from eopt.ir.host.files import InputFile
 
 Array: TypeAlias = NDArray[Any]
 

@@ -14,9 +14,9 @@ from onnx import ValueInfoProto
 
 from eopt.ir.builder import declaration
 from eopt.ir.constants import ints
-from eopt.ir.dims import Dim, Symbol, estimate, symbols, terms
 from eopt.ir.graph import Graph, Names, TensorType
-from eopt.ir.versions import NEGATIVE_AXES_SINCE
+from eopt.ir.onnx.versions import NEGATIVE_AXES_SINCE
+from eopt.ir.shapes.dims import Dim, Symbol, estimate, symbols, terms
 
 # At this opset, onnx infers that a sliced axis keeps its symbolic size.
 _OPSET_OF_FALSE_SLICES = 10

@@ -14,11 +14,11 @@ from onnx import NodeProto, helper
 from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.constants import Constant
 from eopt.ir.elements import BITS, numpy_dtype
-from eopt.ir.forms import is_pure
 from eopt.ir.graph import Graph, Model, Node, TensorType
-from eopt.ir.plan import VIEWS
+from eopt.ir.liveness import VIEWS
+from eopt.ir.onnx.forms import is_pure
+from eopt.ir.onnx.wire import stays_inline
 from eopt.ir.runtime import ONNXRUNTIME
-from eopt.ir.wire import stays_inline
 
 KEPT, ABSORBED = "kept", "absorbed"
 

@@ -11,12 +11,12 @@ from onnx import TensorProto
 
 from eopt.ir.constants import Array, Constant, FileRange
 from eopt.ir.errors import OutputError
-from eopt.ir.files import InputFile
 from eopt.ir.graph import Evaluator, Graph, Node, TensorType
-from eopt.ir.interrupts import interruptibly
+from eopt.ir.host.files import InputFile
+from eopt.ir.host.interrupts import interruptibly
 
 
-class Folder:
+class ConstantFolder:
     """Large results wait in a scratch file until the model is written."""
 
     def __init__(

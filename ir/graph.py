@@ -16,9 +16,9 @@ from typing import Any, Protocol, TypeAlias
 import onnx
 
 from eopt.ir.constants import Array, Constant
-from eopt.ir.dims import Dim, estimate, symbols
 from eopt.ir.elements import byte_size
-from eopt.ir.files import InputFile
+from eopt.ir.host.files import InputFile
+from eopt.ir.shapes.dims import Dim, estimate, symbols
 
 Shape: TypeAlias = tuple[Dim, ...]
 

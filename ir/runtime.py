@@ -9,7 +9,6 @@ from typing import NoReturn
 from eopt.ir.amplifiers import computed_scales
 from eopt.ir.constants import Constant
 from eopt.ir.errors import OptionError
-from eopt.ir.forms import is_pure
 from eopt.ir.fusions import (
     beside_packing,
     half_precision,
@@ -17,6 +16,7 @@ from eopt.ir.fusions import (
     quantized_groups,
 )
 from eopt.ir.graph import Graph, Node
+from eopt.ir.onnx.forms import is_pure
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Runtime:
     def packed(self, graph: Graph) -> list[tuple[Node, Node]]:
         return list(packed_products(graph)) if self.optimizes else []
 
-    def sealed(self, graph: Graph, exact: bool) -> set[Node]:
+    def frozen(self, graph: Graph, exact: bool) -> set[Node]:
         """Nodes that must reach the runtime as they are."""
         # In training it writes its statistics over its operands, so nothing else may share them.
         nodes = {n for n in graph.nodes if n.op.kind == "BatchNormalization" and any(n.outputs[1:])}

@@ -19,7 +19,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Passage:
+class TiledAxis:
     """How a slice along one output axis is computed.
 
     Operand `k` is sliced along `axes[k]`, or read whole where that is None. `shape_operand` spells
@@ -39,7 +39,7 @@ class TileFacts:
     No fact mentions the operands in the `unaccounted` slots, so they block every axis.
     """
 
-    passages: Mapping[int, Passage]
+    tiled_axes: Mapping[int, TiledAxis]
     regroups: bool = False
     unaccounted: tuple[int, ...] = ()
 

@@ -18,7 +18,7 @@ from onnx.backend.test.loader import load_model_tests
 import eopt
 from eopt.executor.evaluator import _from_runtime, _to_runtime
 from eopt.ir.errors import ModelError
-from eopt.ir.load import MIN_OPSET
+from eopt.ir.onnx.load import MIN_OPSET
 
 FAILED = "FAILED"
 

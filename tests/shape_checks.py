@@ -4,10 +4,11 @@ import onnx
 import onnxruntime as ort
 
 from eopt.executor.evaluator import RuntimeEvaluator
-from eopt.ir import dims
 from eopt.ir.constants import Constant, Pool
-from eopt.ir.inference import Inference, Sizes
-from eopt.ir.load import load
+from eopt.ir.onnx.load import load
+from eopt.ir.shapes import dims
+from eopt.ir.shapes.engine import Inference
+from eopt.ir.shapes.symbols import Sizes
 
 
 def inference_of(source, **sizes):

@@ -6,7 +6,7 @@ import pytest
 
 import eopt
 from benchmarks.synthetic import deep_int4
-from eopt.ir.units import parse_bytes
+from eopt.ir.host.units import parse_bytes
 
 LAYERS, WIDTH = 6, 256
 WEIGHT = 4 * WIDTH * WIDTH

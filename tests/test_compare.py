@@ -5,12 +5,12 @@ import onnx
 import pytest
 from case_checks import CASES, notes
 
-from eopt.executor import divergence
-from eopt.executor.closeness import gap
-from eopt.executor.compare import verify
-from eopt.executor.samples import Sampler
+from eopt.executor.inputs.samples import Sampler
+from eopt.executor.verify import divergence
+from eopt.executor.verify.compare import verify
+from eopt.ir.closeness import gap
 from eopt.ir.errors import ModelError, OptionError
-from eopt.ir.load import load
+from eopt.ir.onnx.load import load
 
 
 def parse(text):

@@ -5,7 +5,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from eopt.ir import dims
+from eopt.ir.shapes import dims
 
 a, b = dims.symbol("a", 5), dims.symbol("b", 7)
 positive = dims.from_atom(dims.Symbol("p", 3, least=2))

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.parser import parse_model
 
 import eopt
-from eopt.executor.closeness import gap
+from eopt.ir.closeness import gap
 
 X = np.array([[0.5, -1, 2], [3, 0, -4]], np.float32)
 # Two of its three Tanh nodes are redundant: one is a twin and one is constant.

@@ -2,9 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
-from eopt.executor.feeds import check_feeds, make_feeds, read_feeds, write_arrays
+from eopt.executor.inputs.feeds import check_feeds, make_feeds, read_feeds, write_arrays
 from eopt.ir.errors import OptionError, OutputError
-from eopt.ir.outputs import Outputs
+from eopt.ir.host.outputs import Outputs
 
 
 def parse(text):

@@ -6,7 +6,7 @@ import pytest
 from case_checks import model_of
 
 import eopt
-from eopt.ir import inlining
+from eopt.ir.onnx import inlining
 
 WIDE = "e = Mul(x, w)  t = Tanh(e)  y = ReduceMax<axes = [1]>(t)"
 PORTS = "g (float[4096,1] x, float[256] w) => (float[4096,1] y)"

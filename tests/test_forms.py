@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from onnx import AttributeProto, TensorProto, defs, helper
 
-from eopt.ir import forms
 from eopt.ir.constants import Constant, ints
 from eopt.ir.graph import Op, RawAttribute, TensorType
+from eopt.ir.onnx import forms
 
 
 def lift(name, opset, inputs=("x",), outputs=("y",), **attributes):

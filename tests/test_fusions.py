@@ -8,7 +8,7 @@ from case_checks import model_of, session
 
 import eopt
 from eopt.ir import fates
-from eopt.ir.load import load
+from eopt.ir.onnx.load import load
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((2, 8, 96), np.float32)

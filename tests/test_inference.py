@@ -6,10 +6,10 @@ import pytest
 from onnx import TensorProto
 from shape_checks import disagreements, inference_of, run_all, session_of
 
-from eopt.ir import dims
 from eopt.ir.constants import ints
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Op, TensorType
+from eopt.ir.shapes import dims
 
 CONSTANTS = """int64 zero = {0}, int64 one = {1}, int64[1] at0 = {0}, int64[1] at1 = {1},
     int64[1] rest = {-1}, int64[1] end = {9223372036854775807}"""

@@ -8,7 +8,7 @@ import onnx.parser
 import pytest
 from onnx import numpy_helper
 
-from eopt.inspection import inspect
+from eopt.commands.inspect import inspect
 from eopt.ir.errors import OptionError
 
 

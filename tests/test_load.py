@@ -7,11 +7,11 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.parser import parse_model
 
-from eopt.ir import wire
 from eopt.ir.constants import FileRange
 from eopt.ir.errors import ModelError
-from eopt.ir.load import load
-from eopt.ir.save import to_proto
+from eopt.ir.onnx import wire
+from eopt.ir.onnx.load import load
+from eopt.ir.onnx.save import to_proto
 
 WEIGHT = np.arange(1000, dtype=np.float32)
 

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 import pytest
 
-from eopt.executor import meter
-from eopt.executor.measure import measure, observe_shapes
+from eopt.executor.measure import child as meter
+from eopt.executor.measure.runs import measure, observe_shapes
 from eopt.ir.errors import ModelError
-from eopt.ir.load import load
+from eopt.ir.onnx.load import load
 
 MIB = 1 << 20
 

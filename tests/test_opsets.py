@@ -86,7 +86,8 @@ def test_a_conversion_that_the_runtime_would_not_load_is_refused():
     """From opset 21 it moves a signed quantization past a Reshape, and then fails on its own node."""
     model = model_of(
         """g (float[n] x) => (float[?] y) <float s = {0.125}, int8 z = {3}, int64[1] flat = {-1}> {
-        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  r = Reshape(d, flat)  y = ReduceMax(r) }""",
+        q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  r = Reshape(d, flat)
+        y = ReduceMax(r) }""",
         18,
     )
     try:

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from benchmarks.placement import height, live_bytes, network
-from eopt.executor import place, placement
+from eopt.executor import place
+from eopt.executor.arena import placement
 from eopt.ir.errors import OptionError
 
 

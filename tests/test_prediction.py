@@ -5,7 +5,7 @@ import pytest
 
 import eopt
 from benchmarks.synthetic import deep_int4
-from eopt.inspection import inspect
+from eopt.commands.inspect import inspect
 
 
 def inspected(text):

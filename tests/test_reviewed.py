@@ -7,8 +7,8 @@ from case_checks import model_of
 from onnx import defs
 
 import eopt
-from eopt.ir import reviewed, versions
-from eopt.ir.inference.site import SHAPE_FUNCTIONS
+from eopt.ir.onnx import reviewed, versions
+from eopt.ir.ops.site import SHAPE_FUNCTIONS
 from eopt.rules.language.rulebook import BUILT_IN
 
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from eopt.rule_tools import check_rules
-from eopt.rules.checking.results import Verdict
+from eopt.commands.rules import check_rules
+from eopt.rules.checking.results import RuleVerdict
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.reader import read_rulebook
 from eopt.rules.language.rulebook import BUILT_IN, VOCABULARY
@@ -66,18 +66,18 @@ def test_the_counterexample_is_small_and_real(tmp_path):
 
 @pytest.mark.parametrize("name", [*WRONG, *ADDITIONS])
 def test_a_wrong_rule_fails(results, name):
-    assert results[name].verdict is Verdict.FAILED
+    assert results[name].verdict is RuleVerdict.FAILED
 
 
 @pytest.mark.parametrize("name", UNTRIED)
 def test_a_rule_that_was_not_tried_does_not_pass(results, name):
-    assert results[name].verdict is Verdict.NOT_EXERCISED
+    assert results[name].verdict is RuleVerdict.NOT_EXERCISED
     assert not results[name].ok
 
 
 def test_an_example_reaches_a_rare_guard(tmp_path):
     (tmp_path / "own.txt").write_text("=== fires own:1\ng (float[1234] x) => (float[1234] y) {y = Sign(x)}")
-    assert checked(tmp_path, UNTRIED["rare guard"]).results[0].verdict is Verdict.FAILED
+    assert checked(tmp_path, UNTRIED["rare guard"]).results[0].verdict is RuleVerdict.FAILED
 
 
 PACKED = """(operator com.microsoft.MatMulNBits (a b scales) (K int) (N int) (bits int) (block_size int))
@@ -93,9 +93,13 @@ g (float[n,16] x, uint8[4,1,8] b, float[4] s) => (float[n,4] y) {
 @pytest.mark.parametrize(
     ("facts", "verdict", "detail"),
     [
-        ("(carries e 0 a 0) (shares e 0 b) (shares e 0 scales) (rounds e 0)", Verdict.PASSED, "slices match"),
-        ("(carries e 1 a 1) (shares e 1 b) (shares e 1 scales)", Verdict.FAILED, "axis 1"),
-        ("(carries e 0 a 0) (shares e 0 b)", Verdict.NOT_EXERCISED, "no fact for scales"),
+        (
+            "(carries e 0 a 0) (shares e 0 b) (shares e 0 scales) (rounds e 0)",
+            RuleVerdict.PASSED,
+            "slices match",
+        ),
+        ("(carries e 1 a 1) (shares e 1 b) (shares e 1 scales)", RuleVerdict.FAILED, "axis 1"),
+        ("(carries e 0 a 0) (shares e 0 b)", RuleVerdict.NOT_EXERCISED, "no fact for scales"),
     ],
 )
 def test_an_example_shows_the_checker_how_to_run_a_tiling_rule(tmp_path, facts, verdict, detail):
@@ -108,7 +112,7 @@ def test_the_rules_and_examples_in_the_guide_pass(tmp_path):
     for name, text in re.findall(r"```\w+ (\S+)\n(.*?)```", GUIDE, re.DOTALL):
         (tmp_path / name).write_text(text, encoding="utf-8")
     report = check_rules([tmp_path])
-    assert [result.verdict for result in report.results] == [Verdict.PASSED] * 4, str(report)
+    assert [result.verdict for result in report.results] == [RuleVerdict.PASSED] * 4, str(report)
     assert (report.examples, report.example_failures, report.findings) == (3, (), ())
 
 

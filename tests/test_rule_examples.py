@@ -1,6 +1,6 @@
 import pytest
 
-from eopt.rule_examples import read_examples, run_example
+from eopt.commands.rule_examples import read_examples, run_example
 from eopt.rules.language.reader import rule_files
 from eopt.rules.language.rulebook import BUILT_IN
 

@@ -7,9 +7,9 @@ import onnx.parser
 import pytest
 
 import eopt
-from eopt.executor.compare import verify
+from eopt.commands.rules import list_rules
+from eopt.executor.verify.compare import verify
 from eopt.ir.errors import OptionError, RuleError
-from eopt.rule_tools import list_rules
 
 
 @pytest.fixture

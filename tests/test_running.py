@@ -10,11 +10,11 @@ from case_checks import CASES, feeds, session
 from onnx import TensorProto, helper, numpy_helper
 
 import eopt
-from eopt.executor.arena import Arena
-from eopt.executor.interpreter import execute
+from eopt.commands.run import prepare, run
+from eopt.executor.arena.block import Arena
+from eopt.executor.arena.interpreter import execute
 from eopt.ir.errors import CheckError, ModelError, OptionError
 from eopt.options import Settings
-from eopt.running import prepare, run
 
 
 def parse(text):

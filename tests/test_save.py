@@ -9,14 +9,14 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.parser import parse_model
 
-from eopt.ir import wire
 from eopt.ir.constants import Constant
-from eopt.ir.dims import symbol
 from eopt.ir.errors import OutputError
 from eopt.ir.graph import TensorType
-from eopt.ir.load import load
-from eopt.ir.outputs import Outputs
-from eopt.ir.save import PAGE_BYTES, save, to_proto
+from eopt.ir.host.outputs import Outputs
+from eopt.ir.onnx import wire
+from eopt.ir.onnx.load import load
+from eopt.ir.onnx.save import PAGE_BYTES, save, to_proto
+from eopt.ir.shapes.dims import symbol
 
 X = np.arange(500, dtype=np.float32)
 

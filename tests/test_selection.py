@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.selection import network
 from eopt.extract import solve_json
-from eopt.extract.selection import Choice, Problem, components, select, solver
+from eopt.extract.select import Choice, Problem, components, select, solver
 from eopt.ir.errors import OptionError
 
 

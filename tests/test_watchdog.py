@@ -14,7 +14,7 @@ import pytest
 
 import eopt
 from eopt.cli.signals import STOPPING
-from eopt.executor.compare import verify
+from eopt.executor.verify.compare import verify
 from eopt.ir.errors import LimitError, OptionError
 from eopt.rules.engine import readback, saturate
 from eopt.rules.engine.trace import Stop

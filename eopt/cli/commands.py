@@ -12,9 +12,9 @@ from typer import Argument, Exit, Option, Typer
 
 from eopt.cli import display, signals
 from eopt.cli.flags import OPTIMIZING, SIZING, Json, ModelPath, Report, with_flags
-from eopt.destinations import outputs_for
+from eopt.commands.destinations import outputs_for
 from eopt.ir.errors import EoptError, LimitError, OutputError
-from eopt.ir.outputs import Outputs, entry_of
+from eopt.ir.host.outputs import Outputs, entry_of
 
 if TYPE_CHECKING:
     from eopt.options import Options, Settings
@@ -108,7 +108,7 @@ def extract(
         _recording_failure(progress, model, options, stats),
         _writing(model, options, stats, report) as outputs,
     ):
-        from eopt.api import extract_to_file
+        from eopt.commands.extract import extract_to_file
 
         settings = _settings(options)
         extract_to_file(model, target, settings, progress, outputs, external_data, verify, measure, report)
@@ -124,7 +124,7 @@ def extract(
 def frontier(model: ModelPath, options: Options, json: Json = False, report: Report = None) -> None:
     """List the trade-offs between memory and work, each with its flag."""
     progress = _progress()
-    from eopt.tradeoffs import frontier_json, trace_frontier
+    from eopt.commands.frontier import frontier_json, trace_frontier
 
     with _writing(model, options, report) as outputs:
         rows = trace_frontier(model, _settings(options), progress, outputs, report)
@@ -138,7 +138,7 @@ def frontier(model: ModelPath, options: Options, json: Json = False, report: Rep
 @with_flags(SIZING)
 def inspect(model: ModelPath, options: Options, json: Json = False, report: Report = None) -> None:
     """Show a model's peak and the tensors live at it, without optimizing."""
-    from eopt.inspection import inspected
+    from eopt.commands.inspect import inspected
     from eopt.stats import Progress
 
     with _writing(model, options, report) as outputs:
@@ -156,7 +156,7 @@ def explain(
 ) -> None:
     """Show which rules fired, and why a tensor was shared, recomputed, folded or tiled."""
     progress = _progress()
-    from eopt.explaining import explained
+    from eopt.commands.explain import explained
 
     display.show_explanation(explained(model, tensor, _settings(options), progress))
 
@@ -172,11 +172,11 @@ def run(
     ] = None,
 ) -> None:
     """Execute a model in one preallocated arena."""
-    from eopt import running
-    from eopt.executor.feeds import write_arrays
+    import eopt
+    from eopt.executor.inputs.feeds import write_arrays
 
     with _writing(model, options, save, plan) as outputs:
-        result = running.run(model, on_warning=display.warn, **options)  # type: ignore[misc]
+        result = eopt.run(model, on_warning=display.warn, **options)  # type: ignore[misc]
         if save:
             write_arrays(save, result.outputs, outputs)
         if plan:
@@ -197,10 +197,10 @@ def verify(
     exact: Annotated[bool, Option("--exact", help="Pass only equal bits.")] = False,
 ) -> None:
     """Run two models in ONNX Runtime and compare them."""
-    from eopt.executor import compare
+    import eopt
 
     settings = _settings(options)
-    verdict = compare.verify(
+    verdict = eopt.verify(
         a,
         b,
         dims=settings.dims,
@@ -218,9 +218,9 @@ def verify(
 @with_flags(("rules",))
 def list_rules(options: Options) -> None:
     """Show each rule's name, file, contract and equation."""
-    from eopt import rule_tools
+    import eopt
 
-    rules = rule_tools.list_rules(options.get("rules", ()))
+    rules = eopt.list_rules(options.get("rules", ()))
     rows = [(rule.name, rule.file.name, rule.contract, rule.equation) for rule in rules]
     display.table(("name", "file", "contract", "equation"), rows, "llll")
 
@@ -233,9 +233,9 @@ def check_rules(
     seed: Annotated[int, Option(min=0, help="For the random instances.")] = 0,
 ) -> None:
     """Lint rules, run both sides of each on random instances, and run their examples."""
-    from eopt import rule_tools
+    import eopt
 
     gc.enable()  # it runs for minutes
-    report = rule_tools.check_rules(files or (), seed=seed)
+    report = eopt.check_rules(files or (), seed=seed)
     display.say(report)
     raise Exit(0 if report.ok else 1)

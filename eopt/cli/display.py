@@ -11,13 +11,13 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from eopt.ir.errors import OutputError
-from eopt.ir.units import format_bytes, format_count
+from eopt.ir.host.units import format_bytes, format_count
 
 if TYPE_CHECKING:
-    from eopt.explaining import Explanation
+    from eopt.commands.explain import Explanation
+    from eopt.commands.inspect import Inspection
+    from eopt.commands.run import RunResult
     from eopt.frontier_rows import FrontierRow
-    from eopt.inspection import Inspection
-    from eopt.running import RunResult
     from eopt.stats import Stats
 
 _LARGEST_SHOWN = 5

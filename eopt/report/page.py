@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from eopt.commands.inspect import Inspection, LiveTensor
 from eopt.extract.decisions import Decision, Step
 from eopt.frontier_rows import FrontierRow
-from eopt.inspection import Inspection, LiveTensor
-from eopt.ir.units import format_bytes, format_count
+from eopt.ir.host.units import format_bytes, format_count
 from eopt.report.charts import format_work, frontier_chart, memory_chart
 from eopt.report.markup import Markup, joined, table, tag
 from eopt.report.style import STYLE
@@ -144,7 +144,7 @@ def _frontier(frontier: Sequence[FrontierRow]) -> Markup:
         for row in frontier
     ]
     note = tag("p.note", "Each point is a plan. It needs its peak plus any growth in stored bytes.")
-    columns = ["Flag", "Plan", "Needs", "Peak", "Stored", "Work", "Nodes"]
+    columns = ["Flag", "Liveness", "Needs", "Peak", "Stored", "Work", "Nodes"]
     return joined([note, frontier_chart(frontier), table(columns, rows, numbers=5)])
 
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
-from eopt.ir import dims
-from eopt.ir.dims import Dim
 from eopt.ir.graph import Graph, Node, Shape, TensorType
-from eopt.ir.memo import memoized
+from eopt.ir.host.memo import memoized
+from eopt.ir.shapes import dims
+from eopt.ir.shapes.dims import Dim
 from eopt.ir.tiles import TileFacts, Window
 
 
@@ -58,15 +58,15 @@ class Cutter:
                 if source
                 else None
             )
-        passage = facts.passages.get(cut.axis)
-        if passage is None or (passage.window and cut.outer != 1):
+        tiled = facts.tiled_axes.get(cut.axis)
+        if tiled is None or (tiled.window and cut.outer != 1):
             return None
-        ratio = cut.ratio * passage.window.stride if passage.window else cut.ratio
-        operands = tuple(None if axis is None else Cut(axis, cut.outer, ratio) for axis in passage.axes)
+        ratio = cut.ratio * tiled.window.stride if tiled.window else cut.ratio
+        operands = tuple(None if axis is None else Cut(axis, cut.outer, ratio) for axis in tiled.axes)
         for tensor, operand in zip(inputs, operands, strict=True):
             if operand and not (0 <= operand.axis < len(tensor.shape or ()) and operand.span(tensor)):
                 return None
-        return Slicing(cut, operands, passage.window, passage.shape_operand, passage.rounds)
+        return Slicing(cut, operands, tiled.window, tiled.shape_operand, tiled.rounds)
 
     def from_operand(self, node: Node, slot: int, cut: Cut) -> Slicing | None:
         facts = self.facts.get(node)
@@ -79,9 +79,9 @@ class Cutter:
             )
             found = regrouped(source, cut, result) if slot == 0 and source and result else None
             return found and self.from_result(node, found)
-        for axis, passage in facts.passages.items():
-            if passage.axes[slot] == cut.axis:
-                ratio = cut.ratio / passage.window.stride if passage.window else cut.ratio
+        for axis, tiled in facts.tiled_axes.items():
+            if tiled.axes[slot] == cut.axis:
+                ratio = cut.ratio / tiled.window.stride if tiled.window else cut.ratio
                 return self.from_result(node, Cut(axis, cut.outer, ratio))
         return None
 

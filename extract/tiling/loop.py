@@ -12,11 +12,11 @@ from onnx import TensorProto
 
 from eopt.extract.tiling.region import Piece, Region
 from eopt.extract.tiling.tile import write_tile
-from eopt.ir import dims
 from eopt.ir.builder import ALLOWZERO_SINCE, SIZE, Builder, Sources, resized
-from eopt.ir.dims import Dim
 from eopt.ir.graph import Graph, Names, Node, Op, TensorType
 from eopt.ir.ownership import TILE_SHELL
+from eopt.ir.shapes import dims
+from eopt.ir.shapes.dims import Dim
 
 _COUNTER = TensorType(TensorProto.INT64, ())
 

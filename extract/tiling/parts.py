@@ -34,7 +34,7 @@ def parts_of(band: Band, scene: Scene) -> list[tuple[Node, ...]]:
     found: dict[tuple[Node, ...], None] = {}
     crossings = _Crossings(band, scene)
     for floor in floors:
-        links = [(a, b) for a, b, name in edges if size[name] >= floor or name in scene.welded]
+        links = [(a, b) for a, b, name in edges if size[name] >= floor or name in scene.protected]
         for nodes in components(band, links):
             if (
                 len(nodes) > 1
@@ -82,7 +82,7 @@ class _Crossings:
             readers = [self._index.get(reader, count) for reader in graph.consumers.get(name, ())]
             # Starting or ending inside a fusion, or on a merged axis, is the last resort.
             awkward = (
-                name in scene.fused or name in scene.welded or (made >= 0 and band[source].cut.outer != 1)
+                name in scene.fused or name in scene.protected or (made >= 0 and band[source].cut.outer != 1)
             )
             weight = graph.type_of(name).nbytes * (4 if awkward else 1) + awkward
             entering[made + 1] += weight

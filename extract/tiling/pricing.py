@@ -13,12 +13,12 @@ from eopt.extract.moves import Scene
 from eopt.extract.prices import Prices
 from eopt.extract.tiling.cuts import Cut
 from eopt.extract.tiling.region import Region
-from eopt.ir import dims
 from eopt.ir.builder import Sources, resized
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Node, Op, TensorType
-from eopt.ir.plan import plan_of
-from eopt.ir.reviewed import is_reviewed
+from eopt.ir.liveness import liveness_of
+from eopt.ir.onnx.reviewed import is_reviewed
+from eopt.ir.shapes import dims
 
 LOOP_SINCE = 11
 MAX_UNROLLED = 64
@@ -51,7 +51,7 @@ class Tiling:
         )
 
 
-class Quote:
+class RegionCost:
     def __init__(self, region: Region, scene: Scene) -> None:
         self.region, self._scene, self._graph = region, scene, scene.graph
         self.results = sum(self._graph.type_of(name).nbytes for name, _ in region.outputs)
@@ -67,7 +67,7 @@ class Quote:
                 sliced.remove(name)
             nodes.append(node)
         body = Graph((), tuple(name for name, _ in region.outputs), nodes, types=self._graph.types)
-        return plan_of(body, self._scene.context.runtime).peak
+        return liveness_of(body, self._scene.context.runtime).peak
 
     def _is_split(self, name: str) -> bool:
         """A weight that no kernel can slice is stored in pieces."""

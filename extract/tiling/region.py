@@ -11,10 +11,10 @@ from functools import reduce
 from eopt.extract.moves import Scene
 from eopt.extract.tiling.bands import Band, data_slots
 from eopt.extract.tiling.cuts import Cut
-from eopt.ir import dims
 from eopt.ir.builder import Sources, resized
-from eopt.ir.dims import Dim
 from eopt.ir.graph import Graph, Node, TensorType
+from eopt.ir.shapes import dims
+from eopt.ir.shapes.dims import Dim
 
 Piece = tuple[str, Cut]
 
@@ -64,7 +64,7 @@ def region_of(
     companions = _companions([name for name, cut in read if cut is None], members, scene)
     if companions is None or not outputs:
         return None
-    if any(cut.outer != 1 or name in scene.welded for name, cut in (*inputs, *outputs)):
+    if any(cut.outer != 1 or name in scene.protected for name, cut in (*inputs, *outputs)):
         return None
     dtypes = {graph.type_of(name).dtype for name, _ in outputs}
     if not all(context.can_run(kind, dtype) for kind in ("Slice", "Concat", "Transpose") for dtype in dtypes):
@@ -79,7 +79,7 @@ def region_of(
         return None
     units, steps = measured
     outside = [name for name, _ in read if graph.producers.get(name) not in members]
-    sources = {name: graph.type_of(name) for name in outside if name not in scene.welded} | dict(ambient)
+    sources = {name: graph.type_of(name) for name in outside if name not in scene.protected} | dict(ambient)
     spelled = [name for node, slicing in members.items() if slicing.shape_operand for name in node.writes]
     shapes = graph.types_of([*spelled, *(name for name, _ in (*inputs, *outputs))])
     extents = [(graph.type_of(name).shape or ())[cut.axis] for name, cut in (*inputs, *made)]
@@ -95,7 +95,7 @@ def _companions(whole: list[str], members: Band, scene: Scene) -> tuple[Node, ..
     """The producers that must come along, or None if one cannot."""
     graph, found = scene.graph, set[Node]()
     while whole:
-        if (name := whole.pop()) in scene.welded and graph.producers[name] not in found:
+        if (name := whole.pop()) in scene.protected and graph.producers[name] not in found:
             found.add(graph.producers[name])
             whole += graph.producers[name].reads
     readers = [reader for node in found for name in node.writes for reader in graph.consumers.get(name, ())]

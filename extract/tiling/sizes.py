@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from eopt.extract.context import Context
+from eopt.extract.context import PlanningContext
 from eopt.extract.tiling.pricing import LOOP_SINCE
 from eopt.ir.builder import Builder, Sources
 from eopt.ir.graph import Graph, Node
 
 
-def with_sizes_from_inputs(graph: Graph, context: Context) -> Graph:
+def with_sizes_from_inputs(graph: Graph, context: PlanningContext) -> Graph:
     """Selection keeps such a Shape, as it is the shortest way to a size such as half the height."""
     sources = Sources({name: graph.type_of(name) for name in graph.inputs if name not in graph.defaults})
 
@@ -23,7 +23,7 @@ def with_sizes_from_inputs(graph: Graph, context: Context) -> Graph:
         return bool(items) and all(map(sources.can_spell, items or ()))
 
     asking = set(filter(can_respell, graph.nodes)) if context.opset >= LOOP_SINCE else set()
-    if not asking or not (asking := asking - context.runtime.sealed(graph, context.exact)):
+    if not asking or not (asking := asking - context.runtime.frozen(graph, context.exact)):
         return graph
     builder, spelled = Builder(graph, context.names_beside(graph), context.opset), dict[str, str]()
     builder.sources = sources

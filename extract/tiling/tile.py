@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from eopt.extract.tiling.region import Piece, Region
 from eopt.ir.builder import Builder
-from eopt.ir.dims import Dim
 from eopt.ir.graph import Node
+from eopt.ir.shapes.dims import Dim
 
 
 def write_tile(

@@ -15,9 +15,9 @@ from eopt.extract.tiling.bands import Grower
 from eopt.extract.tiling.cuts import Cutter
 from eopt.extract.tiling.loop import loop_body, write_loop
 from eopt.extract.tiling.parts import parts_of
-from eopt.extract.tiling.pricing import Quote, Tiling
+from eopt.extract.tiling.pricing import RegionCost, Tiling
 from eopt.extract.tiling.region import Region, region_of
-from eopt.extract.tiling.sites import Site
+from eopt.extract.tiling.spans import Span
 from eopt.extract.tiling.unroll import Unroller
 from eopt.ir.builder import Builder, Sources
 from eopt.ir.fusions import half_precision
@@ -30,11 +30,11 @@ _SEED_SHARE = 1 / 8
 
 
 class _Cover(NamedTuple):
-    """Tiled sites that end at step `last`, and their price."""
+    """Tiled spans that end at step `last`, and their price."""
 
     last: int = -1
     price: float = 0
-    tiled: tuple[tuple[Site, Tiling], ...] = ()
+    tiled: tuple[tuple[Span, Tiling], ...] = ()
 
 
 class Tiler:
@@ -60,16 +60,16 @@ class Tiler:
         whole = (
             node
             for node in graph.nodes
-            if node not in facts or not (facts[node].passages or facts[node].regroups)
+            if node not in facts or not (facts[node].tiled_axes or facts[node].regroups)
         )
         self._floor = max((scene.own_bytes[node] for node in whole), default=0)
         self._grower = Grower(Cutter(graph, facts), scene.plan.position, scene.keep_bits, scene.absent)
         self._grown: set[tuple[Node, int]] = set()
-        self._sites: list[Site] = []
-        self._quotes: dict[Hashable, Quote | None] = {}
-        self._quote_at: dict[Site, Quote | None] = {}
-        self._inside: dict[Quote, Tiler] = {}
-        self._nested: dict[tuple[Quote, float | None], Tiling | None] = {}
+        self._spans: list[Span] = []
+        self._costs: dict[Hashable, RegionCost | None] = {}
+        self._cost_at: dict[Span, RegionCost | None] = {}
+        self._inside: dict[RegionCost, Tiler] = {}
+        self._nested: dict[tuple[RegionCost, float | None], Tiling | None] = {}
         self._proposals: dict[float, Proposal | None] = {}
 
     def at(self, level: float) -> Proposal | None:
@@ -77,10 +77,10 @@ class Tiler:
             self._proposals[level] = None if (tiled := self._cover(level)) is None else self._proposal(tiled)
         return self._proposals[level]
 
-    def _proposal(self, tiled: Sequence[tuple[Site, Tiling]]) -> Proposal:
+    def _proposal(self, tiled: Sequence[tuple[Span, Tiling]]) -> Proposal:
         left = self._scene.profile.copy()
-        for site, tiling in tiled:
-            left[site.first : site.last + 1] = max(site.held + tiling.peak, site.least_peak)
+        for span, tiling in tiled:
+            left[span.first : span.last + 1] = max(span.held + tiling.peak, span.least_peak)
         work, nodes = sum(t.work_added for _, t in tiled), sum(t.nodes_added for _, t in tiled)
         return Proposal(
             float(left.max(initial=0)),
@@ -90,7 +90,7 @@ class Tiler:
             sum(tiling.loaded_added for _, tiling in tiled),
         )
 
-    def _cover(self, level: float) -> Sequence[tuple[Site, Tiling]] | None:
+    def _cover(self, level: float) -> Sequence[tuple[Span, Tiling]] | None:
         """Nested tiles are dear to price, so their inner tiles count as free until a cover takes them."""
         if level < self._floor:
             return None
@@ -99,27 +99,27 @@ class Tiler:
         hot_before = [0, *np.cumsum(is_hot).tolist()]
         while True:
             tiled = self._spanning(level, hot_before)
-            nested = ((self._quote(site), t) for site, t in tiled or () if t.inner_level is not None)
+            nested = ((self._cost(span), t) for span, t in tiled or () if t.inner_level is not None)
             if not (unpriced := [(q, t) for q, t in nested if q and (q, t.inner_level) not in self._nested]):
                 return tiled
-            for quote, tiling in unpriced:
-                self._nested[quote, tiling.inner_level] = self._with_inner_tiles(quote, tiling)
+            for cost, tiling in unpriced:
+                self._nested[cost, tiling.inner_level] = self._with_inner_tiles(cost, tiling)
 
-    def _spanning(self, level: float, hot_before: Sequence[int]) -> Sequence[tuple[Site, Tiling]] | None:
-        """The cheapest sites that span every step above the level and do not overlap."""
+    def _spanning(self, level: float, hot_before: Sequence[int]) -> Sequence[tuple[Span, Tiling]] | None:
+        """The cheapest spans that span every step above the level and do not overlap."""
         price = partial(Tiling.price, prices=self._context.prices_at(level))
         covers = {0: [_Cover()]}  # by the number of hot steps that they take care of
-        for site in sorted(self._sites, key=lambda site: site.last):
-            done, covered = hot_before[site.first], hot_before[site.last + 1]
-            ways = [way for way in covers.get(done, ()) if way.last < site.first] if covered > done else []
+        for span in sorted(self._spans, key=lambda span: span.last):
+            done, covered = hot_before[span.first], hot_before[span.last + 1]
+            ways = [way for way in covers.get(done, ()) if way.last < span.first] if covered > done else []
             if (
                 ways
                 and self._context.has_time()
-                and site.least_peak <= level
-                and (tiling := self._cheapest(site, level - site.held, price))
+                and span.least_peak <= level
+                and (tiling := self._cheapest(span, level - span.held, price))
             ):
                 way = min(ways, key=lambda way: way.price)
-                cover = _Cover(site.last, way.price + price(tiling), (*way.tiled, (site, tiling)))
+                cover = _Cover(span.last, way.price + price(tiling), (*way.tiled, (span, tiling)))
                 covers.setdefault(covered, []).append(cover)
         complete = covers.get(hot_before[-1])
         return min(complete, key=lambda way: way.price).tiled if complete else None
@@ -133,38 +133,38 @@ class Tiler:
                     band = self._grower.grow(node, axis)
                     self._grown.add((node, axis))
                     self._grown.update((n, s.cut.axis) for n, s in band.items() if s.cut.outer == 1)
-                    self._sites += [Site(part, band, self._scene) for part in parts_of(band, self._scene)]
+                    self._spans += [Span(part, band, self._scene) for part in parts_of(band, self._scene)]
 
-    def _region(self, site: Site) -> Region | None:
-        return region_of(site.part, site.band, self._scene, self._ambient)
+    def _region(self, span: Span) -> Region | None:
+        return region_of(span.part, span.band, self._scene, self._ambient)
 
-    def _quote(self, site: Site) -> Quote | None:
-        if site not in self._quote_at:
-            if site.pattern not in self._quotes:
-                region = self._region(site)
-                self._quotes[site.pattern] = Quote(region, self._scene) if region else None
-            self._quote_at[site] = self._quotes[site.pattern]
-        return self._quote_at[site]
+    def _cost(self, span: Span) -> RegionCost | None:
+        if span not in self._cost_at:
+            if span.pattern not in self._costs:
+                region = self._region(span)
+                self._costs[span.pattern] = RegionCost(region, self._scene) if region else None
+            self._cost_at[span] = self._costs[span.pattern]
+        return self._cost_at[span]
 
-    def _cheapest(self, site: Site, room: float, price: Callable[[Tiling], float]) -> Tiling | None:
-        if (quote := self._quote(site)) is None:
+    def _cheapest(self, span: Span, room: float, price: Callable[[Tiling], float]) -> Tiling | None:
+        if (cost := self._cost(span)) is None:
             return None
-        if fitting := [tiling for tiling in quote.tilings if tiling.peak <= room]:
+        if fitting := [tiling for tiling in cost.tilings if tiling.peak <= room]:
             return min(fitting, key=price)
-        finest = next((tiling for tiling in quote.tilings if tiling.size == 1 and not tiling.unrolled), None)
+        finest = next((tiling for tiling in cost.tilings if tiling.size == 1 and not tiling.unrolled), None)
         if finest is None or self._depth >= MAX_NESTING:
             return None
-        inner_level = room - quote.results
-        return self._nested.get((quote, inner_level), replace(finest, inner_level=inner_level))
+        inner_level = room - cost.results
+        return self._nested.get((cost, inner_level), replace(finest, inner_level=inner_level))
 
-    def _with_inner_tiles(self, quote: Quote, finest: Tiling) -> Tiling | None:
-        if quote not in self._inside:
-            self._inside[quote] = self._tiler_inside(quote.region, self._context.names_beside(self._graph))
-        if (inner := self._inside[quote].at(finest.inner_level or 0)) is None:
+    def _with_inner_tiles(self, cost: RegionCost, finest: Tiling) -> Tiling | None:
+        if cost not in self._inside:
+            self._inside[cost] = self._tiler_inside(cost.region, self._context.names_beside(self._graph))
+        if (inner := self._inside[cost].at(finest.inner_level or 0)) is None:
             return None
         return replace(
             finest,
-            peak=quote.results + inner.reached,
+            peak=cost.results + inner.reached,
             work_added=finest.work_added + finest.trips * inner.work_added,
             nodes_added=finest.nodes_added + inner.nodes_added,
         )
@@ -175,47 +175,47 @@ class Tiler:
         facts = {node: self._facts[original] for node, original in originals.items()}
         return Tiler(Scene(body, self._context, True, all_bits), facts, region.sources, self._depth + 1)
 
-    def _build(self, tiled: Sequence[tuple[Site, Tiling]], names: Names) -> tuple[Graph, list[Decision]]:
+    def _build(self, tiled: Sequence[tuple[Span, Tiling]], names: Names) -> tuple[Graph, list[Decision]]:
         builder = Builder(self._graph, names, self._context.opset)
         unroller, decisions = Unroller(builder), list[Decision]()
         ending = {
-            site.last: (site, region, tiling) for site, tiling in tiled if (region := self._region(site))
+            span.last: (span, region, tiling) for span, tiling in tiled if (region := self._region(span))
         }
-        held_back = {node for site, _, _ in ending.values() for node in (*site.part, *site.later)}
+        held_back = {node for span, _, _ in ending.values() for node in (*span.part, *span.later)}
         for step, node in enumerate(self._graph.nodes):
             if node not in held_back:
                 builder.nodes.append(node)
             elif step in ending:
-                site, region, tiling = ending[step]
-                decisions.append(self._decision(site, region, tiling))
+                span, region, tiling = ending[step]
+                decisions.append(self._decision(span, region, tiling))
                 builder.sources = Sources(region.sources)
                 builder.types.update(region.sources)
                 if tiling.unrolled:
                     unroller.write(region, tiling.trips)
                 else:
                     write_loop(
-                        builder, region, tiling.size, self._body(site, region, tiling, names, decisions)
+                        builder, region, tiling.size, self._body(span, region, tiling, names, decisions)
                     )
-                builder.nodes += site.later
+                builder.nodes += span.later
         return builder.graph().pruned(), decisions
 
     def _body(
-        self, site: Site, region: Region, tiling: Tiling, names: Names, decisions: list[Decision]
+        self, span: Span, region: Region, tiling: Tiling, names: Names, decisions: list[Decision]
     ) -> Graph:
         if tiling.inner_level is None:
             return loop_body(region, tiling.size, names, self._context.opset)[0]
-        inner, quote = self._tiler_inside(region, names), self._quote(site)
-        assert quote
-        # The body of a like site has been priced already.
-        priced = self._inside[quote]
-        inner._quotes, inner._inside, inner._nested = priced._quotes, priced._inside, priced._nested
+        inner, cost = self._tiler_inside(region, names), self._cost(span)
+        assert cost
+        # The body of a like span has been priced already.
+        priced = self._inside[cost]
+        inner._costs, inner._inside, inner._nested = priced._costs, priced._inside, priced._nested
         body, nested = inner._build(inner._cover(tiling.inner_level) or (), names)
         for decision in nested:
             detail = f"inside each tile, {decision.detail}"
             decisions.append(replace(decision, detail=detail, work_added=decision.work_added * tiling.trips))
         return body
 
-    def _decision(self, site: Site, region: Region, tiling: Tiling) -> Decision:
+    def _decision(self, span: Span, region: Region, tiling: Tiling) -> Decision:
         made = [(name, slicing.cut) for node, slicing in region.members.items() for name in node.writes]
         name, cut = max(made, key=lambda piece: self._graph.type_of(piece[0]).nbytes)
         detail = (
@@ -223,7 +223,7 @@ class Tiler:
             f"{'unrolled' if tiling.unrolled else 'in a Loop'}, "
             f"along axis {cut.axis} of {self._graph.type_of(name)}"
         )
-        saved = self._scene.profile[site.first : site.last + 1].max() - site.held - tiling.peak
+        saved = self._scene.profile[span.first : span.last + 1].max() - span.held - tiling.peak
         return Decision(
             "tiled", tuple(dict.fromkeys([name, *dict(made)])), detail, int(saved), tiling.work_added
         )

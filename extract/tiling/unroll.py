@@ -9,8 +9,8 @@ from eopt.extract.tiling.region import Piece, Region
 from eopt.extract.tiling.splitting import piece_of
 from eopt.extract.tiling.tile import write_tile
 from eopt.ir.builder import Builder
-from eopt.ir.dims import estimate
 from eopt.ir.graph import Node
+from eopt.ir.shapes.dims import estimate
 
 
 class Unroller:

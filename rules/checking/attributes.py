@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from eopt.ir.attribute_values import FLAGS, words_of
 from eopt.ir.graph import Attribute
+from eopt.ir.onnx.attribute_values import FLAGS, words_of
 from eopt.rules.checking.cases import Case
 from eopt.rules.language.operators import Kind, Parameter
 from eopt.rules.language.rulebook import Rulebook

@@ -13,8 +13,8 @@ from onnx import ModelProto, TensorProto, helper
 
 from eopt.ir.constants import Array, Constant, Pool
 from eopt.ir.graph import Evaluator, Graph, Model, Node, Op
-from eopt.ir.inference import Inference, Sizes
-from eopt.ir.inference.symbols import declared_dtype, declared_shape
+from eopt.ir.shapes.engine import Inference
+from eopt.ir.shapes.symbols import Sizes, declared_dtype, declared_shape
 from eopt.rules.checking.data import Data, draw, is_float
 from eopt.rules.checking.sequences import is_about_sequences, run_on_sequences
 from eopt.rules.checking.undefined import is_hazardous, is_undefined
@@ -32,7 +32,7 @@ _STEERED_BY_FIRST = "ConstantOfShape", "Range"
 
 
 @dataclass(frozen=True)
-class Input:
+class CaseInput:
     """A name in `shape` is a symbolic size. `value` is set where only certain values make sense."""
 
     dtype: int
@@ -44,7 +44,7 @@ class Input:
 class Case:
     """`sizes` has a size for each symbol at which the case should run."""
 
-    inputs: Mapping[str, Input]
+    inputs: Mapping[str, CaseInput]
     constants: Mapping[str, Array]
     nodes: Sequence[Node]
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -58,7 +58,7 @@ class Case:
             if shape is None or dtype in (TensorProto.UNDEFINED, TensorProto.STRING):
                 return None
             axes = tuple(f"{name}{axis}" if size == "" else size for axis, size in enumerate(shape))
-            inputs[name] = Input(dtype, axes)
+            inputs[name] = CaseInput(dtype, axes)
         sizes = {size: 4 for given in inputs.values() for size in given.shape if isinstance(size, str)}
         return Case(inputs, {name: c.array() for name, c in graph.constants.items()}, graph.nodes, sizes)
 

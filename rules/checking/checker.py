@@ -9,7 +9,7 @@ from pathlib import Path
 from eopt.ir.graph import Evaluator, Model
 from eopt.rules.checking.cases import Case
 from eopt.rules.checking.equalities import EqualityCheck
-from eopt.rules.checking.results import RuleResult, Verdict
+from eopt.rules.checking.results import RuleResult, RuleVerdict
 from eopt.rules.checking.tiling import TilingCheck
 from eopt.rules.checking.workshop import Workshop
 from eopt.rules.engine.program import REWRITING, TILING, needed_for
@@ -51,7 +51,7 @@ def check(
             results.append(of_tiles[name])
         file = next(rule.place.path for rule in book.rules if rule.name == name)
         results = results or [_untestable(name, file, instances, rewriting)]
-        yield min(results, key=lambda result: list(Verdict).index(result.verdict))
+        yield min(results, key=lambda result: list(RuleVerdict).index(result.verdict))
 
 
 def _cases(examples: Mapping[str, Sequence[Model]], names: Iterable[str]) -> list[tuple[int, Case]]:
@@ -86,11 +86,11 @@ def _untestable(
     name: str, file: Path, instances: Sequence[Instance], rewriting: Collection[Rule]
 ) -> RuleResult:
     if not instances:
-        return RuleResult(name, file, Verdict.NOT_EXERCISED, detail="its families hold no known operator")
+        return RuleResult(name, file, RuleVerdict.NOT_EXERCISED, detail="its families hold no known operator")
     if not any(instance.rule in rewriting for instance in instances):
-        return RuleResult(name, file, Verdict.NOT_EXERCISED, detail="no rewrite or tiling uses its facts")
+        return RuleResult(name, file, RuleVerdict.NOT_EXERCISED, detail="no rewrite or tiling uses its facts")
     if any(not REWRITING.isdisjoint(instance.rule.writes) for instance in instances):
-        return RuleResult(name, file, Verdict.FACTS_ONLY, detail="a permission, with no equality to run")
+        return RuleResult(name, file, RuleVerdict.FACTS_ONLY, detail="a permission, with no equality to run")
     return RuleResult(
-        name, file, Verdict.FACTS_ONLY, detail="helper facts, tested through the rules that use them"
+        name, file, RuleVerdict.FACTS_ONLY, detail="helper facts, tested through the rules that use them"
     )

@@ -9,11 +9,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from eopt.ir import forms
 from eopt.ir.constants import Constant
 from eopt.ir.egraph import OMITTED, Apply, Pick, Stored
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.limits import Caps
+from eopt.ir.onnx import forms
 from eopt.rules.engine import codec
 from eopt.rules.engine.database import Database
 from eopt.rules.engine.mirror import Mirror, Services
@@ -22,7 +22,7 @@ from eopt.rules.engine.rounds import Overrun, Rounds
 from eopt.rules.engine.trace import Trace
 from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Rule, Rulebook, Table
-from eopt.rules.language.terms import OUT, VALUE, Call, Instance, Stage, Term, Variable, table_name
+from eopt.rules.language.terms import OUT, VALUE, Call, EgglogRule, Instance, Term, Variable, table_name
 
 # Limits that protect the checker from a rule that never ends.
 _CAPS = Caps(nodes=30_000, iterations=24, seconds=120, memory_bytes=1 << 30)
@@ -125,8 +125,8 @@ def _recording(instance: Instance, index: int, only_loaded: bool) -> Instance:
         if isinstance(term := fact.arguments[1], Call) and term.head.startswith("op.")
     ]
     guard = [Call(table_name(_LOADED.name), (side,)) for side in sides if only_loaded and side in matched][:1]
-    stages = *early, Stage(last.facts, tuple(actions))
-    return replace(instance, stages=tuple(Stage((*s.facts, *guard), s.actions) for s in stages))
+    stages = *early, EgglogRule(last.facts, tuple(actions))
+    return replace(instance, stages=tuple(EgglogRule((*s.facts, *guard), s.actions) for s in stages))
 
 
 class _Terms(Mirror):

@@ -10,7 +10,7 @@ from eopt.ir.errors import LimitError
 from eopt.rules.checking.cases import Case
 from eopt.rules.checking.claims import EXPLODED, Claim, find_claims
 from eopt.rules.checking.mutate import mutated
-from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, Verdict, missed_operators
+from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, RuleVerdict, missed_operators
 from eopt.rules.checking.trials import Judge
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.program import needed_for
@@ -48,13 +48,13 @@ class EqualityCheck:
         self._obstacles: dict[Rule, str] = {}
 
     def result(self) -> RuleResult:
-        result = RuleResult(self._first.name, self._first.place.path, Verdict.NOT_EXERCISED)
+        result = RuleResult(self._first.name, self._first.place.path, RuleVerdict.NOT_EXERCISED)
         try:
             self._search()
         except _Refuted as refuted:
             detail = f"line {refuted.rule.place.line}: {refuted.counterexample.problem}"
             return replace(
-                result, verdict=Verdict.FAILED, detail=detail, counterexample=refuted.counterexample
+                result, verdict=RuleVerdict.FAILED, detail=detail, counterexample=refuted.counterexample
             )
         except LimitError:
             return replace(result, detail=EXPLODED)
@@ -64,7 +64,7 @@ class EqualityCheck:
         compared = " or ".join(dict.fromkeys(_COMPARED[form.contract] for form in self._forms))
         tried = {kind for _, kinds in self._passed for kind in kinds}
         detail = compared + missed_operators(self._instances, tried)
-        return replace(result, verdict=Verdict.PASSED, detail=detail)
+        return replace(result, verdict=RuleVerdict.PASSED, detail=detail)
 
     def _untried(self) -> list[Rule]:
         return [form for form in self._forms if all(rule is not form for rule, _ in self._passed)]

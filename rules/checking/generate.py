@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from eopt.ir import forms
 from eopt.ir.constants import Array, Constant
 from eopt.ir.graph import Attribute, Node, Op, TensorType
+from eopt.ir.onnx import forms
 from eopt.rules.checking import layers, layouts  # noqa: F401  (they register recipes)
-from eopt.rules.checking.cases import Bench, Case, Input
+from eopt.rules.checking.cases import Bench, Case, CaseInput
 from eopt.rules.checking.data import DTYPES, USUAL_DTYPES, Data, converted, draw, dtype_of
 from eopt.rules.checking.patterns import Hints, Pattern
 from eopt.rules.checking.recipes import Misfit, Tensor, Wish, complete
@@ -30,7 +30,7 @@ _SYMBOLIC = frozenset({"value-symbol", "value-piece", "first-holder"})
 _ABSENT = Call(ABSENT)
 
 
-class Builder:
+class CaseGenerator:
     """One attempt at a case. It raises `Misfit` if its choices do not fit together."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Builder:
             [Data.PLAIN] * 4 + [Data.POSITIVE] * 2 + [Data.TIES] + [Data.SPECIAL, Data.EXTREME] * exact
         )
         self._arrays = np.random.default_rng(choices.getrandbits(32))
-        self._inputs: dict[str, Input] = {}
+        self._inputs: dict[str, CaseInput] = {}
         self._constants: dict[str, Array] = {}
         self._nodes: list[Node] = []
 
@@ -147,7 +147,7 @@ class Builder:
         if may_be_constant and choices.random() < (1 if needs_value else 0.25 if wish.value is None else 0.9):
             return self._constant(value, stem)
         name = self._name(stem)
-        self._inputs[name] = Input(dtype_of(value), value.shape, None if wish.value is None else value)
+        self._inputs[name] = CaseInput(dtype_of(value), value.shape, None if wish.value is None else value)
         if wish.value is not None:  # what is built on it needs its value
             return Tensor(name, self.bench.inference.constant(Constant.of(value)))
         return Tensor(name, TensorType(dtype_of(value), value.shape))
@@ -199,7 +199,7 @@ class Builder:
         return self._node(Op.of("Concat", axis=0), pieces)[0]
 
 
-def _hinted(builder: Builder, hints: Hints, wish: Wish) -> Wish:
+def _hinted(builder: CaseGenerator, hints: Hints, wish: Wish) -> Wish:
     if not hints.equal or wish.value is not None:
         return wish
     shape, rank = wish.shape, hints.integer("shape-rank")
@@ -219,7 +219,9 @@ def _hinted(builder: Builder, hints: Hints, wish: Wish) -> Wish:
 class _Draft:
     """One operator of the pattern while a recipe fills it in. See `recipes.Draft`."""
 
-    def __init__(self, builder: Builder, signature: Signature, terms: Sequence[Term], wish: Wish) -> None:
+    def __init__(
+        self, builder: CaseGenerator, signature: Signature, terms: Sequence[Term], wish: Wish
+    ) -> None:
         self._builder, self.signature, self.wish = builder, signature, wish
         self.choices, self.shape, self.dtype = builder.choices, builder.shape, builder.dtype
         self._terms = {

@@ -10,7 +10,7 @@ import numpy as np
 
 from eopt.ir.constants import Array
 from eopt.ir.graph import Attribute
-from eopt.rules.checking.cases import Case, Input
+from eopt.rules.checking.cases import Case, CaseInput
 from eopt.rules.checking.data import FLOATS, USUAL_DTYPES, Data, converted, draw, dtype_of, is_float
 
 
@@ -76,7 +76,7 @@ def _retyped(case: Case, choices: random.Random) -> Case:
     old = choices.choice(present or [0])
     new = choices.choice([*FLOATS[:3] * 6, *USUAL_DTYPES] if old in FLOATS else USUAL_DTYPES)
     inputs = {
-        name: Input(new, given.shape) if given.dtype == old and given.value is None else given
+        name: CaseInput(new, given.shape) if given.dtype == old and given.value is None else given
         for name, given in case.inputs.items()
     }
     constants = {
@@ -107,7 +107,7 @@ def _constant_as_input(case: Case, choices: random.Random) -> Case:
         return case
     constants = dict(case.constants)
     value = constants.pop(name := choices.choice(names))
-    given = Input(
+    given = CaseInput(
         dtype_of(value), value.shape, value if name in case.steering or not is_float(value) else None
     )
     return replace(case, inputs={**case.inputs, name: given}, constants=constants)

@@ -14,14 +14,14 @@ import onnx.printer
 
 from eopt.ir.constants import Array
 from eopt.ir.graph import Graph
-from eopt.ir.save import to_proto
+from eopt.ir.onnx.save import to_proto
 from eopt.rules.checking.cases import Bench
 from eopt.rules.language.terms import Instance
 
 UNMATCHED = "no random instance met its conditions; add an example on which it fires"
 
 
-class Verdict(Enum):
+class RuleVerdict(Enum):
     """From the worst to the best. `FACTS_ONLY` is for a rule that claims nothing that could be run."""
 
     FAILED = "FAILED"
@@ -68,18 +68,18 @@ class RuleResult:
 
     name: str
     file: Path
-    verdict: Verdict
+    verdict: RuleVerdict
     instances: int = 0
     detail: str = ""
     counterexample: Counterexample | None = None
 
     @property
     def ok(self) -> bool:
-        return self.verdict in (Verdict.PASSED, Verdict.FACTS_ONLY)
+        return self.verdict in (RuleVerdict.PASSED, RuleVerdict.FACTS_ONLY)
 
     def __str__(self) -> str:
         counted = f"{self.instances} instance{'s' * (self.instances != 1)}, " * (
-            self.verdict is Verdict.PASSED
+            self.verdict is RuleVerdict.PASSED
         )
         line = f"{self.verdict.value:<13} {self.name} ({self.file.name}): {counted}{self.detail}"
         return f"{line}\n{textwrap.indent(str(self.counterexample), '    ')}" if self.counterexample else line

@@ -10,7 +10,7 @@ import numpy as np
 
 from eopt.ir.constants import Array
 from eopt.ir.graph import Evaluator, Node
-from eopt.ir.tiles import Passage, Window
+from eopt.ir.tiles import TiledAxis, Window
 from eopt.rules.checking import agreement
 from eopt.rules.checking.data import converted, dtype_of
 
@@ -41,23 +41,21 @@ def compare_slices(
     operands: Sequence[Array | None],
     results: Sequence[Array],
     axis: int,
-    passage: Passage,
+    tiled: TiledAxis,
 ) -> Mismatch | bool:
     """A mismatch, or else whether the axis was long enough to cut."""
     if any(
         a is not None and not (x is not None and 0 <= a < x.ndim)
-        for x, a in zip(operands, passage.axes, strict=True)
+        for x, a in zip(operands, tiled.axes, strict=True)
     ):
         return Mismatch(f"axis {axis} is said to come from an axis that the operand lacks", results[0], None)
     if any(result.shape[axis : axis + 1] != results[0].shape[axis : axis + 1] for result in results):
         return Mismatch(f"axis {axis} is said to tile, but not all of the results have it", results[0], None)
     length, tried = results[0].shape[axis], False
-    window = passage.window
-    for part in _windows(operands, passage, window, length) if window else _shares(operands, passage, length):
-        if passage.shape_operand is not None:
-            part.operands[passage.shape_operand] = np.array(
-                _cut(results[0], axis, part.start, part.stop).shape
-            )
+    window = tiled.window
+    for part in _windows(operands, tiled, window, length) if window else _shares(operands, tiled, length):
+        if tiled.shape_operand is not None:
+            part.operands[tiled.shape_operand] = np.array(_cut(results[0], axis, part.start, part.stop).shape)
         found = evaluator.run(node.op, part.operands, [bool(name) for name in node.outputs])
         where = f"elements {part.start} to {part.stop} of axis {axis}, computed from a slice"
         for index, result in enumerate(results):
@@ -70,7 +68,7 @@ def compare_slices(
             if not agreement.same_bits(*kept):
                 if not agreement.same_but_rounding(kept[0], kept[1], [x for x in operands if x is not None]):
                     return Mismatch(f"{where}: the values differ", wanted, got)
-                if not passage.rounds and not _has_own_kernel(node, got):
+                if not tiled.rounds and not _has_own_kernel(node, got):
                     return Mismatch(f"{where}: the bits differ, and no `rounds` fact says so", wanted, got)
         tried = True
     return tried
@@ -92,8 +90,8 @@ def _cut(array: Array, axis: int, start: int, stop: int) -> Array:
     return array[(slice(None),) * axis + (slice(start, stop),)]
 
 
-def _shares(operands: Sequence[Array | None], passage: Passage, length: int) -> Iterator[_Slice]:
-    pairs = list(zip(operands, passage.axes, strict=True))
+def _shares(operands: Sequence[Array | None], tiled: TiledAxis, length: int) -> Iterator[_Slice]:
+    pairs = list(zip(operands, tiled.axes, strict=True))
     common = math.gcd(length, *(x.shape[a] for x, a in pairs if x is not None and a is not None))
     counts = [count for count in range(2, common + 1) if common % count == 0]
     for count in dict.fromkeys([*counts[:1], *counts[-1:]]) if length else ():
@@ -104,7 +102,7 @@ def _shares(operands: Sequence[Array | None], passage: Passage, length: int) -> 
 
 
 def _windows(
-    operands: Sequence[Array | None], passage: Passage, window: Window, length: int
+    operands: Sequence[Array | None], tiled: TiledAxis, window: Window, length: int
 ) -> Iterator[_Slice]:
     reads, writes = window.stride.numerator, window.stride.denominator
     for front, back, spoiled in _DROPS:
@@ -112,7 +110,7 @@ def _windows(
         margin = window.overlap + math.ceil(spoiled / window.stride)
         trusted = slice(margin * bool(front), stop - start - margin * bool(back))
         cut = list(operands)
-        for slot, (x, axis) in enumerate(zip(operands, passage.axes, strict=True)):
+        for slot, (x, axis) in enumerate(zip(operands, tiled.axes, strict=True)):
             if x is not None and axis is not None:
                 cut[slot] = piece = _cut(x, axis, front * reads, max(x.shape[axis] - back * reads, 0)).copy()
                 wrong, size = converted(77, dtype_of(x)), piece.shape[axis]

@@ -11,11 +11,11 @@ import numpy as np
 
 from eopt.ir.errors import LimitError
 from eopt.ir.graph import Graph, Node
-from eopt.ir.tiles import Passage, TileFacts
+from eopt.ir.tiles import TiledAxis, TileFacts
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.claims import EXPLODED, strict_watchdog
 from eopt.rules.checking.data import Data, type_of
-from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, Verdict, missed_operators
+from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, RuleVerdict, missed_operators
 from eopt.rules.checking.slices import Mismatch, compare_order, compare_slices
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.mirror import Services
@@ -72,12 +72,12 @@ class TilingCheck:
 
     def _result(self, name: str) -> RuleResult:
         instances = [instance for instance in self._instances if instance.rule.name == name]
-        result = RuleResult(name, self._checked[name].place.path, Verdict.PASSED, self._passed[name])
+        result = RuleResult(name, self._checked[name].place.path, RuleVerdict.PASSED, self._passed[name])
         if found := self._failed.get(name):
-            return replace(result, verdict=Verdict.FAILED, detail=found.problem, counterexample=found)
+            return replace(result, verdict=RuleVerdict.FAILED, detail=found.problem, counterexample=found)
         for instance in self._untried(instances) or instances * (not result.instances):
             detail = f"line {instance.rule.place.line}: {self._obstacles.get(instance.rule, UNMATCHED)}"
-            return replace(result, verdict=Verdict.NOT_EXERCISED, detail=detail)
+            return replace(result, verdict=RuleVerdict.NOT_EXERCISED, detail=detail)
         tried = {kind for rule, kind in self._tried if rule.name == name}
         return replace(result, detail="slices match the whole" + missed_operators(instances, tried))
 
@@ -118,7 +118,7 @@ class TilingCheck:
 
     def _obstacle(self, node: Node, facts: TileFacts, graph: Graph) -> str:
         """Why a node that the rules matched was not cut."""
-        if facts.passages or facts.regroups:
+        if facts.tiled_axes or facts.regroups:
             return f"ONNX Runtime ran no {node.op.kind} that could be cut; add an example on which it fires"
         if graph.type_of(node.outputs[0]).shape is None:
             return f"{node.op.kind} cannot be cut, as its shape is unknown; declare it with :like"
@@ -136,14 +136,14 @@ class TilingCheck:
         random = np.random.default_rng(self._shop.choices(f"{node.op.kind} {case.weight}").getrandbits(32))
         plan = [(Data.PLAIN, case.sizes), (Data.SPECIAL, case.sizes)]
         plan += [(Data.PLAIN, case.other_sizes(random)) for _ in range(3 if case.sizes else 0)]
-        for data, sizes in plan if facts.passages or facts.regroups else ():
+        for data, sizes in plan if facts.tiled_axes or facts.regroups else ():
             if (values := bench.outcome(case, case.feeds(random, data, sizes))) is None:
                 continue
             operands = [values[name] if name else None for name in node.inputs]
             results = [values[name] for name in node.writes]
             outcomes: dict[int | None, Mismatch | bool] = {
-                axis: compare_slices(bench.evaluator, node, operands, results, axis, passage)
-                for axis, passage in facts.passages.items()
+                axis: compare_slices(bench.evaluator, node, operands, results, axis, tiled)
+                for axis, tiled in facts.tiled_axes.items()
             }
             if facts.regroups:
                 outcomes[None] = compare_order(values[node.inputs[0]], results[0])
@@ -166,8 +166,8 @@ class TilingCheck:
     ) -> list[str]:
         """The rules without which the wrong fact goes away. Shared helpers are seldom the cause."""
 
-        def fact(found: TileFacts) -> Passage | bool | None:
-            return found.regroups if axis is None else found.passages.get(axis)
+        def fact(found: TileFacts) -> TiledAxis | bool | None:
+            return found.regroups if axis is None else found.tiled_axes.get(axis)
 
         def without(name: str) -> TileFacts:
             rules: list[Rule] = [rule for rule in self._rules if rule.name != name]

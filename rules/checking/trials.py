@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from eopt.ir import dims
 from eopt.ir.constants import Array
 from eopt.ir.graph import Graph, Node, Op
+from eopt.ir.shapes import dims
 from eopt.rules.checking import agreement
 from eopt.rules.checking.cases import Bench, Case, Values
 from eopt.rules.checking.claims import Claim

@@ -10,11 +10,11 @@ from functools import cache, cached_property
 import numpy as np
 from onnx import defs
 
-from eopt.ir.forms import LEGACY, schema_of
 from eopt.ir.graph import Evaluator, Graph, Op
+from eopt.ir.onnx.forms import LEGACY, schema_of
 from eopt.rules.checking.attributes import with_other_attributes
 from eopt.rules.checking.cases import Bench, Case
-from eopt.rules.checking.generate import Builder
+from eopt.rules.checking.generate import CaseGenerator
 from eopt.rules.checking.mutate import with_symbols
 from eopt.rules.checking.patterns import Patterns
 from eopt.rules.checking.recipes import Misfit
@@ -82,7 +82,7 @@ class Workshop:
             if attempt == 0 or (attempt % 2 == 0 and self._patterns.has_choices(instance)):
                 pattern = self._patterns.of(instance, choices)
             with contextlib.suppress(Misfit):
-                case = (builder := Builder(self.book, bench, pattern, choices, exact)).case()
+                case = (builder := CaseGenerator(self.book, bench, pattern, choices, exact)).case()
                 is_symbolic = choices.random() < (0.9 if builder.needs_symbols else 0.25)
                 cases.append(with_symbols(case, choices) if is_symbolic else case)
             if len(cases) == count:

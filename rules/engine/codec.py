@@ -8,9 +8,9 @@ from onnx import TensorProto
 
 from eopt.ir.constants import Constant, ints
 from eopt.ir.egraph import OMITTED
-from eopt.ir.forms import schema_of
 from eopt.ir.graph import Attribute, Node, Op, TensorType
-from eopt.ir.versions import NEWEST
+from eopt.ir.onnx.forms import schema_of
+from eopt.ir.onnx.versions import NEWEST
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature
 
 _WINDOWED = {"Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "AveragePool", "MaxPool", "LpPool"}

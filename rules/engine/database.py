@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from eopt.ir.errors import OutputError
-from eopt.ir.files import scratch_folder
+from eopt.ir.host.files import scratch_folder
 from eopt.rules.engine.process import EgglogProcess, borrowed
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.rulebook import Rule, Rulebook

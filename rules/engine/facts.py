@@ -10,9 +10,9 @@ import numpy as np
 from onnx import TensorProto
 
 from eopt.ir.constants import Constant, Pool
-from eopt.ir.dims import Dim, product
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Shape, TensorType
+from eopt.ir.shapes.dims import Dim, product
 from eopt.rules.engine.database import Database
 
 # Merged classes keep the lowest layout and value, so the less informative are numbered from here.
@@ -20,7 +20,7 @@ _VAGUE = 1 << 40
 _UNORDERED = TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128
 
 
-class Facts:
+class FactLoader:
     def __init__(self, database: Database, pool: Pool) -> None:
         self._add, self._pool = database.add, pool
         self._symbols: dict[Dim, int] = {}

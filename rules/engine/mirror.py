@@ -9,13 +9,13 @@ from onnx import TensorProto
 
 from eopt.ir.constants import Constant, Pool
 from eopt.ir.egraph import OMITTED, Apply, ENode, Given, Pick, Stored
-from eopt.ir.forms import canonical, is_pure
 from eopt.ir.graph import UNKNOWN, Attribute, Evaluator, Graph, Node, Op, TensorType
-from eopt.ir.inference import Inference
-from eopt.ir.reviewed import is_reviewed
+from eopt.ir.onnx.forms import canonical, is_pure
+from eopt.ir.onnx.reviewed import is_reviewed
+from eopt.ir.shapes.engine import Inference
 from eopt.rules.engine import codec
 from eopt.rules.engine.database import Cell, Database
-from eopt.rules.engine.facts import Facts
+from eopt.rules.engine.facts import FactLoader
 from eopt.rules.engine.surroundings import (
     concatenations,
     drops_nothing,
@@ -59,7 +59,7 @@ class Entry:
 class Mirror:
     def __init__(self, database: Database, services: Services) -> None:
         self.database, self.services = database, services
-        self.facts = Facts(database, services.pool)
+        self.facts = FactLoader(database, services.pool)
         self.entries = [Entry(), Entry()]
         self.number_of: dict[str, int] = {"": _ABSENT}
         self.loaded = 0  # entries before this one come from the input
@@ -99,51 +99,51 @@ class Mirror:
         self.facts.describe(number, shown, None if private else stored)
         return number
 
-    def load(self, graph: Graph, sealed: Collection[Node], keep_bits: Collection[str]) -> None:
-        """No rule can look inside a `sealed` node, or merge it or its weights with another."""
+    def load(self, graph: Graph, frozen: Collection[Node], keep_bits: Collection[str]) -> None:
+        """No rule can look inside a `frozen` node, or merge it or its weights with another."""
         for name in (
             *graph.inputs,
             *graph.captures,
             *(t.values.name for t in graph.shell.sparse_initializer),
         ):
             self._name(name, self.leaf(graph.type_of(name), Given(name)))
-        self._load_body(graph, sealed)
+        self._load_body(graph, frozen)
         self.loaded = len(self.entries)
         if keep_bits:
             for name, number in self.number_of.items():
                 self.database.add("t.keeps-bits", number, int(name in keep_bits))
 
-    def _load_body(self, graph: Graph, sealed: Collection[Node]) -> None:
-        private = {name for node in sealed for name in node.inputs}
+    def _load_body(self, graph: Graph, frozen: Collection[Node]) -> None:
+        private = {name for node in frozen for name in node.inputs}
         for name, constant in graph.constants.items():
             self._name(name, self.leaf(graph.type_of(name), Stored(constant), private=name in private))
         for node in graph.nodes:
             is_known = is_reviewed(node.op.kind, self.services.opsets.get("", 0))
             if branch := taken_branch(node, graph) if is_known else None:
-                self._load_body(branch, sealed)
-            if is_known and node not in sealed and drops_nothing(node, graph):
+                self._load_body(branch, frozen)
+            if is_known and node not in frozen and drops_nothing(node, graph):
                 node = replace(
                     node, op=canonical(Op("Dropout")), inputs=node.inputs[:1], outputs=node.outputs[:1]
                 )
             operands = [
                 self.number_of[name] for name in (*node.inputs, *(node.captures if node.op.graphs else ()))
             ]
-            numbers = self.load_node(node, operands, graph, sealed=node in sealed)
+            numbers = self.load_node(node, operands, graph, frozen=node in frozen)
             for name, number in zip(node.outputs, numbers, strict=False):
                 if name:
                     self._name(name, number)
             for number, inner in zip(numbers, branch.outputs if branch else (), strict=False):
                 self.database.add("t.taken-branch", number, self.number_of[inner])
-        self._load_surroundings(graph, sealed)
+        self._load_surroundings(graph, frozen)
 
-    def _load_surroundings(self, graph: Graph, sealed: Collection[Node]) -> None:
+    def _load_surroundings(self, graph: Graph, frozen: Collection[Node]) -> None:
         add, number_of = self.database.add, self.number_of
         for name in graph.producers:
             if only_reader(name, graph):
                 add("t.read-once", number_of[name])
         for first, second in siblings(graph):
             add("t.sibling", number_of[first], number_of[second])
-        for node, pieces in concatenations(graph, sealed):
+        for node, pieces in concatenations(graph, frozen):
             members = self._list([number_of[name] for name in pieces])
             add("t.pieces", number_of[node.outputs[0]], members, node.op.get("axis"))
 
@@ -156,11 +156,11 @@ class Mirror:
                 self.database.add("t.first-holder", code, number, axis)
 
     def load_node(
-        self, node: Node, operands: Sequence[int], graph: Graph, *, sealed: bool = False
+        self, node: Node, operands: Sequence[int], graph: Graph, *, frozen: bool = False
     ) -> list[int]:
         """Gives the classes of the node's results."""
         signature = self.database.book.signature(node.op.kind)
-        pure = not sealed and (
+        pure = not frozen and (
             node.op.kind in self.database.book.operators or is_pure(node.op, node.inputs, node.outputs)
         )
         outputs = tuple(map(bool, node.outputs))
@@ -171,7 +171,7 @@ class Mirror:
             identity = self._opaque.setdefault((node.op, outputs) if pure else node, len(self._opaque))
             row = OPAQUE, (identity, self._list(operands))
         types = graph.types_of(node.outputs[: len(outputs)])
-        if sealed:  # a known value would be folded
+        if frozen:  # a known value would be folded
             types = tuple(replace(tensor, items=None, constant=None) for tensor in types)
         apply = Apply(node.op, tuple([OMITTED if o == _ABSENT else o for o in operands]), outputs, node)
         number = self._computed(apply, types, row, pure=pure)

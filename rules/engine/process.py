@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from eopt.ir import children
+from eopt.ir.host import children
 
 _POLL_SECONDS = 0.02
 _PATIENCE_SECONDS = 1  # for the end of a pipe, which a fork of this process may hold open

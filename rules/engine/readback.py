@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from eopt.ir.constants import Constant
 from eopt.ir.egraph import OMITTED, Apply, EClass, EGraph, ENode, Given, Pick, Stored
-from eopt.ir.forms import attribute_operands, can_lower
 from eopt.ir.graph import TensorType
+from eopt.ir.onnx.forms import attribute_operands, can_lower
 from eopt.rules.engine.database import Cell
 from eopt.rules.engine.mirror import Mirror
 from eopt.rules.engine.withdrawn import restore_needed

@@ -23,15 +23,15 @@ class Saturator:
     services: Services
     watchdog: Watchdog
 
-    def saturate(self, graph: Graph, sealed: Collection[Node], keep_bits: Collection[str]) -> EGraph | None:
+    def saturate(self, graph: Graph, frozen: Collection[Node], keep_bits: Collection[str]) -> EGraph | None:
         """None if the limits leave no room for the graph, or the built-in rules contradict each other."""
 
         def attempt(database: Database) -> EGraph:
             opset = self.services.opsets.get("", 0)
             program = Program(database, self.rules, opset, guard_bits=bool(keep_bits))
-            program.anticipate(node.op.kind for node in graph.nodes if node not in sealed)
+            program.anticipate(node.op.kind for node in graph.nodes if node not in frozen)
             mirror = Mirror(database, self.services)
-            mirror.load(graph, sealed, keep_bits)
+            mirror.load(graph, frozen, keep_bits)
             database.flush()
             # A class may turn out to be one whose bits must be kept, so exact rules go first.
             waiting = {rule.name for rule in self.rules if keep_bits and rule.contract is Contract.ROUNDING}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from eopt.ir.forms import ODD
 from eopt.ir.graph import Graph, Node
+from eopt.ir.onnx.forms import ODD
 
 
 def only_reader(name: str, graph: Graph) -> Node | None:
@@ -44,12 +44,12 @@ def taken_branch(node: Node, graph: Graph) -> Graph | None:
     return branch if isinstance(branch, Graph) and not branch.shell.sparse_initializer else None
 
 
-def concatenations(graph: Graph, sealed: Collection[Node]) -> Iterator[tuple[Node, list[str]]]:
+def concatenations(graph: Graph, frozen: Collection[Node]) -> Iterator[tuple[Node, list[str]]]:
     """Each Concat whose operands differ once inner Concats are opened and empty tensors left out.
 
     Only the outermost Concat of a nest counts, so that a long nest takes linear time.
     """
-    axes = {n: axis for n in graph.nodes if (axis := _concat_axis(n, graph)) is not None and n not in sealed}
+    axes = {n: axis for n in graph.nodes if (axis := _concat_axis(n, graph)) is not None and n not in frozen}
     inner = {
         name
         for outer, axis in axes.items()

@@ -15,14 +15,14 @@ from typing import Any
 from eopt.ir.egraph import Given
 from eopt.ir.graph import Graph, Node
 from eopt.ir.limits import Limits
-from eopt.ir.tiles import Passage, TileFacts, Window
+from eopt.ir.tiles import TiledAxis, TileFacts, Window
 from eopt.rules.engine.database import Database
 from eopt.rules.engine.mirror import Mirror, Services
 from eopt.rules.engine.program import TILING, Program
 from eopt.rules.engine.trace import Trace
 from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Rule, Rulebook, Table
-from eopt.rules.language.terms import OUT, Call, Instance, Stage, table_name
+from eopt.rules.language.terms import OUT, Call, EgglogRule, Instance, table_name
 
 _APPLIED = Table("_applied", ("Tensor", "i64"))  # no rule file can declare this name
 
@@ -73,7 +73,7 @@ def ask(
                 if isinstance(action, Call) and action.head.startswith("t.")
                 if (database.columns(action.head) or ())[:1] == ("Tensor",)
             ]
-            return replace(instance, stages=(*early, Stage(last.facts, (*last.actions, *notes))))
+            return replace(instance, stages=(*early, EgglogRule(last.facts, (*last.actions, *notes))))
 
         program = Program(database, rules, services.opsets.get("", 0), edit=noting)
         program.anticipate(node.op.kind for node in nodes)
@@ -134,7 +134,7 @@ def _subscripts(equation: object, ranks: Sequence[int]) -> Iterator[tuple[int, i
 def _facts(stated: Mapping[str, Sequence[tuple[Any, ...]]], operands: Sequence[int], rank: int) -> TileFacts:
     """An axis passes only if the facts account for every operand."""
     spelled = next((slot for slot, o in enumerate(operands) if (o,) in stated.get("spells-shape", ())), None)
-    passages = {}
+    tiled_axes = {}
     mentioned: set[int] = set()
     for axis in range(rank):
         axes: dict[int, int | None] = {0: None, **({} if spelled is None else {operands[spelled]: None})}
@@ -148,6 +148,8 @@ def _facts(stated: Mapping[str, Sequence[tuple[Any, ...]]], operands: Sequence[i
         if all(operand in axes for operand in operands):
             sliced = tuple(axes[operand] for operand in operands)
             if spelled is not None or any(to is not None for to in sliced):
-                passages[axis] = Passage(sliced, window, spelled, (axis,) in stated.get("rounds", ()))
+                tiled_axes[axis] = TiledAxis(sliced, window, spelled, (axis,) in stated.get("rounds", ()))
     regroups = bool(operands) and (operands[0],) in stated.get("regroups", ())
-    return TileFacts(passages, regroups, tuple(i for i, o in enumerate(operands) if o and o not in mentioned))
+    return TileFacts(
+        tiled_axes, regroups, tuple(i for i, o in enumerate(operands) if o and o not in mentioned)
+    )

@@ -7,8 +7,8 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from eopt.ir.attributes import single
-from eopt.ir.reviewed import NAMED_ONLY, is_passed_over
+from eopt.ir.onnx.attributes import single
+from eopt.ir.onnx.reviewed import NAMED_ONLY, is_passed_over
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE, DTYPES, misspelled_value
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
@@ -34,8 +34,8 @@ from eopt.rules.language.terms import (
     STRUCTURES,
     VALUE,
     Call,
+    EgglogRule,
     Instance,
-    Stage,
     Term,
     Variable,
     substituted,
@@ -134,7 +134,7 @@ class _Expander:
         stages = []
         if rule.lets:
             built = self.lets(rule)
-            stages.append(Stage(tuple(self.facts), tuple(built.values())))
+            stages.append(EgglogRule(tuple(self.facts), tuple(built.values())))
             for name, term in built.items():
                 self.facts += [Call("=", (name, term)), Call("=", (self.fresh(), _lookup("layout", name)))]
             self.require(waiting)
@@ -149,7 +149,7 @@ class _Expander:
         for action in actions:
             if guard_bits and action.head == "union":
                 self.facts.append(Call("=", (0, _lookup("keeps-bits", action.arguments[0]))))
-        stages.append(Stage(tuple(self.facts), tuple(actions)))
+        stages.append(EgglogRule(tuple(self.facts), tuple(actions)))
         return Instance(rule, tuple(self.operators.values()), tuple(stages))
 
     def lets(self, rule: Rule) -> dict[Variable, Term]:

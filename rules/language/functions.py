@@ -10,9 +10,9 @@ import numpy as np
 from onnx import TensorProto
 
 from eopt.ir.constants import KNOWN_ELEMENTS, Constant, ints
-from eopt.ir.dims import Dim, lower_bound, product
 from eopt.ir.elements import numpy_dtype
 from eopt.ir.graph import TensorType
+from eopt.ir.shapes.dims import Dim, lower_bound, product
 
 Built: TypeAlias = Constant | TensorType | None
 
@@ -21,19 +21,19 @@ OMITTED = TensorType(shape=(0,), items=())
 
 
 @dataclass(frozen=True)
-class Function:
+class TensorFunction:
     """`build` takes the types of the Tensor arguments, and numbers for the others."""
 
     sorts: tuple[str, ...]
     build: Callable[..., Built]
 
 
-FUNCTIONS: dict[str, Function] = {}
+FUNCTIONS: dict[str, TensorFunction] = {}
 
 
 def _function(name: str, *sorts: str) -> Callable[[Callable[..., Built]], Callable[..., Built]]:
     def register(build: Callable[..., Built]) -> Callable[..., Built]:
-        FUNCTIONS[name] = Function(sorts, build)
+        FUNCTIONS[name] = TensorFunction(sorts, build)
         return build
 
     return register

@@ -8,7 +8,16 @@ from typing import NoReturn
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.rulebook import VOCABULARY, Rulebook
 from eopt.rules.language.syntax import Expression, suggestion
-from eopt.rules.language.terms import STRUCTURES, Call, Instance, Stage, Term, Variable, subterms, variables
+from eopt.rules.language.terms import (
+    STRUCTURES,
+    Call,
+    EgglogRule,
+    Instance,
+    Term,
+    Variable,
+    subterms,
+    variables,
+)
 
 _FACT, _NUMBER, _ANY = "fact", "number", "any"
 
@@ -39,7 +48,7 @@ class _Validator:
         self._book, self._rule, self._sources = book, instance.rule, sources
         self._sorts: dict[Variable, str] = {}
 
-    def stage(self, stage: Stage, is_last: bool) -> None:
+    def stage(self, stage: EgglogRule, is_last: bool) -> None:
         self._require_grounded(stage.facts)
         known = -1
         while known < len(self._sorts):  # a later fact may settle the sort of an earlier variable
@@ -55,7 +64,7 @@ class _Validator:
         if is_last and not self._rule.built_in:
             self._require_meaning(stage)
 
-    def _require_meaning(self, stage: Stage) -> None:
+    def _require_meaning(self, stage: EgglogRule) -> None:
         """Refuses the conditions that a mistyped variable makes true of anything."""
         uses: dict[Variable, list[Call]] = {}
         for call in (term for term in subterms(stage.facts) if isinstance(term, Call)):

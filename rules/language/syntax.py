@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from eopt.ir.errors import RuleError
-from eopt.ir.files import read_text
+from eopt.ir.host.files import read_text
 
 MAX_NESTING = 100
 MAX_ERRORS = 10

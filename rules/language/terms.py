@@ -66,7 +66,7 @@ def substituted(term: Term, values: Mapping[Variable, Term]) -> Term:
 
 
 @dataclass(frozen=True)
-class Stage:
+class EgglogRule:
     """One egglog rule."""
 
     facts: tuple[Term, ...]
@@ -79,7 +79,7 @@ class Instance:
 
     rule: Rule
     operators: tuple[str, ...]
-    stages: tuple[Stage, ...]
+    stages: tuple[EgglogRule, ...]
 
     @cached_property
     def reads(self) -> set[str]:

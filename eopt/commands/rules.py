@@ -1,0 +1,103 @@
+"""Listing rules and checking them: what `eopt rules` does."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from eopt.commands.rule_examples import Example, read_examples, run_example
+from eopt.executor.evaluator import RuntimeEvaluator
+from eopt.ir.errors import ModelError
+from eopt.ir.graph import Model
+from eopt.ir.host.memo import forgetting
+from eopt.ir.onnx.load import load
+from eopt.options import PathLike, Settings
+from eopt.rules.checking.checker import check
+from eopt.rules.checking.lint import Finding, lint
+from eopt.rules.checking.results import RuleResult, RuleVerdict
+from eopt.rules.engine.process import warm_up
+from eopt.rules.language.reader import read_rulebook, rule_files
+from eopt.rules.language.rulebook import BUILT_IN
+
+
+@dataclass(frozen=True)
+class RuleInfo:
+    """`contract` is "exact", "rounding" or "opt-in"."""
+
+    name: str
+    file: Path
+    contract: str
+    equation: str
+
+
+@dataclass(frozen=True)
+class RuleReport:
+    """`findings` are advice. `examples` counts the text examples that were run."""
+
+    results: tuple[RuleResult, ...]
+    findings: tuple[Finding, ...]
+    examples: int
+    example_failures: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return all(result.ok for result in self.results) and not self.example_failures
+
+    @property
+    def summary(self) -> str:
+        counts = Counter(result.verdict for result in self.results)
+        rules = ", ".join(
+            f"{counts[verdict]} {verdict.value.lower()}" for verdict in RuleVerdict if counts[verdict]
+        )
+        passed = self.examples - len(self.example_failures)
+        return f"rules: {rules or 'none'}; examples: {passed} of {self.examples} passed"
+
+    def __str__(self) -> str:
+        advice = [f"warning: {finding}" for finding in self.findings]
+        return "\n".join([*map(str, self.results), *advice, *self.example_failures, self.summary])
+
+
+def list_rules(rules: Iterable[PathLike] = ()) -> list[RuleInfo]:
+    """The built-in rules and those in the given files and folders, one entry a name."""
+    book = read_rulebook(Settings.of({"rules": rules}).rules)
+    listed: dict[str, RuleInfo] = {}
+    for rule in book.rules:
+        if rule.name not in listed or not listed[rule.name].equation:
+            listed[rule.name] = RuleInfo(rule.name, rule.place.path, rule.contract.value, rule.equation)
+    return list(listed.values())
+
+
+@forgetting()
+def check_rules(
+    files: Iterable[PathLike] = (), *, seed: int = 0, on_result: Callable[[RuleResult], object] | None = None
+) -> RuleReport:
+    """Checks the rules in these files and folders, or else the built-in ones, and runs their examples.
+
+    `on_result` is called with each rule's result as soon as it is known.
+    """
+    warm_up()
+    paths = Settings.of({"rules": files}).rules
+    book = read_rulebook(paths)
+    named = {path.resolve() for path in rule_files(paths or [BUILT_IN])}
+    checked = [path for path in book.files if path.resolve() in named]
+    examples = [example for path in checked for example in read_examples(path)]
+    firing: dict[str, list[Model]] = {}
+    for example in examples:
+        if example.must_fire:
+            firing.setdefault(example.rule, []).append(_loaded(example))
+    results = []
+    for result in check(book, checked, firing, RuntimeEvaluator, seed):
+        results.append(result)
+        if on_result:
+            on_result(result)
+    failures = [problem for example in examples if (problem := run_example(example, paths))]
+    return RuleReport(tuple(results), tuple(lint(book, checked)), len(examples), tuple(failures))
+
+
+def _loaded(example: Example) -> Model:
+    try:
+        return load(example.model)
+    except ModelError as problem:
+        raise example.place.error(str(problem)) from None

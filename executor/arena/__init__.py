@@ -1,0 +1,1 @@
+"""Places a model's tensors in one block of memory, and runs it there."""

@@ -1,0 +1,1 @@
+"""Asks ONNX Runtime what it fuses."""

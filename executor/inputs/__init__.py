@@ -1,0 +1,1 @@
+"""A model's inputs: their axes, their roles, and values for them."""

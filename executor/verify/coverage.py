@@ -1,0 +1,180 @@
+"""Counts how often each subgraph of a model runs, to show which loops and branches a check has reached."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from onnx import TensorProto
+
+from eopt.executor.inputs.samples import Sample
+from eopt.executor.sessions import Feeds, RuntimeFailure, Session
+from eopt.ir.builder import Builder
+from eopt.ir.constants import Constant
+from eopt.ir.graph import Graph, Model, Node, TensorType
+from eopt.ir.ops.site import is_made_up
+from eopt.ir.ownership import tile_body
+from eopt.ir.shapes import dims
+from eopt.ir.shapes.dims import Dim
+from eopt.rules.language.terms import Call
+
+# A first trip, one in the middle, and a last.
+SEVERAL_TRIPS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """A branch to take, or a loop to run for several trips. `holder` is the graph around the node."""
+
+    node: Node
+    body: Graph
+    holder: Graph
+
+    @property
+    def trips(self) -> Dim | None:
+        """A loop's trips by the inputs' sizes, if they follow from those."""
+        items = self.holder.type_of(self.node.inputs[0]).items if self.node.op.kind == "Loop" else None
+        return items[0] if items and not is_made_up(items[0]) else None
+
+    def is_met_at(self, sizes: Mapping[str, int]) -> bool:
+        """As far as the sizes tell."""
+        return (
+            self.trips is not None
+            and dims.evaluate(self.trips, sizes) >= SEVERAL_TRIPS
+            and self.is_ragged(sizes)
+        )
+
+    def is_ragged(self, sizes: Mapping[str, int]) -> bool:
+        """False only if a loop over tiles ends on a full one, although other sizes would not."""
+        count = self.trips if tile_body(self.node) else None
+        atoms = (atom for monomial in dims.terms(count or 0) for atom in monomial)
+        divisions = [
+            a for a in atoms if isinstance(a, Call) and a.function == "floordiv" and isinstance(a.right, int)
+        ]
+        # The count rounds up, so the dividend holds a tile less one unit more than there is.
+        return not divisions or any(_leaves_a_rest(division, sizes) for division in divisions)
+
+    def __str__(self) -> str:
+        node = f"the {self.node.op.kind} {self.node.name or self.node.origin!r}"
+        if self.node.op.kind == "If":
+            return (
+                f"the {'then' if self.body is self.node.op.get('then_branch') else 'else'} branch of {node}"
+            )
+        return f"several trips{' with a ragged last one' * bool(tile_body(self.node))} of {node}"
+
+
+def _leaves_a_rest(division: Call, sizes: Mapping[str, int]) -> bool:
+    divisor = dims.estimate(division.right)
+    return (dims.evaluate(division.left, sizes) + 1) % divisor != 0
+
+
+class Coverage:
+    """`model` is typed. `unmet` has the goals that no run reached, and `entrances` a way into each body."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._graphs = model, {graph: index for index, graph in enumerate(model.graph.walk())}
+        self.unmet = list(_goals(model.graph))
+        self.entrances: dict[Graph, Sample] = {}
+
+    def record(self, sample: Sample) -> bool:
+        """Whether these inputs reach a goal that was still open."""
+        if not self.unmet or (runs := self._runs(sample.feeds)) is None:
+            return False
+        self.entrances = {graph: sample for graph in list(runs)[1:] if runs[graph]} | self.entrances
+
+        def is_met(goal: Subgraph) -> bool:
+            inner, outer = runs[goal.body], runs[goal.holder]
+            if goal.node.op.kind == "If":
+                return inner > 0
+            return inner > (SEVERAL_TRIPS - 1) * outer and goal.is_ragged(sample.sizes)
+
+        before, self.unmet = len(self.unmet), [goal for goal in self.unmet if not is_met(goal)]
+        return len(self.unmet) < before
+
+    @cached_property
+    def _tallying(self) -> tuple[Session, str]:
+        graph, tally = _Tallier(self._model, self._graphs).graph(self._model.graph)
+        graph = replace(graph, outputs=(*graph.outputs, tally))
+        return Session(replace(self._model, graph=graph), "plain"), tally
+
+    def _runs(self, feeds: Feeds) -> dict[Graph, int] | None:
+        try:
+            session, tally = self._tallying
+            counts = session.run(feeds, [tally])[tally]
+        except RuntimeFailure:
+            return None
+        return {graph: int(counts[index]) for graph, index in self._graphs.items()}
+
+
+def _goals(graph: Graph) -> Iterator[Subgraph]:
+    """Without what no input can change: a known condition, or a fixed number of steps."""
+    for node in graph.nodes:
+        if not _is_counted(node):
+            continue
+        bodies = node.op.graphs
+        if node.op.kind == "If":
+            if known := graph.type_of(node.inputs[0]).constant:
+                bodies = (node.op.get("then_branch" if known.array().all() else "else_branch"),)
+            is_fixed = known is not None
+        elif node.op.kind == "Loop":
+            most = graph.type_of(node.inputs[0]).constant
+            is_fixed = most is not None and bool((most.array() < SEVERAL_TRIPS).all())
+        else:
+            is_fixed = graph.type_of(node.inputs[-1]).static_shape is not None
+        for body in bodies:
+            yield from [Subgraph(node, body, graph)] * (not is_fixed)
+            yield from _goals(body)
+
+
+def _is_counted(node: Node) -> bool:
+    return (
+        node.op.kind in ("If", "Loop", "Scan")
+        and bool(node.inputs and node.op.graphs)
+        and not node.op.get("legacy")
+    )
+
+
+class _Tallier:
+    """Gives every graph one more result: a vector with the number of times that each graph has run."""
+
+    def __init__(self, model: Model, graphs: Mapping[Graph, int]) -> None:
+        self._graphs, self._names, self._opset = graphs, model.names(), model.opsets.get("", 0)
+        self._type = TensorType(TensorProto.FLOAT, (len(graphs),))
+
+    def graph(self, graph: Graph, carried: str = "") -> tuple[Graph, str]:
+        builder = Builder(graph, self._names, self._opset)
+        own = np.zeros(len(self._graphs), np.float32)
+        zeros, own[self._graphs[graph]] = builder.constant(Constant.of(own.copy()), "tally"), 1
+        tally = builder.add(
+            "Add", [carried or zeros, builder.constant(Constant.of(own), "tally")], self._type
+        )
+        for node in graph.nodes:
+            if not _is_counted(node):
+                builder.nodes.append(node)
+                continue
+            inner = self._names.fresh("tally")
+            builder.nodes.append(self._node(node, zeros, inner))
+            tally = builder.add("Add", [tally, inner], self._type)
+        for name in filter(None, (carried, tally)):
+            builder.types[name] = self._type
+            builder.declare(name)
+        return builder.graph(), tally
+
+    def _node(self, node: Node, zeros: str, result: str) -> Node:
+        """The tally is the first result, and in a loop the first value that is carried."""
+        operand, output = {"If": (None, 0), "Loop": (2, 1), "Scan": (0, 0)}[node.op.kind]
+
+        def counting(body: Graph) -> Graph:
+            carried = "" if operand is None else self._names.fresh("tally")
+            body, tally = self.graph(body, carried)
+            inputs = body.inputs if operand is None else _with(body.inputs, operand, carried)
+            return replace(body, inputs=inputs, outputs=_with(body.outputs, output, tally))
+
+        inputs = node.inputs if operand is None else _with(node.inputs, operand, zeros)
+        return replace(node.with_graphs(counting), inputs=inputs, outputs=(result, *node.outputs), notes=b"")
+
+
+def _with(names: tuple[str, ...], position: int, name: str) -> tuple[str, ...]:
+    return (*(*names, *[""] * position)[:position], name, *names[position:])

@@ -1,0 +1,100 @@
+"""Inputs that may reach a loop or a branch which the usual ones miss."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import TypeAlias
+
+import numpy as np
+
+from eopt.executor.inputs.axes import MAX_GUESSES, Sizes
+from eopt.executor.inputs.samples import Sample, Sampler
+from eopt.executor.verify.coverage import Subgraph
+from eopt.ir.errors import OptionError
+from eopt.ir.graph import Model
+from eopt.ir.shapes import dims
+
+Fits: TypeAlias = Callable[[Sizes], bool]  # whether this machine can run the model at these sizes
+
+# Limits that keep a check affordable.
+_LARGEST_SIZE = 1 << 24
+_NODES_TRACED = 200
+_VARIANTS_TRIED = 3
+
+# Strided and windowed models accept only multiples of some power of two.
+_GRAINS = 1, 8, 32, 64
+_USUAL_VALUES = 0, 1, -1, 5, 100, -100
+
+
+def towards(
+    goal: Subgraph, model: Model, sampler: Sampler, base: Sample, seed: int, fits: Fits
+) -> Iterator[Sample]:
+    """Variants of `base`, which the original accepts."""
+
+    def resized(changed: Sizes) -> Iterator[Sample]:
+        choices = list(filter(fits, sampler.axes.around(base.sizes, changed)))
+        # Switches and rates stay as they are, since they may have led into the graph around the goal.
+        lone = {name: value for name, value in base.feeds.items() if sampler.is_fixed_number(name)}
+        with suppress(OptionError):  # an input that cannot be made up
+            for sample in itertools.islice(sampler.candidates(choices, seed), _VARIANTS_TRIED):
+                yield Sample({**sample.feeds, **lone}, sample.sizes)
+
+    if goal.trips is not None:
+        for sizes in _with_several_trips(goal, base.sizes):
+            yield from resized(sizes)
+        return
+    by_value, by_shape, numbers = _deciders(goal, model)
+    near = [number + step for number in numbers for step in (0, 1, -1)]
+    fed = [name for name in sorted(by_value) if isinstance(base.feeds.get(name), np.ndarray)]
+    fed = [name for name in fed if base.feeds[name].dtype.kind in "biuf"][:MAX_GUESSES]
+    for value in dict.fromkeys([*near[:MAX_GUESSES], *_USUAL_VALUES]):
+        for names in dict.fromkeys([*((name,) for name in fed), tuple(fed)]) if fed else ():
+            with np.errstate(all="ignore"):
+                filled = {n: np.full(base.feeds[n].shape, value).astype(base.feeds[n].dtype) for n in names}
+            yield Sample({**base.feeds, **filled}, base.sizes)
+    lengths = [int(number) for number in near if 0 <= number < _LARGEST_SIZE][:MAX_GUESSES]
+    largest = max(base.sizes.values(), default=1)
+    for size in dict.fromkeys([*lengths, 2 * largest + 1, 4 * largest + 3]):
+        for axis in sampler.axes.of(by_shape | by_value)[:MAX_GUESSES]:
+            yield from resized({axis: size})
+
+
+def _with_several_trips(goal: Subgraph, base: Mapping[str, int]) -> Iterator[Sizes]:
+    """The least sizes of each grain, raising one axis that the trips depend on, or all of them."""
+    axes = sorted(symbol.name for symbol in dims.symbols(goal.trips or 0) if symbol.name in base)
+    found: list[Sizes] = []
+    for grain, raised in itertools.product(
+        _GRAINS, dict.fromkeys([tuple(axes), *((axis,) for axis in axes)])
+    ):
+        size = grain
+        while size < _LARGEST_SIZE and not goal.is_met_at({**base, **dict.fromkeys(raised, size)}):
+            size += grain * (1 + size // (8 * grain))
+        if size < _LARGEST_SIZE and (sizes := dict.fromkeys(raised, size)) not in found:
+            found.append(sizes)
+            yield sizes
+
+
+def _deciders(goal: Subgraph, model: Model) -> tuple[set[str], set[str], list[float]]:
+    """The inputs whose values and whose shapes a node's course depends on, and the numbers on the way."""
+    graphs = list(model.graph.walk())
+    producers = {name: node for graph in graphs for name, node in graph.producers.items()}
+    constants = {name: value for graph in graphs for name, value in graph.constants.items()}
+    owners = {
+        n: node for graph in graphs for node in graph.nodes for body in node.op.graphs for n in body.inputs
+    }
+    start = [*goal.node.inputs, *goal.body.outputs[:1]] if goal.node.op.kind != "If" else goal.node.inputs
+    reached = [(name, True) for name in start]
+    numbers: list[float] = []
+    for name, is_value in reached:  # it grows as it is read, so the nearest numbers come first
+        if (value := constants.get(name)) and value.size == 1 and value.array().dtype.kind in "iuf":
+            numbers += [number] if np.isfinite(number := value.array().item()) else []
+        if (node := producers.get(name) or owners.get(name)) and len(reached) < _NODES_TRACED:
+            onward = ((read, is_value and node.op.kind not in ("Shape", "Size")) for read in node.reads)
+            reached += [entry for entry in onward if entry not in reached]
+    inputs = set(model.graph.inputs)
+    by_value, by_shape = (
+        {n for n, is_value in reached if is_value == kind} & inputs for kind in (True, False)
+    )
+    return by_value, by_shape, numbers

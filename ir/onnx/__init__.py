@@ -1,0 +1,1 @@
+"""ONNX files in and out, and the form that a node has at each opset."""

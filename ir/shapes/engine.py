@@ -1,0 +1,122 @@
+"""Inference for a whole model, and for the single nodes that rules make afterwards."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from eopt.ir.constants import Constant, Pool
+from eopt.ir.graph import UNKNOWN, Evaluator, Graph, Model, Op, TensorType
+from eopt.ir.shapes.calls import Calls
+from eopt.ir.shapes.facts import SizeFacts, is_plain
+from eopt.ir.shapes.nodes import NodeTyper
+from eopt.ir.shapes.scope import InferencePass, Scope
+from eopt.ir.shapes.symbols import InputSizes, Sizes, Symbols, declared_dtype
+
+# A limit that protects the optimizer: passes over the model, each with what the last one learned.
+PASSES = 4
+
+
+class Inference:
+    """`input_dims` has the size that each input symbol is costed at; `defaulted` has those left unset."""
+
+    def __init__(
+        self,
+        model: Model,
+        evaluator: Evaluator,
+        pool: Pool,
+        sizes: Sizes,
+        like: Mapping[str, int] | None = None,
+    ) -> None:
+        """`like` gives, for users' own operators, the operand whose type the result has."""
+        self._model = model
+        self._observed = sizes.observed
+        self._assumed = sizes.observed if sizes.assume_observed else {}
+        self._inputs = InputSizes(model.graph, sizes)
+        self._typer = NodeTyper(evaluator, pool, like or {}, model.opsets.get("", 0))
+        self._calls = Calls(model)
+        self._context = self._new_context(SizeFacts(), math.inf)
+        self.timed_out = False
+        self.input_dims = self._inputs.estimates
+        self.defaulted = self._inputs.defaulted
+
+    def annotate(self, deadline: float = math.inf) -> Model:
+        """The model with a type for every tensor, and with old operators modernized where they can be.
+
+        At the deadline it is typed by the last whole pass, or else only by what its file declares.
+        """
+        typed, context = None, self._context
+        try:
+            for typed in self._passes(deadline):  # noqa: B007
+                context = self._context
+        except TimeoutError:
+            self.timed_out = True
+        self._context = replace(context, deadline=math.inf)
+        return typed or self._untyped()
+
+    def _passes(self, deadline: float) -> Iterator[Model]:
+        facts = self._context.known
+        for passes_left in reversed(range(PASSES)):
+            self._context, learned = self._new_context(facts, deadline), facts.copy()
+            graph = Scope(self._context, self._model.graph, self._calls, learned).annotate(
+                self._input_types()
+            )
+            yield replace(self._model, graph=graph)
+            learned.learn_estimates(graph.types, self._observed, self._context.symbols.inputs)
+            only_bounds = replace(learned, least=facts.least) == facts
+            is_done = learned == facts or (only_bounds and self._is_plain(graph))
+            if not passes_left or (not self._inputs.raise_defaults(learned.least) and is_done):
+                break
+            facts = learned
+        # A function's own types must hold for every call, so they assume nothing of its inputs.
+        functions = [
+            replace(f, body=Scope(self._context, f.body, self._calls).annotate(()))
+            for f in self._model.functions
+        ]
+        yield replace(self._model, graph=graph, functions=functions)
+
+    def _untyped(self) -> Model:
+        def declared(graph: Graph) -> Graph:
+            types = {name: TensorType(declared_dtype(info)) for name, info in graph.declared.items()}
+            types |= {name: self.constant(value) for name, value in graph.constants.items()}
+            return replace(graph, nodes=[node.with_graphs(declared) for node in graph.nodes], types=types)
+
+        return replace(self._model, graph=declared(self._model.graph))
+
+    def node(
+        self, op: Op, inputs: Sequence[TensorType | None], outputs: Sequence[bool]
+    ) -> tuple[TensorType, ...] | None:
+        """The result types of a node without subgraphs, or None if it is provably ill-typed."""
+        operands, wanted, context = tuple(inputs), tuple(outputs), self._context
+        if self._model.called_by(op):
+            found = self._calls(Scope(context, Graph((), (), ()), self._calls), op, operands, wanted)
+            if found is None or (outcome := found[1]) is None:
+                return (UNKNOWN,) * len(wanted)
+        elif (outcome := self._typer.infer(op, operands, wanted)) is None:
+            return None
+        types = outcome.types
+        if outcome.has_guesses:
+            types = context.symbols.named(types, [f"{op.name}.result"] * len(types), {})
+        return tuple(map(context.simplified, types)) if context.known.equals else types
+
+    def constant(self, constant: Constant) -> TensorType:
+        return self._typer.constant(constant)
+
+    def _new_context(self, facts: SizeFacts, deadline: float) -> InferencePass:
+        symbols = Symbols(self._inputs, facts)
+        return InferencePass(self._typer, symbols, facts, self._observed, self._assumed, deadline)
+
+    def _input_types(self) -> list[TensorType]:
+        graph, symbols = self._model.graph, self._context.symbols.inputs
+        types = []
+        for name in graph.inputs:
+            axes = self._inputs.shapes.get(name)
+            shape = None if axes is None else tuple(symbols[a] if isinstance(a, str) else a for a in axes)
+            types.append(TensorType(declared_dtype(graph.declared.get(name)), shape))
+        return types
+
+    def _is_plain(self, graph: Graph) -> bool:
+        """Whether every shape is as simple as it gets, so that lower bounds have nothing to add."""
+        shapes = {tensor.shape for tensor in set(graph.types.values())}
+        return all(shape is not None and all(is_plain(d, self.input_dims) for d in shape) for shape in shapes)
