@@ -1,7 +1,7 @@
 """The graph that every stage reads and hands on.
 
 Tensor names are unique across a model, subgraphs included, and the empty name marks an omitted
-operand or result. Operators are in one form whatever the opset: see `eopt.ir.forms`.
+operand or result. Operators are in one form whatever the opset: see `eopt.ir.onnx.forms`.
 """
 
 from __future__ import annotations

@@ -50,7 +50,7 @@ def test_children_start_whatever_the_site_prints_and_the_path_holds(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('Welcome', flush=True)")
     onnx.save(model_of("g (float[2] x) => (float[2] y) { a = Identity(x)  y = Sin(a) }"), tmp_path / "m.onnx")
     program = """if True:
-        import pathlib, sys, eopt.api
+        import pathlib, sys, eopt.commands.extract
         sys.path += [pathlib.Path("somewhere"), None, b"bytes"]
         stats = eopt.optimize_file("m.onnx", "out.onnx", exact=True, measure=True)
         assert (stats.after.nodes, stats.warnings) == (1, [])"""

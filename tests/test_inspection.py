@@ -130,7 +130,7 @@ def test_a_model_without_nodes():
 def test_inspecting_starts_no_process_and_no_egglog(tmp_path):
     onnx.save(LAYER, tmp_path / "m.onnx")
     script = (
-        "import sys, psutil; from eopt.inspection import inspect; inspect(sys.argv[1], dims={'n': 2}); "
+        "import sys, psutil; from eopt import inspect; inspect(sys.argv[1], dims={'n': 2}); "
         "assert 'egglog' not in sys.modules and not psutil.Process().children()"
     )
     subprocess.run([sys.executable, "-c", script, tmp_path / "m.onnx"], check=True)

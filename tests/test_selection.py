@@ -128,7 +128,7 @@ def test_no_roots_need_nothing():
 
 def test_tiny_problems_do_not_import_highs():
     script = (
-        "import sys; from eopt.extract.selection import *;"
+        "import sys; from eopt.extract.select import *;"
         "select(Problem([[Choice(2, ()), Choice(1, ())]], [0])); sys.exit('highspy' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

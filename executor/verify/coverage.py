@@ -18,7 +18,7 @@ from eopt.ir.ops.site import is_made_up
 from eopt.ir.ownership import tile_body
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
-from eopt.rules.language.terms import Call
+from eopt.ir.shapes.dims.polynomials import Operation
 
 # A first trip, one in the middle, and a last.
 SEVERAL_TRIPS = 3
@@ -51,7 +51,9 @@ class Subgraph:
         count = self.trips if tile_body(self.node) else None
         atoms = (atom for monomial in dims.terms(count or 0) for atom in monomial)
         divisions = [
-            a for a in atoms if isinstance(a, Call) and a.function == "floordiv" and isinstance(a.right, int)
+            a
+            for a in atoms
+            if isinstance(a, Operation) and a.function == "floordiv" and isinstance(a.right, int)
         ]
         # The count rounds up, so the dividend holds a tile less one unit more than there is.
         return not divisions or any(_leaves_a_rest(division, sizes) for division in divisions)
@@ -65,7 +67,7 @@ class Subgraph:
         return f"several trips{' with a ragged last one' * bool(tile_body(self.node))} of {node}"
 
 
-def _leaves_a_rest(division: Call, sizes: Mapping[str, int]) -> bool:
+def _leaves_a_rest(division: Operation, sizes: Mapping[str, int]) -> bool:
     divisor = dims.estimate(division.right)
     return (dims.evaluate(division.left, sizes) + 1) % divisor != 0
 

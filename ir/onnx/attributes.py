@@ -37,7 +37,7 @@ def read_attribute(proto: AttributeProto) -> Attribute:
 
 
 def write_attribute(name: str, value: Attribute) -> AttributeProto:
-    assert not isinstance(value, Graph), "subgraphs are streamed by eopt.ir.save"
+    assert not isinstance(value, Graph), "subgraphs are streamed by eopt.ir.onnx.save"
     match value:
         case RawAttribute():
             proto = value.proto()

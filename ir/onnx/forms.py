@@ -5,9 +5,9 @@ that later became operands are constant operands, and attributes added later hav
 means the old behaviour. A Split without sizes has `num_outputs`; before opset 18 it must be even.
 
 An operator that the newest form cannot describe has the attribute `legacy=1`, and must not be
-taken for the operator of that name: see `eopt.ir.versions.MEANING_SINCE`. So has one that refers
+taken for the operator of that name: see `eopt.ir.onnx.versions.MEANING_SINCE`. So has one that refers
 to an attribute of its function, or that its opset does not have yet; those two stay as written.
-A node in a form that the standard does not define has `odd=1`: see `eopt.ir.attribute_values`.
+A node in a form that the standard does not define has `odd=1`: see `eopt.ir.onnx.attribute_values`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""How operators changed from opset to opset: the facts that `eopt.ir.forms` works from."""
+"""How operators changed from opset to opset: the facts that `eopt.ir.onnx.forms` works from."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ class Calls:
             self._is_plain[op] = True
             return None
         op = forms.modernized(op, [operand or UNKNOWN for operand in inputs])
-        return op, scope.context.operators.infer(op, inputs, outputs)
+        return op, scope.context.typer.infer(op, inputs, outputs)
 
     def _call(self, function: Function, body: Body) -> Outcome | None:
         op = body.site.op
