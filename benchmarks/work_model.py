@@ -20,7 +20,7 @@ import onnxruntime as ort
 from eopt.cost_models import CostModel, FlopsCost
 from eopt.cost_models.operators import Load, load_of
 from eopt.ir.graph import Op, TensorType
-from eopt.ir.onnx.forms import canonical
+from eopt.ir.onnx.schemas import canonical
 
 _WEIGHTS = "flops_per_ns", "bytes_per_ns", "ns_per_node"
 _REPEATS = 8  # independent copies of the node in one run, so that the call itself counts for little

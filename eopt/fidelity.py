@@ -20,7 +20,7 @@ from eopt.extract.fences import with_fences
 from eopt.ir import fates
 from eopt.ir.fates import Probe
 from eopt.ir.graph import Graph, Model
-from eopt.ir.onnx.forms import ODD
+from eopt.ir.onnx.schemas import ODD
 from eopt.job import Job
 
 # The runtime holds a repacked weight a few times over while it loads.

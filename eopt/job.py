@@ -20,7 +20,7 @@ from eopt.ir.host.units import dim_flags
 from eopt.ir.onnx.inlining import with_a_function_left
 from eopt.ir.onnx.load import Source, load
 from eopt.ir.onnx.opsets import with_opset
-from eopt.ir.onnx.reviewed import is_reviewed
+from eopt.ir.ops.records import is_reviewed
 from eopt.ir.ownership import has_tiles, reclaimed
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import Sizes

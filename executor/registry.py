@@ -8,7 +8,7 @@ from functools import cache
 from eopt.ir.graph import Op
 from eopt.ir.onnx import forms
 from eopt.ir.onnx.operand_types import Uses, uses_of
-from eopt.ir.onnx.versions import NEWEST
+from eopt.ir.onnx.schemas import NEWEST
 
 PROVIDER = "CPUExecutionProvider"
 

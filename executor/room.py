@@ -12,7 +12,7 @@ from eopt.ir.elements import byte_size
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Graph, TensorType
 from eopt.ir.host.units import format_bytes
-from eopt.ir.liveness import VIEWS
+from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
 
 
@@ -24,7 +24,7 @@ def largest_step(graph: Graph, sizes: Mapping[str, int]) -> int:
         extents = (max(dims.evaluate(dim, sizes), 0) for dim in tensor.shape or ())
         return 0 if tensor.is_guessed else byte_size(tensor.dtype, math.prod(extents))
 
-    steps = ({*node.reads, *node.writes} for node in graph.nodes if node.op.kind not in VIEWS)
+    steps = ({*node.reads, *node.writes} for node in graph.nodes if node.op.kind not in traits.VIEW)
     return max(sum(map(size, graph.types_of(names))) for names in (graph.inputs, *steps))
 
 

@@ -15,8 +15,8 @@ from eopt.extract.select.choose import Selection
 from eopt.ir.errors import LimitError
 from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import Evaluator, Graph, Names, Node, Op
-from eopt.ir.onnx.forms import canonical
-from eopt.ir.onnx.reviewed import is_reviewed
+from eopt.ir.onnx.schemas import canonical
+from eopt.ir.ops.records import is_reviewed
 from eopt.ir.runtime import Runtime
 from eopt.ir.tiles import TileOracle
 

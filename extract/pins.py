@@ -16,8 +16,8 @@ from eopt.ir.builder import SIZE, Builder
 from eopt.ir.constants import Constant
 from eopt.ir.fusions import fused_tensors, misfused
 from eopt.ir.graph import Graph, Names, Node, Op, TensorType
-from eopt.ir.liveness import VIEWS
 from eopt.ir.onnx.forms import attribute_operands
+from eopt.ir.ops import traits
 
 _INT64 = TensorProto.INT64
 _TO_INT64 = Op.of("Cast", to=_INT64)
@@ -75,7 +75,7 @@ def with_pins(
         builder.nodes.append(replace(node, pinned=False) if node.pinned else node)
         if not depends.isdisjoint(marked.reads):
             depends.update(node.writes)
-            if node.op.kind not in (*VIEWS, "Shape", "Size") and not _only_sizes(node, graph):
+            if node.op.kind not in traits.VIEW | traits.READS_SHAPE and not _only_sizes(node, graph):
                 plain = [name for name in node.writes if not _is_dequantized(name, graph)]
                 activations += [name for name in plain if _can_anchor(graph.type_of(name), context)]
     return builder.graph()

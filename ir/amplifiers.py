@@ -8,16 +8,8 @@ from onnx import TensorProto
 
 from eopt.ir.fusions import activations, packed_products
 from eopt.ir.graph import Graph, Node, TensorType
+from eopt.ir.ops import traits
 
-# These quantize an activation inside. QuantizeLinear may read a weight, and then amplifies nothing.
-_QUANTIZERS = {
-    "DynamicQuantizeLinear",
-    "com.microsoft.DynamicQuantizeMatMul",
-    "com.microsoft.DynamicQuantizeLSTM",
-    "com.microsoft.MatMulNBits",
-    "com.microsoft.QuantizeLinear",
-}
-_PERIODIC = {"Sin", "Cos", "Tan"}
 _EXACT_SUMS = {TensorProto.INT32, TensorProto.INT64, TensorProto.UINT32, TensorProto.UINT64}
 
 
@@ -35,9 +27,10 @@ def ahead_of_amplifiers(
 
 
 def _quantizers(graph: Graph) -> set[Node]:
+    # QuantizeLinear may read a weight, and then amplifies nothing.
     explicit = [node for node in graph.nodes if node.op.kind == "QuantizeLinear"]
     computed = activations(graph) if explicit else set()
-    inner = {node for node in graph.nodes if node.op.kind in _QUANTIZERS}
+    inner = {node for node in graph.nodes if node.op.kind in traits.QUANTIZES_INSIDE}
     return inner.union(node for node in explicit if node.inputs[0] in computed)
 
 
@@ -48,9 +41,9 @@ def _oscillators(graph: Graph) -> set[Node]:
         if node.op.kind == "CumSum" and graph.type_of(node.outputs[0]).dtype not in _EXACT_SUMS:
             phases.update(node.writes)
         elif phases and not phases.isdisjoint(node.reads):
-            if node.op.kind in _PERIODIC:
+            if node.op.kind in traits.PERIODIC:
                 found.add(node)
-            elif node.op.kind not in ("Shape", "Size"):
+            elif node.op.kind not in traits.READS_SHAPE:
                 phases.update(node.writes)
     return found
 
@@ -79,7 +72,7 @@ def computed_scales(graph: Graph, exact: bool) -> set[Node]:
             and source not in nodes
         ):
             nodes.add(source)
-            names += () if source.op.kind in ("Shape", "Size") else source.reads
+            names += () if source.op.kind in traits.READS_SHAPE else source.reads
     return nodes
 
 

@@ -11,7 +11,7 @@ from onnx import TensorProto, ValueInfoProto, helper
 from eopt.ir.constants import Constant, ints
 from eopt.ir.graph import Attribute, Graph, Names, Node, Op, Shape, TensorType
 from eopt.ir.host.memo import memoized
-from eopt.ir.onnx.forms import canonical
+from eopt.ir.onnx.schemas import canonical
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Atom, Dim, Operation, Symbol
 

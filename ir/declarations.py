@@ -15,7 +15,7 @@ from onnx import ValueInfoProto
 from eopt.ir.builder import declaration
 from eopt.ir.constants import ints
 from eopt.ir.graph import Graph, Names, TensorType
-from eopt.ir.onnx.versions import NEGATIVE_AXES_SINCE
+from eopt.ir.onnx.schemas import NEGATIVE_AXES_SINCE
 from eopt.ir.shapes.dims import Dim, Symbol, estimate, symbols, terms
 
 # At this opset, onnx infers that a sliced axis keeps its symbolic size.

@@ -15,15 +15,15 @@ from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.constants import Constant
 from eopt.ir.elements import BITS, numpy_dtype
 from eopt.ir.graph import Graph, Model, Node, TensorType
-from eopt.ir.liveness import VIEWS
 from eopt.ir.onnx.forms import is_pure
 from eopt.ir.onnx.wire import stays_inline
+from eopt.ir.ops import traits
 from eopt.ir.runtime import ONNXRUNTIME
 
 KEPT, ABSORBED = "kept", "absorbed"
 
 # These change no bit, so the runtime may move or drop them. Where it fuses one, its neighbour shows that.
-_PICKING = VIEWS | {"Dropout", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose"}
+_PICKING = traits.VIEW | {"Dropout", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose"}
 _MOVING = _PICKING | {"Cast", "CastLike", "Concat"}
 # The runtime copies these for each reader, and the readers show what it fuses.
 _SHARED = "DequantizeLinear", "DynamicQuantizeLinear"
@@ -150,7 +150,7 @@ def rounding_nodes(graph: Graph, exact: bool) -> set[str]:
             for body in node.op.graphs:
                 varying.update(body.inputs)
                 visit(body, is_kept)
-            if node.op.kind in ("Shape", "Size") or varying.isdisjoint(node.reads):
+            if node.op.kind in traits.READS_SHAPE or varying.isdisjoint(node.reads):
                 continue
             varying.update(node.writes)
             is_float = any(numpy_dtype(t.dtype or 1).kind in "fV" for t in part.types_of(node.writes))

@@ -11,6 +11,7 @@ from onnx import TensorProto
 from eopt.ir.constants import Constant
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Node
+from eopt.ir.ops import traits
 
 _DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 _MERGED_ELEMENTS = 8
@@ -69,7 +70,7 @@ def _packs(dequantize: Node, product: Node, graph: Graph) -> bool:
         layout_fits
         and len(weight.shape) == 2
         and BITS[weight.dtype] <= 8
-        and product.op.kind in ("MatMul", "Gemm")
+        and product.op.kind in traits.MATRIX_PRODUCT
         and product.inputs[1] == dequantize.outputs[0]
         and dequantize.outputs[0] not in graph.outputs
         and not (product.op.get("transA") or product.op.get("transB"))

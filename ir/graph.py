@@ -121,11 +121,6 @@ class Op:
         """`Relu` for a standard operator and `com.example.Relu` for any other."""
         return f"{self.domain}.{self.name}" if self.domain else self.name
 
-    @property
-    def weight_slot(self) -> int:
-        """Which operand of a product or a convolution is its weight."""
-        return 3 if self.name in ("QLinearConv", "QLinearMatMul") else 1
-
     @cached_property
     def graphs(self) -> tuple[Graph, ...]:
         return tuple(value for _, value in self.attributes if isinstance(value, Graph))

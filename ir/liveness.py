@@ -14,10 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eopt.ir.graph import Graph, Node, TensorType
+from eopt.ir.ops import traits
+from eopt.ir.ops.records import Operator, record_of
 from eopt.ir.runtime import Runtime
-from eopt.ir.workspace import WORKSPACES, workspace
-
-VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"})
 
 
 @dataclass(slots=True)
@@ -104,7 +103,7 @@ def liveness_of(graph: Graph, runtime: Runtime, absent: Collection[str] = ()) ->
         for name in node.reads:
             if (buffer := home.get(name)) and buffer.end <= step:
                 buffer.end = step + 1
-        if node.op.kind in VIEWS and node.outputs[0] not in outputs:
+        if node.op.kind in traits.VIEW and node.outputs[0] not in outputs:
             if node.inputs[0] in home:
                 home[node.outputs[0]] = home[node.inputs[0]]
             continue
@@ -117,7 +116,7 @@ def liveness_of(graph: Graph, runtime: Runtime, absent: Collection[str] = ()) ->
                 buffers.append(home[name])
         if node.op.graphs:
             inside[step] = _inside(node, graph, runtime)
-        elif node.op.kind in WORKSPACES and (size := workspace(node, graph)):
+        elif size := _workspace(node, graph):
             inside[step] = size
     return Liveness(graph, buffers, home, inside)
 
@@ -131,6 +130,13 @@ def as_run(graph: Graph, runtime: Runtime) -> Liveness:
 def stacked_results(loop: Node, graph: Graph) -> tuple[TensorType, ...]:
     """Those that have a row for each trip."""
     return graph.types_of(loop.outputs[max(len(loop.inputs) - 2, 0) :])
+
+
+def _workspace(node: Node, graph: Graph) -> int:
+    known = record_of(node.op.kind)
+    if type(known).workspace is Operator.workspace or not (node.inputs and node.outputs):  # most, quickly
+        return 0
+    return known.workspace(node.op, graph.types_of(node.inputs), graph.type_of(node.outputs[0]))
 
 
 def _inside(node: Node, graph: Graph, runtime: Runtime) -> int:

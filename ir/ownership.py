@@ -16,7 +16,7 @@ import onnx
 from eopt.ir.constants import Constant, ints
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Names, Node, Op
-from eopt.ir.onnx.forms import canonical
+from eopt.ir.onnx.schemas import canonical
 
 TILE_SHELL = onnx.GraphProto(name="eopt_tile")
 _MUST_OWN = "Conv", "QLinearConv", "DequantizeLinear"

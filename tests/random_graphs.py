@@ -16,6 +16,8 @@ from case_checks import loads_at_defaults, session
 from onnx import defs, helper, numpy_helper
 from onnx.parser import parse_model
 
+from eopt.ir.ops import traits
+
 _ONE_NODE = '<ir_version: 10, opset_import: ["": %d]> g (float x) => (float y) { y = Relu (x) }'
 OPSETS = [v for v in range(7, defs.onnx_opset_version() + 1) if loads_at_defaults(parse_model(_ONE_NODE % v))]
 ROUNDING = {np.dtype(np.float16): 2e-2, np.dtype(np.float32): 1e-4, np.dtype(np.float64): 1e-9}
@@ -206,7 +208,7 @@ class Scope:
         read = [value for value in (*self.values, *self.constants) if value.name in names]
         noise = max([noise, *(value.noise for value in read)])
         varying = {value.name for value in read if value.varies}
-        varies = bool(varying) and node.op_type not in ("Shape", "Size")
+        varies = bool(varying) and node.op_type not in traits.READS_SHAPE
         # Even with --exact, a product takes another kernel once it or its weight has been folded.
         if node.op_type in ("MatMul", "Gemm", "ConvTranspose") and node.input[1] not in varying:
             weight = next(value for value in read if value.name == node.input[1])
@@ -217,7 +219,7 @@ class Scope:
                     noise, ROUNDING[weight.dtype], UNKEPT * (weight.dtype == np.float32 and not is_kept)
                 )
         if node.op_type == "DequantizeLinear" or (
-            node.op_type not in ("Shape", "Size") and self.draft.dequantized & names
+            node.op_type not in traits.READS_SHAPE and self.draft.dequantized & names
         ):
             self.draft.dequantized.update(node.output)
         results = [
@@ -250,7 +252,7 @@ class Scope:
             raise Refused
         if dtype.kind != "b" and not all(np.abs(s.astype(float)).max() < LARGEST_VALUE for s in samples):
             raise Refused
-        if kind in ("Shape", "Size") or (kind in _QUANTIZERS and noise < UNKEPT):
+        if kind in traits.READS_SHAPE or (kind in _QUANTIZERS and noise < UNKEPT):
             return Value(name, samples)
         if noise and (dtype.kind != "f" or kind in _JUMPS):
             raise Refused

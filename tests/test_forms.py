@@ -5,6 +5,7 @@ from onnx import AttributeProto, TensorProto, defs, helper
 from eopt.ir.constants import Constant, ints
 from eopt.ir.graph import Op, RawAttribute, TensorType
 from eopt.ir.onnx import forms
+from eopt.ir.onnx.schemas import canonical
 
 
 def lift(name, opset, inputs=("x",), outputs=("y",), **attributes):
@@ -51,23 +52,21 @@ def test_no_version_of_any_operator_gains_an_attribute():
         schema = defs.get_schema(known.name, opsets[known.domain], known.domain)
         inputs = ["x"] * schema.min_input
         op, operands = forms.lift(helper.make_node(schema.name, inputs, ["y"], domain=schema.domain), opsets)
-        assert forms.canonical(op) == op
+        assert canonical(op) == op
         written, attributes = lowered(op, operands, ["y"], opsets)
         assert (written, attributes.keys() - {"num_outputs"}) == (inputs, set()), schema.name
 
 
 @pytest.mark.parametrize("name", ["Reshape", "Shape", "ReduceSum", "DequantizeLinear", "AveragePool"])
 def test_equal_meaning_gives_equal_operators(name):
-    assert lift(name, 10)[0] == lift(name, 21)[0] == forms.canonical(Op(name))
+    assert lift(name, 10)[0] == lift(name, 21)[0] == canonical(Op(name))
 
 
 def test_canonical_values_are_those_of_a_file():
-    assert forms.canonical(Op.of("LeakyRelu", alpha=0.1)) == lift("LeakyRelu", 16, alpha=0.1)[0]
+    assert canonical(Op.of("LeakyRelu", alpha=0.1)) == lift("LeakyRelu", 16, alpha=0.1)[0]
     assert lowered(Op.of("Elu", alpha=2), ["x"], ["y"], {"": 16})[1]["alpha"].hex() == (2.0).hex()
     one = helper.make_tensor("named", TensorProto.INT64, [1], [1])
-    assert (
-        forms.canonical(Op.of("ConstantOfShape", value=ints([1]))) == lift("ConstantOfShape", 9, value=one)[0]
-    )
+    assert canonical(Op.of("ConstantOfShape", value=ints([1]))) == lift("ConstantOfShape", 9, value=one)[0]
 
 
 def test_changed_defaults_and_names_keep_their_meaning():

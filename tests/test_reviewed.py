@@ -1,14 +1,16 @@
 """Built-in rules apply only to what was reviewed. rules/README.md says what to do when one of these fails."""
 
 import re
+from dataclasses import replace
 
 import pytest
 from case_checks import model_of
 from onnx import defs
 
 import eopt
-from eopt.ir.onnx import reviewed, versions
-from eopt.ir.ops.site import SHAPE_FUNCTIONS
+from eopt.ir.graph import Op
+from eopt.ir.ops import traits
+from eopt.ir.ops.records import NEWEST_REVIEWED_OPSET, RECORDS
 from eopt.rules.language.rulebook import BUILT_IN
 
 
@@ -19,41 +21,41 @@ def code_of(path):
 NEWEST = defs.onnx_opset_version()
 STANDARD = {schema.name: schema for schema in defs.get_all_schemas() if not schema.domain}
 # Every operator that a built-in rule file names, be it in a pattern or in a family.
-MATCHED = {
-    word for path in BUILT_IN.glob("*.egg") for word in re.findall(r"\w+", code_of(path))
-} & STANDARD.keys()
+MATCHED = {word for path in BUILT_IN.glob("*.egg") for word in re.findall(r"\w+", code_of(path))}.union(
+    *traits.FAMILIES
+) & STANDARD.keys()
 TWICE = "g (float[4] x) => (float[4] y) { a = Neg(x)  y = Neg(a) }"
 
 
+def test_every_operator_of_onnx_has_a_record_or_a_reason_to_be_opaque():
+    kinds = {Op(schema.name, domain=schema.domain).kind for schema in defs.get_all_schemas()}
+    assert len(kinds) > 200
+    assert not kinds - RECORDS.keys()
+    assert not [name for name in STANDARD if bool(RECORDS[name].version) == bool(RECORDS[name].opaque)]
+
+
 def test_the_installed_onnx_brings_no_new_version():
-    assert NEWEST <= reviewed.NEWEST_REVIEWED_OPSET
-    newer = {
-        name: STANDARD[name].since_version
-        for name, version in reviewed.VERSIONS.items()
-        if name in STANDARD and STANDARD[name].since_version > version
-    }
-    assert newer == {name: opset for name, opset in reviewed.DECLINED.items() if opset <= NEWEST}
+    assert NEWEST <= NEWEST_REVIEWED_OPSET
+    reviewed = [RECORDS[name] for name in STANDARD if RECORDS[name].version]
+    newer = {r.kind: since for r in reviewed if (since := STANDARD[r.kind].since_version) > r.version}
+    assert newer == {r.kind: r.declined_from for r in reviewed if r.declined_from <= NEWEST}
 
 
-def test_every_operator_with_a_rule_or_a_shape_function_is_listed():
+def test_every_operator_with_a_rule_was_reviewed():
     assert len(MATCHED) > 100
-    assert not (MATCHED | (SHAPE_FUNCTIONS.keys() & STANDARD.keys())) - reviewed.VERSIONS.keys()
+    assert not [name for name in MATCHED if not RECORDS[name].version]
 
 
 def test_the_installed_onnx_brings_no_new_attribute():
-    known = reviewed.ATTRIBUTES, reviewed.NAMED_ONLY
-    unknown = {
-        (name, attribute)
-        for name in MATCHED
-        for attribute in versions.form_at("", name, NEWEST).schema.attributes
-        if not any(attribute in table.get(name, ()) for table in known)
-    }
-    assert not unknown
+    listed = {name: f"{RECORDS[name].attributes} {RECORDS[name].named_only}".split() for name in MATCHED}
+    assert not [
+        (name, key) for name in MATCHED for key in STANDARD[name].attributes if key not in listed[name]
+    ]
 
 
 def test_a_version_that_was_not_reviewed_is_left_to_users_rules(monkeypatch, tmp_path):
     assert len(eopt.optimize(model_of(TWICE)).graph.node) == 1
-    monkeypatch.setitem(reviewed.VERSIONS, "Neg", 6)
+    monkeypatch.setitem(RECORDS, "Neg", replace(RECORDS["Neg"], version=6))
     with pytest.warns(UserWarning, match="not known to hold at opset 21 for Neg"):
         assert [node.op_type for node in eopt.optimize(model_of(TWICE)).graph.node] == ["Neg", "Neg"]
         (tmp_path / "own.egg").write_text('(rewrite (Neg (Neg x)) x :name "mine")')

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from eopt.commands.rules import check_rules
+from eopt.ir.ops import traits
 from eopt.rules.checking.results import RuleVerdict
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.reader import read_rulebook
@@ -118,6 +119,6 @@ def test_the_rules_and_examples_in_the_guide_pass(tmp_path):
 
 def test_the_guide_has_the_whole_vocabulary():
     declared = [name for name, place in read_rulebook().places.items() if place.path == VOCABULARY]
-    families = re.findall(r"^\(family (\S+)", VOCABULARY.read_text(encoding="utf-8"), re.MULTILINE)
+    families = [trait.family for trait in traits.FAMILIES]
     mentioned = set(re.findall(r"`\(?([\w-]+)", GUIDE))
     assert {*declared, *families, *FUNCTIONS} - mentioned == set()

@@ -15,8 +15,9 @@ from eopt.ir.graph import Op
 from eopt.ir.host.memo import forgetting
 from eopt.ir.host.units import format_bytes
 from eopt.ir.liveness import as_run
-from eopt.ir.onnx.forms import canonical
 from eopt.ir.onnx.load import Source
+from eopt.ir.onnx.schemas import canonical
+from eopt.ir.ops import traits
 from eopt.options import Options, Settings
 from eopt.pipeline import Extraction, extraction
 from eopt.stats import Progress
@@ -154,4 +155,4 @@ def _uncut_neighbours(names: list[str], extracted: Extraction) -> list[str]:
     nodes = [node for node in graph.nodes if not set(names).isdisjoint((*node.writes, *node.reads))]
     facts = extracted.context.tile_facts(graph, nodes)
     cut = {node for node, found in facts.items() if found.tiled_axes or found.regroups}
-    return sorted({node.op.kind for node in nodes if node not in cut} - {"Shape", "Size"})
+    return sorted({node.op.kind for node in nodes if node not in cut} - traits.READS_SHAPE)

@@ -24,7 +24,7 @@ from eopt.executor.arena.values import (
 )
 from eopt.ir.constants import Constant
 from eopt.ir.graph import Graph, Model, Node, Shape, TensorType
-from eopt.ir.liveness import VIEWS
+from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
 
 Sizes: TypeAlias = dict[str, int]
@@ -131,7 +131,7 @@ class _Interpreter:
             [self._types[name] for name in node.writes],
         )
         shapes = [self._shape(tensor, sizes) for tensor in types]
-        if node.op.kind in VIEWS and node.outputs[0] not in graph.outputs:
+        if node.op.kind in traits.VIEW and node.outputs[0] not in graph.outputs:
             return {node.outputs[0]: self._view(node, operands, shapes[0])}
         targets = [
             self._arena.tensor(name, tensor.dtype, shape)

@@ -18,9 +18,9 @@ from eopt.executor.sessions import RuntimeFailure, cause_of
 from eopt.ir.constants import Constant
 from eopt.ir.graph import Function, Graph, Model, Node, Op
 from eopt.ir.onnx import forms
-from eopt.ir.onnx.forms import RANDOM_OPERATORS
 from eopt.ir.onnx.load import OVERRIDABLE_SINCE
 from eopt.ir.onnx.save import to_proto
+from eopt.ir.ops import traits
 
 # A limit that protects the process: sessions kept open.
 MAX_KERNELS = 1024
@@ -120,7 +120,7 @@ class Kernels:
         """The runtime seeds a node by its position, so nodes in separate sessions would draw alike."""
         nodes = [node.with_graphs(self._seeded) for node in graph.nodes]
         for index, node in enumerate(nodes):
-            if node.op.kind in RANDOM_OPERATORS and node.op.get("seed") is None:
+            if node.op.kind in traits.RANDOM and node.op.get("seed") is None:
                 seed = float(self._seeds.integers(1 << 24))
                 nodes[index] = replace(node, op=node.op.with_attributes(seed=seed))
         return replace(graph, nodes=nodes)

@@ -20,6 +20,7 @@ from eopt.executor.arena.placement import most_live, place
 from eopt.ir.elements import byte_size
 from eopt.ir.graph import Graph, Node, Shape, TensorType
 from eopt.ir.liveness import liveness_of
+from eopt.ir.ops import traits
 from eopt.ir.runtime import Runtime
 from eopt.ir.shapes import dims
 
@@ -183,7 +184,7 @@ def _lay_out(
     bodies = {
         step: _enter(node, graph, runtime, sizer, owned)
         for step, node in enumerate(graph.nodes)
-        if node.op.kind in ("If", "Loop", "Scan") and not node.op.get("legacy")
+        if node.op.kind in traits.CONTROL_FLOW and not node.op.get("legacy")
     }
     slots = list(owned.values())
     blocks = [Slot([], step, step + 1, max(b.height for b in bodies[step].values())) for step in bodies]

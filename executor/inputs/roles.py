@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import TensorProto
 
 from eopt.ir.graph import Model, Node, RawAttribute
-from eopt.ir.onnx.forms import RANDOM_OPERATORS
+from eopt.ir.ops import traits
+from eopt.ir.ops.records import record_of
 
-# Operators that hand on the elements of their first operand.
-_CARRIERS = frozenset(
-    {"Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"}
-    | {"Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
-)
 # Operators whose result mostly has the shape of their first operand, as on the way from a stored table.
 _SHAPE_KEEPERS = frozenset({"Add", "Cast", "DequantizeLinear", "Div", "Identity", "Mul", "Sub"})
-_LOOKUPS = frozenset({"Gather", "GatherElements", "com.microsoft.GatherBlockQuantized"})
-_ORDERINGS = frozenset({"Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _LOGIC = frozenset({"And", "Equal", "Not", "Or", "Where"})
-_LENGTH_OPERANDS = frozenset(
-    {("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1), ("Range", 1), ("Slice", 2)}
-)
 _VOCABULARIES = ("cats_", "classes_", "keys_", "pool_")  # how the attributes of mappers begin
 _ANGLE_STEPS = 6  # from positions to their sine: a product, and some reshaping
 
@@ -84,9 +75,11 @@ class _Flow:
     def _note(self, role: Role, node: Node, slot: int) -> None:
         kind = node.op.kind
         other = node.inputs[1 - slot] if len(node.inputs) == 2 else ""
-        if kind in _LOOKUPS and slot == 1:
+        if kind in traits.LOOKUP and slot == 1:
             role.indexes += self._extent(other, node.op.get("axis", node.op.get("gather_axis", 0)))
-        elif (kind, slot) in _LENGTH_OPERANDS or (kind in _ORDERINGS and self._origin(other) == "Range"):
+        elif slot == record_of(kind).length_slot or (
+            kind in traits.ORDER_TEST and self._origin(other) == "Range"
+        ):
             role.is_length = True
         elif (
             (kind in _LOGIC and slot == 0)
@@ -118,13 +111,15 @@ class _Flow:
                 yield node, slot
                 kind = node.op.kind
                 carries = (
-                    (kind in _CARRIERS and slot == 0) or kind == "Concat" or (kind == "Where" and slot > 0)
+                    (kind in traits.KEEPS_ELEMENTS and slot == 0)
+                    or kind == "Concat"
+                    or (kind == "Where" and slot > 0)
                 )
                 onward = node.writes if carries else self._parameters(node)[slot : slot + 1]
                 queue += [following for following in onward if following not in seen]
                 seen.update(onward)
 
-    def _source(self, name: str, through: frozenset[str]) -> str:
+    def _source(self, name: str, through: Collection[str]) -> str:
         """Where a tensor comes from, going back by first operands through operators of some kinds."""
         seen = set()
         while name not in seen:
@@ -133,7 +128,7 @@ class _Flow:
             name = node.inputs[0] if node and node.op.kind in through else self._arguments.get(name, name)
         return name
 
-    def _origin(self, name: str, through: frozenset[str] = _CARRIERS) -> str:
+    def _origin(self, name: str, through: Collection[str] = traits.KEEPS_ELEMENTS) -> str:
         node = self._producers.get(self._source(name, through))
         return node.op.kind if node else ""
 
@@ -165,7 +160,7 @@ class _Flow:
             readers = [reader for reader, _ in self._uses.get(node.outputs[0], ())]
             if any(reader.op.kind in ("Cos", "Sin") for reader in readers):
                 return True
-            if not (carriers := [reader for reader in readers if reader.op.kind in _CARRIERS]):
+            if not (carriers := [reader for reader in readers if reader.op.kind in traits.KEEPS_ELEMENTS]):
                 break
             node = carriers[0]
         return False
@@ -174,7 +169,7 @@ class _Flow:
         for node, slot in self._uses.get(scalar, ()):
             if (
                 node.op.kind == "Mul"
-                and self._origin(node.inputs[1 - slot], _CARRIERS | {"Mul"}) in RANDOM_OPERATORS
+                and self._origin(node.inputs[1 - slot], traits.KEEPS_ELEMENTS | {"Mul"}) in traits.RANDOM
             ):
                 yield node.outputs[0]
 

@@ -14,6 +14,7 @@ from eopt.executor.sessions import Feeds, RuntimeFailure, Session
 from eopt.ir.builder import Builder
 from eopt.ir.constants import Constant
 from eopt.ir.graph import Graph, Model, Node, TensorType
+from eopt.ir.ops import traits
 from eopt.ir.ops.site import is_made_up
 from eopt.ir.ownership import tile_body
 from eopt.ir.shapes import dims
@@ -132,7 +133,7 @@ def _goals(graph: Graph) -> Iterator[Subgraph]:
 
 def _is_counted(node: Node) -> bool:
     return (
-        node.op.kind in ("If", "Loop", "Scan")
+        node.op.kind in traits.CONTROL_FLOW
         and bool(node.inputs and node.op.graphs)
         and not node.op.get("legacy")
     )

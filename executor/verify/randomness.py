@@ -6,14 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from eopt.ir.graph import Graph, Model, Node
-from eopt.ir.onnx.forms import RANDOM_OPERATORS
-
-# For each operator whose result's shape depends on values, the first operand that can decide it.
-_FIRST_SIZING_OPERAND = {
-    **dict.fromkeys(("ConstantOfShape", "NonMaxSuppression", "NonZero", "Range", "Unique"), 0),
-    **dict.fromkeys(("Compress", "Expand", "OneHot", "Pad", "Reshape", "Resize", "SequenceAt"), 1),
-    **dict.fromkeys(("Slice", "Split", "SplitToSequence", "Tile", "TopK", "Upsample"), 1),
-}
+from eopt.ir.ops import traits
+from eopt.ir.ops.records import record_of
 
 
 @dataclass
@@ -48,7 +42,7 @@ class _Tracer:
         op = node.op
         values = not found.values.isdisjoint(node.reads)
         shapes = not found.shapes.isdisjoint(node.reads)
-        if op.kind in ("Shape", "Size"):
+        if op.kind in traits.READS_SHAPE:
             return shapes, False
         if function := self._model.called_by(op):
             body = function.body
@@ -73,13 +67,11 @@ class _Tracer:
 def _draws(node: Node, graph: Graph) -> bool:
     if node.op.kind == "Dropout" and len(node.inputs) > 2 and (training := node.inputs[2]):
         return training not in graph.constants or bool(graph.constants[training].array().any())
-    return node.op.kind in RANDOM_OPERATORS
+    return node.op.kind in traits.RANDOM
 
 
 def _sizing(node: Node) -> tuple[str, ...]:
     """The tensors whose values decide the shapes of a node's results."""
-    if node.op.kind == "If":
-        return node.inputs
-    if node.op.kind == "Loop":
-        return (*node.inputs[:2], node.op.graphs[0].outputs[0])
-    return node.inputs[_FIRST_SIZING_OPERAND.get(node.op.kind, len(node.inputs)) :]
+    slots = record_of(node.op.kind).sizing_slots
+    going_on = node.op.graphs[0].outputs[:1] if node.op.kind == "Loop" else ()
+    return (*(name for slot, name in enumerate(node.inputs) if slot in slots), *going_on)

@@ -10,18 +10,16 @@ from onnx import TensorProto
 from eopt.executor.sessions import SessionMode
 from eopt.ir.closeness import TOLERANCES, Gap, Standard, gap
 from eopt.ir.graph import Graph, Model, Node
-from eopt.ir.liveness import VIEWS
+from eopt.ir.ops import traits
 from eopt.ir.shapes.symbols import declared_dtype
 
 _HALVES = TensorProto.FLOAT16, TensorProto.BFLOAT16
-_PRODUCTS = "ConvTranspose", "Gemm", "MatMul"
+_PRODUCTS = traits.MATRIX_PRODUCT | {"ConvTranspose"}
+# Errors in the result of a saturating function are taken relative to this magnitude at least.
 
-# The runtime computes these to within a few units in the last place of 1, however small the result. So
-# errors are taken relative to this magnitude at least.
-_SATURATING = "HardSigmoid", "Sigmoid"
 FLOOR = 1e-2
 _SELECTING = {"AveragePool", "Gather", "MaxPool", "ReduceMax", "ReduceMean", "Resize", "Slice", "Split"}
-_KEEP_THE_SCALE = VIEWS | _SELECTING | {"Cast", "Transpose"}
+_KEEP_THE_SCALE = traits.VIEW | _SELECTING | {"Cast", "Transpose"}
 
 
 class Standards:
@@ -65,7 +63,7 @@ def _downstream(model: Model, is_source: Callable[[Node], bool], inputs: Collect
 
     found = set(inputs)
     for node in model.graph.nodes:
-        if node.op.kind not in ("Shape", "Size") and (holds_one(node) or not found.isdisjoint(node.reads)):
+        if node.op.kind not in traits.READS_SHAPE and (holds_one(node) or not found.isdisjoint(node.reads)):
             found.update(node.writes)
     return found
 
@@ -84,7 +82,7 @@ def _through_a_folded_weight(model: Model) -> set[str]:
         stored.update(graph.constants)
         for node in graph.nodes:
             if node.op.graphs or (
-                node.op.kind not in ("Shape", "Size") and not varying.isdisjoint(node.reads)
+                node.op.kind not in traits.READS_SHAPE and not varying.isdisjoint(node.reads)
             ):
                 varying.update(node.writes)
 
@@ -99,6 +97,6 @@ def _through_a_folded_weight(model: Model) -> set[str]:
 def _saturating(graph: Graph) -> set[str]:
     found: set[str] = set()
     for node in graph.nodes:
-        if node.op.kind in _SATURATING or (node.op.kind in _KEEP_THE_SCALE and node.inputs[0] in found):
+        if node.op.kind in traits.SATURATING or (node.op.kind in _KEEP_THE_SCALE and node.inputs[0] in found):
             found.update(node.writes)
     return found

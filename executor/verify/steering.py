@@ -14,6 +14,7 @@ from eopt.executor.inputs.samples import Sample, Sampler
 from eopt.executor.verify.coverage import Subgraph
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Model
+from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
 
 Fits: TypeAlias = Callable[[Sizes], bool]  # whether this machine can run the model at these sizes
@@ -91,7 +92,7 @@ def _deciders(goal: Subgraph, model: Model) -> tuple[set[str], set[str], list[fl
         if (value := constants.get(name)) and value.size == 1 and value.array().dtype.kind in "iuf":
             numbers += [number] if np.isfinite(number := value.array().item()) else []
         if (node := producers.get(name) or owners.get(name)) and len(reached) < _NODES_TRACED:
-            onward = ((read, is_value and node.op.kind not in ("Shape", "Size")) for read in node.reads)
+            onward = ((read, is_value and node.op.kind not in traits.READS_SHAPE) for read in node.reads)
             reached += [entry for entry in onward if entry not in reached]
     inputs = set(model.graph.inputs)
     by_value, by_shape = (

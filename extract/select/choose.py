@@ -16,6 +16,7 @@ from eopt.extract.select.recipes import folded_at_load, recipes_of
 from eopt.ir.egraph import OMITTED, Apply, EGraph, ENode, Stored
 from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import UNKNOWN, Graph, Names
+from eopt.ir.ops import traits
 
 # A node that a rule made is dearer by this share, so the input's form, which runtimes know, wins a tie.
 _NOVELTY = 1e-3
@@ -140,7 +141,7 @@ class Chooser:
         if node.op.name != "DequantizeLinear" and all(child in at_load for child in node.children):
             load = Load(0, 0, 0)
             growth = max(sum(t.nbytes for t in classes[number].types) - sum(t.nbytes for t in inputs), 0)
-        elif node.op.name in ("Shape", "Size") and isinstance(classes[node.operands[0]].nodes[0], Apply):
+        elif node.op.kind in traits.READS_SHAPE and isinstance(classes[node.operands[0]].nodes[0], Apply):
             # Asking a computed tensor for its shape keeps it alive, whole and unfused.
             load = Load(0, 0, inputs[0].nbytes)
         elif (

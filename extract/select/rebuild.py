@@ -8,7 +8,7 @@ from dataclasses import replace
 from eopt.ir.constants import Constant
 from eopt.ir.egraph import OMITTED, Apply, EGraph, ENode, Given, Pick, Stored
 from eopt.ir.graph import UNKNOWN, Graph, Names, Node, Op, TensorType
-from eopt.ir.onnx.forms import canonical
+from eopt.ir.onnx.schemas import canonical
 
 
 def rebuild(

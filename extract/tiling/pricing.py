@@ -17,7 +17,8 @@ from eopt.ir.builder import Sources, resized
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.liveness import liveness_of
-from eopt.ir.onnx.reviewed import is_reviewed
+from eopt.ir.ops import traits
+from eopt.ir.ops.records import is_reviewed, record_of
 from eopt.ir.shapes import dims
 
 LOOP_SINCE = 11
@@ -117,7 +118,7 @@ class RegionCost:
         """A product with one row takes another kernel, which rounds differently."""
         for node, slicing in self.region.members.items():
             name = node.writes[0]
-            if node.op.name in ("MatMul", "Gemm") and name in self._scene.keep_bits:
+            if node.op.kind in traits.MATRIX_PRODUCT and name in self._scene.keep_bits:
                 rows = self.region.tile_type((name, slicing.cut), 1).sizes[-2:-1]
                 if rows == (1,) and self._graph.type_of(name).sizes[-2] > 1:
                     return 4
@@ -194,7 +195,7 @@ class RegionCost:
         # The runtime packs a weight once for each node that reads it.
         return not self._scene.context.runtime.optimizes or not any(
             node.op.name in _PREPACKED
-            and slicing.operands[slot := node.op.weight_slot] is None
+            and slicing.operands[slot := record_of(node.op.kind).weight_slot] is None
             and node.inputs[slot] not in self._scene.plan.home
             and node.inputs[slot] not in graph.inputs
             for node, slicing in region.members.items()

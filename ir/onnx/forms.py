@@ -5,7 +5,7 @@ that later became operands are constant operands, and attributes added later hav
 means the old behaviour. A Split without sizes has `num_outputs`; before opset 18 it must be even.
 
 An operator that the newest form cannot describe has the attribute `legacy=1`, and must not be
-taken for the operator of that name: see `eopt.ir.onnx.versions.MEANING_SINCE`. So has one that refers
+taken for the operator of that name: see `meaning_since` in its record. So has one that refers
 to an attribute of its function, or that its opset does not have yet; those two stay as written.
 A node in a form that the standard does not define has `odd=1`: see `eopt.ir.onnx.attribute_values`.
 """
@@ -13,7 +13,7 @@ A node in a form that the standard does not define has `odd=1`: see `eopt.ir.onn
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
@@ -23,19 +23,44 @@ from eopt.ir.constants import Constant, ints
 from eopt.ir.errors import OutputError
 from eopt.ir.graph import Attribute, Graph, Op, TensorType, domain_of
 from eopt.ir.host.memo import memoized
-from eopt.ir.onnx import versions
 from eopt.ir.onnx.attribute_values import are_odd, plainly_spelled
-from eopt.ir.onnx.attributes import check_text, is_reference, read_attribute, shared, single, write_attribute
-from eopt.ir.onnx.versions import OpsetForm, form_at
+from eopt.ir.onnx.attributes import check_text, is_reference, read_attribute, shared, write_attribute
+from eopt.ir.onnx.schemas import LEGACY, NEWEST, ODD, canonical, defaults_of, prototypes, schema_at
+from eopt.ir.ops import traits
+from eopt.ir.ops.records import Operator, record_of
 
 T = TypeVar("T")
 
-LEGACY, ODD = "legacy", "odd"
 
 _PURE_DOMAINS = "", "ai.onnx.ml"
-RANDOM_OPERATORS = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
+
+
+@dataclass(frozen=True)
+class OpsetForm:
+    """An operator at one opset, set against its newest form.
+
+    `implied` gives attributes that it does not have yet the values that describe it. `moved` maps
+    operand positions of the newest form to the attributes that hold those operands here.
+    """
+
+    record: Operator
+    schema: defs.OpSchema
+    defaults: Mapping[str, Attribute]
+    implied: Mapping[str, Attribute]
+    moved: Mapping[int, AttributeProto]
+    has_old_meaning: bool
+
+
+@memoized
+def form_at(domain: str, name: str, version: int) -> OpsetForm | None:
+    if (schema := schema_at(domain, name, version)) is None:
+        return None
+    known, protos = record_of(Op(name, domain=domain).kind), prototypes(domain, name, schema.since_version)
+    newest = defaults_of(domain, name, NEWEST) | known.former_defaults
+    moved = {position: protos[key] for position, key in enumerate(known.became_operands, 1) if key in protos}
+    implied = {key: value for key, value in newest.items() if key not in protos}
+    defaults = defaults_of(domain, name, schema.since_version)
+    return OpsetForm(known, schema, defaults, implied, moved, version < known.meaning_since)
 
 
 def lift(
@@ -50,23 +75,14 @@ def lift(
     for position, constant in moved:
         operands += [""] * (position + 1 - len(operands))
         operands[position] = constant
-    if op.name == "Resize" and _lacks_roi(op, version):
-        operands.insert(1, "")
+    if slot := _lacking_slot(op, version):
+        operands.insert(slot, "")
     # A variadic or unknown operator may count its operands, omitted ones included.
     while operands and operands[-1] == "" and _may_end_at(op, version, len(operands) - 1):
         operands.pop()
-    if op.kind == "Split" and len(operands) == 1 and not op.get(LEGACY):
-        op = op.with_attributes(num_outputs=op.get("num_outputs", len(node.output)))
+    if (counter := record_of(op.kind).count_attribute) and len(operands) == 1 and not op.get(LEGACY):
+        op = op.with_attributes(**{counter: op.get(counter, len(node.output))})
     return (op.with_attributes(**graphs) if graphs else op), operands
-
-
-def canonical(op: Op) -> Op:
-    """An operator made by hand, with the defaults and value types that `lift` would give it."""
-    form = _form(op, versions.NEWEST)
-    if form is None or op.get(LEGACY):
-        return op
-    given = {name: _typed(name, value, form) for name, value in op.attributes}
-    return replace(op, attributes=tuple(sorted({**form.defaults, **given}.items())))
 
 
 def modernized(op: Op, inputs: Sequence[TensorType]) -> Op:
@@ -74,19 +90,16 @@ def modernized(op: Op, inputs: Sequence[TensorType]) -> Op:
     if op.domain or not op.get(LEGACY) or not inputs or _has_reference(op):
         return op
     modern = replace(op, attributes=tuple(item for item in op.attributes if item[0] != LEGACY))
-    data = inputs[0]
-    if op.name in versions.FLATTENING and data.shape is not None and op.get("axis") == len(data.shape) - 1:
-        return modern.with_attributes(axis=-1)
-    return modern if op.name in ("Clip", "Pad") and data.dtype == TensorProto.FLOAT else op
+    return record_of(op.kind).modernized(modern, inputs[0]) or op
 
 
 def is_pure(op: Op, inputs: Sequence[object] = (), outputs: Sequence[object] = ()) -> bool:
     """Whether equal operands are known to give equal results. Omitted ones are falsy."""
-    if op.domain not in _PURE_DOMAINS or op.graphs or op.kind in RANDOM_OPERATORS or op.get("training_mode"):
+    if op.domain not in _PURE_DOMAINS or op.graphs or op.kind in traits.RANDOM or op.get("training_mode"):
         return False
     if (op.kind == "Dropout" and any(inputs[2:])) or (op.kind == "BatchNormalization" and any(outputs[1:])):
         return False
-    return _form(op, versions.NEWEST) is not None and not (op.get(LEGACY) and _has_reference(op))
+    return _form(op, NEWEST) is not None and not (op.get(LEGACY) and _has_reference(op))
 
 
 def schema_of(op: Op, opsets: Mapping[str, int]) -> defs.OpSchema | None:
@@ -99,12 +112,12 @@ def attribute_operands(op: Op, opsets: Mapping[str, int]) -> tuple[int, ...]:
     form = _rewritten_form(op, opsets.get(op.domain, 0))
     if form is None or not form.moved:
         return ()
-    return (*form.moved, 4) if op.name == "Slice" else tuple(form.moved)  # steps must be ones
+    return (*form.moved, form.record.ones_slot) if form.record.ones_slot else tuple(form.moved)
 
 
 def written_operands(op: Op, operands: Sequence[T], opsets: Mapping[str, int]) -> list[T]:
     """The entries of `operands` that are still operands at these opsets."""
-    gone = (1,) if _lacks_roi(op, opsets.get("", 0)) else attribute_operands(op, opsets)
+    gone = (slot,) if (slot := _lacking_slot(op, opsets.get("", 0))) else attribute_operands(op, opsets)
     return [operand for position, operand in enumerate(operands) if position not in gone]
 
 
@@ -130,12 +143,10 @@ def can_lower(
     needed = defs.OpSchema.FormalParameterOption.Single
     counts_from_end = any(min([a.i, *a.ints]) < 0 for a in node.attribute if a.name in ("axis", "axes"))
     return (
-        required <= written <= form.types.keys()
+        required <= written <= schema.attributes.keys()
         and schema.min_input <= len(operands) <= schema.max_input
         and all(name or f.option != needed for name, f in zip(operands, schema.inputs, strict=False))
-        and not (
-            counts_from_end and op.kind in versions.POSITIVE_AXES and version < versions.NEGATIVE_AXES_SINCE
-        )
+        and not (counts_from_end and version < form.record.negative_axes_since)
     )
 
 
@@ -157,9 +168,14 @@ def lower(
         for position in attribute_operands(op, opsets):
             if position < len(inputs) and inputs[position]:
                 node.attribute.extend(_as_attributes(op, form, position, constant_of(inputs[position])))
-    if op.name == "Split" and form and "num_outputs" in form.types and not any(inputs[1:]):
+    if (
+        form
+        and (counter := form.record.count_attribute)
+        and counter in form.schema.attributes
+        and not any(inputs[1:])
+    ):
         node.ClearField("attribute")
-        counted = op.with_attributes(num_outputs=op.get("num_outputs", len(outputs)))
+        counted = op.with_attributes(**{counter: op.get(counter, len(outputs))})
         node.attribute.extend(_lowered_attributes(counted, version))
     differs = form and (form.moved or form.has_old_meaning)
     operands = written_operands(op, inputs, opsets) if differs else list(inputs)
@@ -185,9 +201,9 @@ def _rewritten_form(op: Op, version: int) -> OpsetForm | None:
     return None if form is None or (op.get(LEGACY) and not op.graphs and _has_reference(op)) else form
 
 
-def _lacks_roi(op: Op, version: int) -> bool:
-    form = _rewritten_form(op, version) if op.kind == "Resize" else None
-    return form is not None and form.has_old_meaning
+def _lacking_slot(op: Op, version: int) -> int | None:
+    form = _rewritten_form(op, version) if record_of(op.kind).gained_slot else None
+    return form.record.gained_slot if form and form.has_old_meaning else None
 
 
 def _may_end_at(op: Op, version: int, count: int) -> bool:
@@ -205,32 +221,21 @@ def _lift(
     op = Op(name, tuple(sorted(given.items())), domain, overload)
     form = _form(op, version)
     if form is None or any(proto.ref_attr_name for proto in protos.values()):
-        return (op.with_attributes(legacy=1) if _form(op, versions.NEWEST) else op), ()
+        return (op.with_attributes(legacy=1) if _form(op, NEWEST) else op), ()
     values = {**form.implied, **form.defaults, **given}
     moved = []
     for position, prototype in form.moved.items():
         value = values.pop(prototype.name, None)
-        # An omitted operand means the attribute's default, except that DFT's default changed.
-        if value is not None and (value != form.defaults.get(prototype.name) or name == "DFT"):
+        if value is not None and (
+            value != form.defaults.get(prototype.name) or form.record.operand_default_changed
+        ):
             moved.append((position, shared(_as_operand(protos.get(prototype.name, prototype)))))
-    if op.kind == "GridSample" and isinstance(mode := values["mode"], str):
-        values["mode"] = versions.GRID_MODES.get(mode, mode)
-    if op.kind == "BatchNormalization" and values.get("spatial") == 1:
-        del values["spatial"]
     if not domain:
-        values = plainly_spelled(name, values)
+        values = form.record.read(plainly_spelled(values))
         values |= {ODD: 1} if are_odd(name, values) else {}
-    if form.has_old_meaning and not _means_the_same(name, values, len(moved), results):
+    if form.has_old_meaning and not form.record.is_unchanged(values, len(moved), results):
         values[LEGACY] = 1
     return replace(op, attributes=tuple(sorted(values.items()))), tuple(moved)
-
-
-def _means_the_same(name: str, values: Mapping[str, Attribute], moved: int, results: int) -> bool:
-    """Whether a node avoids what changed in its operator's meaning."""
-    if name in versions.FLATTENING:
-        return values["axis"] == -1
-    unchanged = {"BatchNormalization": "spatial" not in values, "Dropout": results == 1, "Pad": moved == 1}
-    return unchanged.get(name, False)
 
 
 def _as_operand(proto: AttributeProto) -> Constant:
@@ -266,15 +271,6 @@ def _as_attributes(op: Op, form: OpsetForm, position: int, constant: Constant | 
     raise OutputError(f"operand {position} of {op.kind} cannot be written as this opset's attribute")
 
 
-def _typed(name: str, value: Attribute, form: OpsetForm) -> Attribute:
-    """The value as it would be read back from a file."""
-    if isinstance(value, int | float) and form.types.get(name) == AttributeProto.FLOAT:
-        return read_attribute(write_attribute(name, single(value)))
-    if isinstance(value, bool | tuple):
-        return read_attribute(write_attribute(name, value))
-    return shared(value) if isinstance(value, Constant) else value
-
-
 @memoized
 def _template(op: Op, version: int, _floats: tuple[bool, ...]) -> tuple[bytes, OpsetForm | None]:
     node = NodeProto(op_type=op.name, domain=op.domain or None, overload=op.overload or None)
@@ -285,25 +281,16 @@ def _template(op: Op, version: int, _floats: tuple[bool, ...]) -> tuple[bytes, O
 def _lowered_attributes(op: Op, version: int) -> list[AttributeProto]:
     form = _rewritten_form(op, version)
     values = dict(canonical(op).attributes if form else op.attributes)
-    is_known = _form(op, versions.NEWEST) is not None
+    is_known = _form(op, NEWEST) is not None
     legacy, _ = (is_known and values.pop(mark, 0) for mark in (LEGACY, ODD))
     if form is None:
         return [write_attribute(name, value) for name, value in values.items()]
-    if form.has_old_meaning and not legacy and not _has_old_equal(op.name, values):
+    if form.has_old_meaning and not legacy and not form.record.has_old_equal(values):
         raise OutputError(f"{op.kind} means something else at opset {version}")
     if legacy and not form.has_old_meaning:
         raise OutputError(f"the old {op.kind} means something else at opset {version}")
-    if op.kind == "GridSample" and version < versions.GRID_MODES_SINCE:
-        mode = values["mode"]
-        values["mode"] = next((old for old, new in versions.GRID_MODES.items() if new == mode), mode)
-    if op.kind == "Split" and "num_outputs" not in form.types:
-        values.pop("num_outputs", None)
+    values = form.record.written(values, version)
+    if (counter := form.record.count_attribute) and counter not in form.schema.attributes:
+        values.pop(counter, None)
     unsaid = {**form.implied, **form.defaults}
     return [write_attribute(name, value) for name, value in values.items() if value != unsaid.get(name)]
-
-
-def _has_old_equal(name: str, values: Mapping[str, Attribute]) -> bool:
-    """Whether the newest meaning can be had from the operator as it was before it changed."""
-    if name in versions.FLATTENING:
-        return values["axis"] == -1
-    return name in ("BatchNormalization", "Clip", "Dropout", "Pad")

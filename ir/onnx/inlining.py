@@ -10,8 +10,8 @@ from functools import cached_property
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from eopt.ir.graph import Model, Names, Op, domain_of
+from eopt.ir.onnx.forms import form_at
 from eopt.ir.onnx.messages import parts_of
-from eopt.ir.onnx.versions import form_at
 
 # Limits that protect the optimizer: a few nested functions can stand for billions of nodes.
 MAX_INLINED_NODES = 200_000

@@ -21,10 +21,11 @@ from eopt.ir.graph import Function, Graph, Model, Names, Node, domain_of
 from eopt.ir.onnx import forms, wire
 from eopt.ir.onnx.attributes import check_text
 from eopt.ir.onnx.formats import open_model
+from eopt.ir.onnx.forms import form_at
 from eopt.ir.onnx.inlining import Inliner, TooLargeError
 from eopt.ir.onnx.messages import parts_of
+from eopt.ir.onnx.schemas import NEWEST
 from eopt.ir.onnx.tensors import TensorReader, is_external
-from eopt.ir.onnx.versions import NEWEST, form_at
 
 MIN_OPSET = 7
 

@@ -13,15 +13,18 @@ from dataclasses import replace
 from onnx import NodeProto, defs, helper
 
 from eopt.ir.builder import Builder
+from eopt.ir.constants import ints
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import UNKNOWN, Evaluator, Graph, Model, Node
 from eopt.ir.onnx import forms
 from eopt.ir.onnx.attribute_values import words_of
 from eopt.ir.onnx.load import MIN_OPSET
 from eopt.ir.onnx.operand_types import fits_schema
-from eopt.ir.onnx.opset_changes import Crossing, NoEqualError, adapted
-from eopt.ir.onnx.reviewed import NEWEST_REVIEWED_OPSET
-from eopt.ir.onnx.versions import form_at
+from eopt.ir.onnx.schemas import NEGATIVE_AXES_SINCE, ODD, schema_at
+from eopt.ir.ops import traits
+from eopt.ir.ops.conversion import Crossing, NoEqualError, changed
+from eopt.ir.ops.records import NEWEST_REVIEWED_OPSET, record_of
+from eopt.ir.shapes import dims
 
 
 def with_opset(model: Model, opset: int, runtime: Callable[[Mapping[str, int]], Evaluator] | None) -> Model:
@@ -50,16 +53,14 @@ class _Converter:
         kinds = {node.op.kind for graph in model.walk() for node in graph.nodes}
         self._has_containers = any(
             t.WhichOneof("value") not in (None, "tensor_type") for t in declared
-        ) or any("Sequence" in kind or "Optional" in kind for kind in kinds - {"ReverseSequence"})
+        ) or not kinds.isdisjoint(traits.ON_CONTAINERS)
 
     def graph(self, graph: Graph) -> Graph:
         builder = Builder(graph, self._names, self._target)
         for node in graph.nodes:
             node = node.with_graphs(self.graph)
-            old, new = (form_at("", node.op.name, opset) for opset in (self._source, self._target))
-            is_same = node.op.domain or (old and old.schema.since_version) == (
-                new and new.schema.since_version
-            )
+            old, new = (schema_at("", node.op.name, opset) for opset in (self._source, self._target))
+            is_same = node.op.domain or (old and old.since_version) == (new and new.since_version)
             first = len(builder.nodes)
             try:
                 if is_same:
@@ -76,12 +77,14 @@ class _Converter:
         return builder.graph()
 
     def _convert(self, node: Node, builder: Builder) -> None:
-        if node.op.get(forms.ODD):
+        if node.op.get(ODD):
             raise NoEqualError("has a form that the standard does not define")
         if max(self._source, self._target) > NEWEST_REVIEWED_OPSET:
             raise NoEqualError(f"changed after opset {NEWEST_REVIEWED_OPSET}, and eopt does not know how")
         first = len(builder.nodes)
-        last = adapted(node, Crossing(self._source, self._target, builder, self._has_containers))
+        crossing = Crossing(self._source, self._target, builder, self._has_containers)
+        last = record_of(node.op.kind).convert(node, crossing)
+        last = _with_axes_from_front(last, crossing) if crossing.falls_below(NEGATIVE_AXES_SINCE) else last
         notes, schema = NodeProto.FromString(last.notes), forms.schema_of(last.op, self.opsets)
         # Empty names at the end of the operands stay, as far as the operator still has such operands.
         del notes.input[max(schema.max_input - len(last.inputs), 0) if schema else 0 :]
@@ -121,6 +124,18 @@ class _Converter:
             raise NoEqualError("has an attribute, an operand or a result that it cannot have there")
         if not fits_schema(op, *_dtypes(node, builder), self.opsets):
             raise NoEqualError("has an element type that it cannot have there")
+
+
+def _with_axes_from_front(node: Node, crossing: Crossing) -> Node:
+    known, axis = record_of(node.op.kind), node.op.get("axis", 0)
+    if axis < -int(known.always_took_last_axis):
+        return changed(node, axis=axis + len(crossing.shape(node.inputs[0])))
+    slot = known.axes_slot or len(node.inputs)
+    axes = [dims.estimate(item) for item in crossing.operand(node, slot).items or ()]
+    if crossing.operand(node, slot).constant is None or min(axes, default=0) >= 0:
+        return node
+    rank = len(crossing.shape(node.outputs[0] if node.op.kind == "Unsqueeze" else node.inputs[0]))
+    return crossing.with_operand(node, slot, ints([item % rank for item in axes]))
 
 
 def _dtypes(node: Node, builder: Builder) -> tuple[list[int], list[int]]:

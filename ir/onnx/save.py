@@ -28,7 +28,7 @@ from eopt.ir.host.outputs import Outputs
 from eopt.ir.onnx import forms, wire
 from eopt.ir.onnx.formats import as_text, text_form
 from eopt.ir.onnx.load import OVERRIDABLE_SINCE
-from eopt.ir.onnx.versions import NEGATIVE_AXES_SINCE
+from eopt.ir.onnx.schemas import NEGATIVE_AXES_SINCE
 from eopt.ir.onnx.wire import Stream
 
 # Runtimes map external tensors into memory, which works in whole pages.

@@ -1,3 +1,19 @@
-"""What eopt knows of each operator."""
+"""One record for each operator, and a file for each family. `records.Operator` says what a record holds."""
 
-from eopt.ir.ops import arithmetic, indexing, layers, layout, windows  # noqa: F401  (they register)
+from eopt.ir.ops import (  # noqa: F401  (importing a family enters its records)
+    attention,
+    control,
+    creation,
+    elementwise,
+    indexing,
+    layout,
+    normalizations,
+    opaque,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    resampling,
+    views,
+    windows,
+)

@@ -1,45 +1,31 @@
-"""Shapes of operators that pick or replace elements by position."""
+"""Operators that pick or replace elements by position."""
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
 from onnx import TensorProto
 
-from eopt.ir.graph import Shape
-from eopt.ir.ops.site import (
-    UNKNOWN_LENGTH,
-    Site,
-    UnprovenError,
-    as_size,
-    axes_of,
-    is_exact,
-    product,
-    require,
-    shape_of,
-    with_dim,
-)
+from eopt.ir.constants import Array
+from eopt.ir.graph import Node, Shape
+from eopt.ir.onnx.schemas import NEGATIVE_AXES_SINCE
+from eopt.ir.ops.contents import SmallResult
+from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
+from eopt.ir.ops.drafts import Draft, Request
+from eopt.ir.ops.elementwise import SameShape
+from eopt.ir.ops.records import Operator, Shapes, microsoft, record, since
+from eopt.ir.ops.site import Site, UnprovenError, axes_of, is_exact, product, require, with_dim
+from eopt.ir.ops.traits import KEEPS_ELEMENTS, LOOKUP, PICK, SELECTION
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
 # Exporters write "to the end" as the largest int32 or int64. No axis is taken to be longer.
 ENDLESS = 2**31 - 1
 
+_END = (1 << 63) - 1
 
-@shape_of("Slice")
-def _slice(site: Site) -> Shape:
-    shape = list(site.shape())
-    if site.operand(1).static_shape is None or site.operand(2).static_shape is None:
-        return site.guess_like(shape)
-    starts, ends = site.items(1), site.items(2)
-    if (given := site.ints(3) if site.has(3) else range(len(starts))) is None:
-        return site.guess_like(shape)
-    steps = (site.operand(4).items or site.guess_like(starts)) if site.has(4) else (1,) * len(starts)
-    axes = axes_of(given, len(shape))
-    require(len(set(axes)) == len(axes) and 0 not in steps)
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        exact = isinstance(step, int) and is_exact(start, end)
-        length = _slice_length(shape[axis], start, end, dims.estimate(step)) if exact else None
-        shape[axis] = site.guess(shape[axis]) if length is None else length
-    return tuple(shape)
+_REDUCTIONS = {"reduction": since(0, "none add mul") | since(18, "max min") | since(29, "mean")}
 
 
 def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim | None:
@@ -68,86 +54,175 @@ def _position(index: Dim, size: Dim, shift: int) -> Dim | None:
     return dims.maximum(size + index + shift, 0) if dims.at_most(index, -1) else None
 
 
-@shape_of("Gather")
-def _gather(site: Site) -> Shape:
-    shape, axis = site.shape(), site.axis()
-    if isinstance(size := shape[axis], int):
-        require(all(-size <= index < size for index in site.ints(1) or ()))
-    return (*shape[:axis], *site.shape(1), *shape[axis + 1 :])
+@record(
+    "Slice-13",
+    PICK,
+    KEEPS_ELEMENTS,
+    became_operands=("starts", "ends", "axes"),
+    ones_slot=4,
+    negative_axes_since=NEGATIVE_AXES_SINCE,
+    axes_slot=3,
+    length_slot=2,
+    sizing_slots=(1, 2, 3, 4),
+)
+class Slice(Operator):
+    def shape(self, site: Site) -> Shapes:
+        shape = list(site.shape())
+        if site.operand(1).static_shape is None or site.operand(2).static_shape is None:
+            return site.guess_like(shape)
+        starts, ends = site.items(1), site.items(2)
+        if (given := site.ints(3) if site.has(3) else range(len(starts))) is None:
+            return site.guess_like(shape)
+        steps = (site.operand(4).items or site.guess_like(starts)) if site.has(4) else (1,) * len(starts)
+        axes = axes_of(given, len(shape))
+        require(len(set(axes)) == len(axes) and 0 not in steps)
+        for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+            exact = isinstance(step, int) and is_exact(start, end)
+            length = _slice_length(shape[axis], start, end, dims.estimate(step)) if exact else None
+            shape[axis] = site.guess(shape[axis]) if length is None else length
+        return tuple(shape)
+
+    def moved(self, result: SmallResult) -> Array | None:
+        array, starts = result.read(0), result.known(1)
+        axes = result.known(3) if result.site.has(3) else range(len(starts))
+        steps = result.known(4) if result.site.has(4) else [1] * len(starts)
+        for axis, start, step in zip(axes, starts, steps, strict=True):
+            size = array.shape[axis]
+            first = min(max(start + size if start < 0 else start, 0), size - 1)
+            array = array.take(
+                np.array([first + step * i for i in range(result.shape[axis])], np.int64), axis
+            )
+        return array
+
+    def draw(self, draft: Draft) -> None:
+        x, choices = draft.first([1, 2, 3, 4]), draft.choices
+        axes = draft.some_axes(x.rank)
+        given = draft.operand(3, Request.of([draft.spelled(axis, x.rank) for axis in axes]), chance=0.8)
+        sizes = [x.shape[axis] for axis in (given.type.items or axes if given else range(len(axes)))]  # type: ignore[index]
+        steps = choices.choices([1, 1, 1, 1, 2, -1], k=len(sizes))
+        is_stepped = draft.operand(4, Request.of(steps))
+        starts = [choices.choice([0, 0, 0, 1, 1, -1, -2, size, -size - 1]) for size in sizes]
+        ends = [choices.choice([_END, _END, size, size, size - 1, 1, 2, -1]) for size in sizes]
+        for index, step in enumerate(steps):
+            if is_stepped and step < 0 and choices.random() < 0.7:
+                starts[index], ends[index] = -1, -_END
+        draft.required(1, Request.of(starts))
+        draft.required(2, Request.of(ends))
 
 
-@shape_of(microsoft="GatherBlockQuantized")
-def _gather_quantized(site: Site) -> Shape:
-    shape = site.shape()
-    [axis] = axes_of([site.op.get("gather_axis", 0)], len(shape))
-    if site.operand(0).dtype == TensorProto.UINT8:
-        shape = (*shape[:-1], shape[-1] * (8 // site.op.get("bits", 4)))
-    return (*shape[:axis], *site.shape(1), *shape[axis + 1 :])
+@record("Gather-13", PICK, KEEPS_ELEMENTS, LOOKUP, attributes="axis", index_slot=1)
+class Gather(Operator):
+    def shape(self, site: Site) -> Shapes:
+        shape, axis = site.shape(), site.axis()
+        if isinstance(size := shape[axis], int):
+            require(all(-size <= index < size for index in site.ints(1) or ()))
+        return (*shape[:axis], *site.shape(1), *shape[axis + 1 :])
+
+    def moved(self, result: SmallResult) -> Array | None:
+        return (
+            result.read(0).take(np.array(result.known(1), np.int64), result.site.axis()).reshape(result.shape)
+        )
+
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([1, 2, 3])
+        draft.required(1, draft.indices(draft.shape([0, 0, 1, 1, 2]), x.shape[draft.axis(x.rank)]))
 
 
-@shape_of("GatherElements")
-def _gather_elements(site: Site) -> Shape:
-    if site.operand(0).shape is not None:
-        site.axis()
-        require(len(site.shape(0)) == len(site.shape(1)))
-    return site.shape(1)
+@record(microsoft("GatherBlockQuantized"), LOOKUP, index_slot=1, dtypes=lambda site: [site.dtype(2)])
+class QuantizedGather(Operator):
+    def shape(self, site: Site) -> Shapes:
+        shape = site.shape()
+        [axis] = axes_of([site.op.get("gather_axis", 0)], len(shape))
+        if site.operand(0).dtype == TensorProto.UINT8:
+            shape = (*shape[:-1], shape[-1] * (8 // site.op.get("bits", 4)))
+        return (*shape[:axis], *site.shape(1), *shape[axis + 1 :])
 
 
-@shape_of("GatherND")
-def _gather_nd(site: Site) -> Shape:
-    shape, indices = site.shape(0), site.shape(1)
-    if not isinstance(depth := indices[-1], int):
-        raise UnprovenError
-    used = site.op.get("batch_dims", 0) + depth
-    require(used <= len(shape))
-    return indices[:-1] + shape[used:]
+@record("GatherElements-13", PICK, KEEPS_ELEMENTS, LOOKUP, attributes="axis", index_slot=1, effort=160)
+class GatherElements(Operator):
+    def shape(self, site: Site) -> Shapes:
+        if site.operand(0).shape is not None:
+            site.axis()
+            require(len(site.shape(0)) == len(site.shape(1)))
+        return site.shape(1)
+
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([1, 2, 3])
+        axis = draft.axis(x.rank)
+        shape = [draft.choices.choice([size, size, size, size // 2]) for size in x.shape]
+        indices = draft.required(1, draft.indices(shape, x.shape[axis]))
+        if draft.arity > 2:
+            draft.required(2, x.like(indices.shape))
 
 
-@shape_of("Scatter ScatterElements ScatterND")
-def _scatter(site: Site) -> Shape:
-    return site.shape()
+@record("GatherND-29", PICK, KEEPS_ELEMENTS, attributes="batch_dims", index_slot=1, effort=160)
+class GatherND(Operator):
+    def shape(self, site: Site) -> Shapes:
+        shape, indices = site.shape(0), site.shape(1)
+        if not isinstance(depth := indices[-1], int):
+            raise UnprovenError
+        used = site.op.get("batch_dims", 0) + depth
+        require(used <= len(shape))
+        return indices[:-1] + shape[used:]
+
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([1, 2, 3])
+        rows = draft.shape([1, 2]) if self.name == "GatherND" else (1,)
+        indices = draft.choices.choices(range(x.shape[0]), k=math.prod(rows))
+        draft.required(1, Request.of(np.reshape(indices, (*rows, 1))))
+        if self.name == "ScatterND":
+            draft.required(2, x.like((1, *x.shape[1:])))
 
 
-@shape_of("TopK")
-def _top_k(site: Site) -> Shape:
-    shape, axis = site.shape(), site.axis(-1)
-    [count] = site.operand(1).items or [site.guess(shape[axis])]
-    return with_dim(shape, axis, count if is_exact(count) else site.guess(shape[axis]))
+@record("Scatter-11", index_slot=1)
+@record("ScatterElements-29", words=_REDUCTIONS, index_slot=1)
+class ScatterElements(SameShape, GatherElements):
+    def convert(self, node: Node, crossing: Crossing) -> Node:
+        if crossing.target >= 11:
+            return changed(node, "ScatterElements")
+        refuse_unless(node.op.get("reduction", "none") == "none", "reduces, which it cannot there")
+        return changed(node, "Scatter", reduction=None)
 
 
-@shape_of("NonZero")
-def _non_zero(site: Site) -> Shape:
-    # For a scalar the specification has no rows and ONNX Runtime has one.
-    return len(site.shape()) or site.guess(1), site.guess(site.operand(0).elements)
+@record("ScatterND-29", words=_REDUCTIONS, index_slot=1, effort=800)
+class ScatterND(SameShape, GatherND):
+    pass
 
 
-@shape_of("Compress")
-def _compress(site: Site) -> Shape:
-    if site.op.get("axis") is None:
-        return (site.guess(site.operand(0).elements),)
-    return with_dim(site.shape(), site.axis(), site.guess(site.shape()[site.axis()]))
+@record("TensorScatter-24", index_slot=2)
+class TensorScatter(SameShape):
+    pass
 
 
-@shape_of("Unique")
-def _unique(site: Site) -> list[Shape | None]:
-    whole: Shape = (product(site.shape()),)
-    axis = 0
-    if site.op.get("axis") is not None:
-        whole, axis = site.shape(), site.axis()
-    count = site.guess(whole[axis])
-    return [with_dim(whole, axis, count), (count,), (whole[axis],), (count,)]
+@record("NonZero-13", SELECTION, sizing_slots=(0,))
+class NonZero(Operator):
+    def shape(self, site: Site) -> Shapes:
+        # For a scalar the specification has no rows and ONNX Runtime has one.
+        return len(site.shape()) or site.guess(1), site.guess(site.operand(0).elements)
 
 
-@shape_of("OneHot")
-def _one_hot(site: Site) -> Shape:
-    shape, array = site.shape(), site.array(1)
-    [axis] = axes_of([site.op.get("axis", -1)], len(shape) + 1)
-    [depth] = site.items(1, UNKNOWN_LENGTH) if array is None else [int(array.item())]
-    return (*shape[:axis], as_size(depth), *shape[axis:])
+@record("Compress-28", SELECTION, sizing_slots=(1,))
+class Compress(Operator):
+    def shape(self, site: Site) -> Shapes:
+        if site.op.get("axis") is None:
+            return (site.guess(site.operand(0).elements),)
+        return with_dim(site.shape(), site.axis(), site.guess(site.shape()[site.axis()]))
 
 
-@shape_of("NonMaxSuppression")
-def _non_max_suppression(site: Site) -> Shape:
-    batch, classes, boxes = map(dims.estimate, site.shape(1))
-    [limit] = (site.ints(2) or [boxes]) if site.has(2) else [0]
-    return site.guess(batch * classes * max(min(boxes, limit), 0)), 3
+@record("Unique-28", SELECTION, sizing_slots=(0,))
+class Unique(Operator):
+    def shape(self, site: Site) -> Shapes:
+        whole: Shape = (product(site.shape()),)
+        axis = 0
+        if site.op.get("axis") is not None:
+            whole, axis = site.shape(), site.axis()
+        count = site.guess(whole[axis])
+        return [with_dim(whole, axis, count), (count,), (whole[axis],), (count,)]
+
+
+@record("NonMaxSuppression-11", sizing_slots=(0, 1, 2, 3, 4))
+class NonMaxSuppression(Operator):
+    def shape(self, site: Site) -> Shapes:
+        batch, classes, boxes = map(dims.estimate, site.shape(1))
+        [limit] = (site.ints(2) or [boxes]) if site.has(2) else [0]
+        return site.guess(batch * classes * max(min(boxes, limit), 0)), 3

@@ -1,11 +1,10 @@
-"""What a shape function sees of one node, and the table of those functions."""
+"""What a record sees of one node when it works out the types of its results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import TypeAlias
 
 from eopt.ir.constants import KNOWN_ELEMENTS, Array
 from eopt.ir.graph import Op, Shape, TensorType
@@ -104,6 +103,14 @@ def same(*sizes: Dim) -> Dim:
     return min(sizes, key=complexity)
 
 
+def require_stretches(small: Shape, large: Shape) -> None:
+    """Requires that `small` can broadcast to `large`."""
+    require(len(small) <= len(large))
+    for size, dim in zip(small[::-1], large[::-1], strict=False):
+        if size != 1:
+            same(size, dim)
+
+
 def broadcast(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
@@ -145,6 +152,9 @@ class Site:
             raise UnprovenError
         return shape
 
+    def dtype(self, slot: int, absent: int = 0) -> int:
+        return self.operand(slot).dtype if self.has(slot) else absent
+
     def shapes(self) -> list[Shape]:
         return [self.shape(slot) for slot in range(len(self.inputs)) if self.has(slot)]
 
@@ -165,6 +175,10 @@ class Site:
             raise UnprovenError
         return tuple(self.guess(guess) for _ in range(operand.elements))
 
+    def vector(self, slot: int) -> tuple[Dim, ...]:
+        require(len(self.operand(slot).sizes) <= 1)
+        return self.items(slot)
+
     def ints(self, slot: int) -> list[int] | None:
         items = self.operand(slot).items
         if items is None or not all(isinstance(item, int) for item in items):
@@ -184,18 +198,3 @@ class Site:
 def is_exact(*items: Dim) -> bool:
     """Whether these items are built from sizes alone, so that reasoning about them is safe."""
     return not any(is_datum(item) or is_guess(item) for item in items)
-
-
-# A tuple is the shape of every result; a list has one entry for each, None where it is unknown.
-ShapeFunction: TypeAlias = Callable[[Site], Shape | list[Shape | None]]
-SHAPE_FUNCTIONS: dict[str, ShapeFunction] = {}
-
-
-def shape_of(standard: str = "", *, microsoft: str = "", ml: str = "") -> Callable[[ShapeFunction], None]:
-    """Registers a shape function for the operators named, which are separated by spaces."""
-
-    def register(function: ShapeFunction) -> None:
-        for prefix, names in (("", standard), ("com.microsoft.", microsoft), ("ai.onnx.ml.", ml)):
-            SHAPE_FUNCTIONS.update({prefix + name: function for name in names.split()})
-
-    return register

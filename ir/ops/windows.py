@@ -1,16 +1,26 @@
-"""Shapes of convolutions, pools and resampling, as ONNX Runtime computes them."""
+"""Convolutions and pools, as ONNX Runtime computes them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
+from onnx import TensorProto
 
-from eopt.ir.graph import Shape
-from eopt.ir.ops.site import Site, UnprovenError, as_size, axes_of, is_exact, require, same, shape_of
+from eopt.ir.elements import byte_size
+from eopt.ir.graph import Node, Op, Shape, TensorType
+from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
+from eopt.ir.ops.drafts import Draft, DrawnTensor, Request
+from eopt.ir.ops.quantization import draw_scales
+from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, record
+from eopt.ir.ops.site import Site, UnprovenError, require, same
+from eopt.ir.ops.traits import CONVOLUTION, LAYER, PER_SAMPLE, RANKING, SLIDING
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
+
+_CONV = "auto_pad dilations group kernel_shape pads strides"
+_POOL = "auto_pad ceil_mode dilations kernel_shape pads strides"
 
 
 class _Window(NamedTuple):
@@ -43,47 +53,6 @@ def _positive(site: Site, sizes: list[Dim]) -> list[Dim]:
     return sizes
 
 
-@shape_of("Conv ConvInteger QLinearConv", microsoft="FusedConv")
-def _conv(site: Site) -> Shape:
-    shape, weights = site.shape(), site.shape(site.op.weight_slot)
-    same(shape[1], weights[1] * site.op.get("group", 1))
-    if site.op.name == "Conv" and site.has(2) and (bias := site.operand(2).shape) is not None:
-        require(len(bias) == 1)
-        same(bias[0], weights[0])
-    sizes = [
-        dims.ceildiv(size, stride)
-        if _pads_to_same(site)
-        else dims.floordiv(size + before + after - reach, stride) + 1
-        for size, reach, stride, before, after in _windows(site, shape[2:], weights[2:])
-    ]
-    return (shape[0], weights[0], *_positive(site, sizes))
-
-
-@shape_of("ConvTranspose")
-def _conv_transpose(site: Site) -> Shape:
-    shape, weights = site.shape(0), site.shape(1)
-    same(shape[1], weights[0])
-    rank = len(shape) - 2
-    extras = site.op.get("output_padding") or (0,) * rank
-    sizes: list[Dim] = []
-    for window, extra in zip(_windows(site, shape[2:], weights[2:]), extras, strict=True):
-        full = (window.size - 1) * window.stride + window.reach + extra - window.before - window.after
-        sizes.append(dims.minimum(full, window.size * window.stride) if _pads_to_same(site) else full)
-    if given := site.op.get("output_shape"):
-        require(len(given) == rank)
-        sizes = list(given)
-    return (shape[0], weights[1] * site.op.get("group", 1), *_positive(site, sizes))
-
-
-@shape_of("AveragePool LpPool MaxPool", microsoft="QLinearAveragePool")
-def _pool(site: Site) -> Shape:
-    if site.op.get("channels_last"):
-        raise UnprovenError
-    shape = site.shape()
-    windows = _windows(site, shape[2:], site.op.get("kernel_shape"))
-    return (*shape[:2], *(_pooled(site, window) for window in windows))
-
-
 def _pooled(site: Site, window: _Window) -> Dim:
     size, reach, stride, before, after = window
     if _pads_to_same(site):
@@ -101,64 +70,172 @@ def _pooled(site: Site, window: _Window) -> Dim:
     return dims.maximum(count, dims.minimum(dims.ceildiv(room, stride) + 1, 1))
 
 
-@shape_of("GlobalAveragePool GlobalLpPool GlobalMaxPool", microsoft="QLinearGlobalAveragePool")
-def _global_pool(site: Site) -> Shape:
-    shape = site.shape()
-    require(len(shape) >= 2)
-    ones = (1,) * (len(shape) - 2)
-    return (shape[0], *ones, shape[-1]) if site.op.get("channels_last") else (*shape[:2], *ones)
+def _window(draft: Draft, x: DrawnTensor) -> tuple[int, ...]:
+    """Sets the attributes that convolutions and pools share, and proposes a kernel."""
+
+    def several(options: list[int], count: int = x.rank - 2) -> tuple[int, ...]:
+        return tuple(draft.choices.choices(options, k=count))
+
+    kernel = tuple(draft.choices.randint(1, max(1, min(size, 3))) for size in x.shape[2:])
+    draft.attribute("strides", None, several([1]), several([1, 2, 3]))
+    draft.attribute("dilations", None, None, several([1]), several([1, 2]))
+    if draft.attribute("auto_pad", *["NOTSET"] * 9, "SAME_UPPER", "SAME_LOWER", "VALID") == "NOTSET":
+        draft.attribute("pads", None, tuple(draft.choices.randrange(size) for size in kernel * 2))
+    return kernel
 
 
-@shape_of("Resize Upsample")
-def _resize(site: Site) -> Shape:
-    shape = list(site.shape())
-    axes = axes_of(site.op.get("axes") or range(len(shape)), len(shape))
-    has_sizes = site.has(3) and site.operand(3).shape != (0,)
-    stretches = site.op.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-    require(has_sizes or stretches)
-    if has_sizes:
-        sizes = site.operand(3).items
-        if sizes is None or not stretches:
-            sizes = site.guess_like(sizes or [shape[axis] for axis in axes])
-        sizes = tuple(map(as_size, sizes))
-    elif (scales := site.array(min(len(site.inputs) - 1, 2))) is None:
-        sizes = site.guess_like(shape[axis] for axis in axes)
-    else:
-        sizes = tuple(_scaled(site, shape[axis], scale) for axis, scale in zip(axes, scales, strict=True))
-    for axis, size in zip(axes, sizes, strict=True):
-        shape[axis] = size
-    return tuple(shape)
+def _patches(weight: TensorType, image: TensorType, dtype: int) -> int:
+    """One group of one image, laid out as a matrix with a column for each position."""
+    return byte_size(dtype, math.prod(weight.sizes[1:]) * math.prod(image.sizes[2:])) if weight.sizes else 0
 
 
-def _scaled(site: Site, size: Dim, scale: np.float32) -> Dim:
-    """The product is taken in float32. A scaled axis is taken to be short enough for that to be exact."""
-    rounded = int(scale * np.float32(dims.estimate(size)))
-    if site.op.get("coordinate_transformation_mode") == "tf_crop_and_resize" and scale != 1:
-        return site.guess(rounded)
-    if isinstance(size, int):
-        return rounded
-    numerator, denominator = float(scale).as_integer_ratio()
-    if 1 in (numerator, denominator):
-        return dims.floordiv(size * numerator, denominator)
-    # A reciprocal that was rounded up still divides a multiple exactly; one rounded down may fall short.
-    divisor = round(denominator / numerator)
-    if divisor and scale == np.float32(1 / divisor) and numerator * divisor >= denominator:
-        return dims.divide(size, divisor) or site.guess(rounded)
-    return site.guess(rounded)
+class Windowed(Operator):
+    def implied(self, op: Op, rank: int, inputs: Types) -> Values:
+        values: Values = {"strides": (1,) * (rank - 2), "dilations": (1,) * (rank - 2)}
+        if op.get("auto_pad") == "NOTSET" and op.get("output_shape") is None:
+            values["pads"] = (0, 0) * (rank - 2)
+        if len(inputs) > self.weight_slot and (kernel := inputs[self.weight_slot].static_shape):
+            values["kernel_shape"] = kernel[2:]
+        return values if rank > 2 and not op.domain else {}
 
 
-@shape_of("GridSample")
-def _grid_sample(site: Site) -> Shape:
-    return (*site.shape(0)[:2], *site.shape(1)[1:-1])
+@record("Conv-22", CONVOLUTION, SLIDING, PER_SAMPLE, attributes=_CONV)
+@record(microsoft("FusedConv"), LAYER)
+class Conv(Windowed):
+    def shape(self, site: Site) -> Shapes:
+        shape, weights = site.shape(), site.shape(self.weight_slot)
+        same(shape[1], weights[1] * site.op.get("group", 1))
+        if site.op.name == "Conv" and site.has(2) and (bias := site.operand(2).shape) is not None:
+            require(len(bias) == 1)
+            same(bias[0], weights[0])
+        sizes = [
+            dims.ceildiv(size, stride)
+            if _pads_to_same(site)
+            else dims.floordiv(size + before + after - reach, stride) + 1
+            for size, reach, stride, before, after in _windows(site, shape[2:], weights[2:])
+        ]
+        return (shape[0], weights[0], *_positive(site, sizes))
+
+    def multiply_adds(self, op: Op, inputs: Types, elements: int) -> float | None:
+        return elements * math.prod(inputs[self.weight_slot].sizes[1:])
+
+    def draw(self, draft: Draft) -> None:
+        x = draft.image()
+        kernel, channels = _window(draft, x), x.shape[1]
+        groups = draft.attribute("group", 1, 1, 1, channels or 1)
+        results = draft.shape([1])[0] * groups
+        is_transposed = self.name == "ConvTranspose"
+        pair = (channels, results // groups) if is_transposed else (results, channels // groups)
+        weight = draft.required(1, x.like((*pair, *kernel)))
+        draft.attribute("kernel_shape", None, weight.shape[2:])
+        if self.name == "ConvInteger":
+            draft.operand(2, x.like(()))
+            draft.operand(3, weight.like(()))
+        else:
+            draft.operand(2, x.like([weight.shape[1] * groups if is_transposed else weight.shape[0]]))
 
 
-@shape_of("STFT")
-def _stft(site: Site) -> Shape:
-    batch, samples = site.shape()[:2]
-    [step] = site.items(1)
-    [length] = site.items(3) if site.has(3) else site.shape(2)
-    if not is_exact(step, length):
-        return batch, site.guess(samples), site.guess(length), 2
-    bins = dims.floordiv(length, 2) + 1 if site.op.get("onesided", 1) else length
-    site.at_least.append((samples - length, 0))
-    return batch, dims.floordiv(samples - length, step) + 1, bins, 2
+@record("ConvInteger-10", SLIDING, PER_SAMPLE, attributes=_CONV)
+class ConvInteger(Conv):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        is_pointwise = len(inputs) < 2 or math.prod(inputs[1].sizes[2:]) == 1
+        return 0 if is_pointwise else _patches(inputs[1], result, inputs[0].dtype)
+
+
+@record("QLinearConv-10", SLIDING, PER_SAMPLE, attributes=_CONV, weight_slot=3)
+class QLinearConv(Conv):
+    def draw(self, draft: Draft) -> None:
+        draft.request = Request(draft.choices.choice([TensorProto.UINT8, TensorProto.INT8]))
+        x = draft.image()
+        weight = draft.required(3, x.like((*draft.shape([1]), x.shape[1], *_window(draft, x))))
+        draft.operand(8, Request(TensorProto.INT32, weight.shape[:1]))
+        draw_scales(draft, 1, 4, 6)
+
+
+@record("ConvTranspose-22", CONVOLUTION, PER_SAMPLE, attributes=f"{_CONV} output_padding output_shape")
+class ConvTranspose(Conv):
+    def shape(self, site: Site) -> Shapes:
+        shape, weights = site.shape(0), site.shape(1)
+        same(shape[1], weights[0])
+        rank = len(shape) - 2
+        extras = site.op.get("output_padding") or (0,) * rank
+        sizes: list[Dim] = []
+        for window, extra in zip(_windows(site, shape[2:], weights[2:]), extras, strict=True):
+            full = (window.size - 1) * window.stride + window.reach + extra - window.before - window.after
+            sizes.append(dims.minimum(full, window.size * window.stride) if _pads_to_same(site) else full)
+        if given := site.op.get("output_shape"):
+            require(len(given) == rank)
+            sizes = list(given)
+        return (shape[0], weights[1] * site.op.get("group", 1), *_positive(site, sizes))
+
+    def multiply_adds(self, op: Op, inputs: Types, elements: int) -> float | None:
+        return inputs[0].elements * math.prod(inputs[1].sizes[1:])
+
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        return _patches(inputs[1], inputs[0], result.dtype) if len(inputs) > 1 else 0
+
+
+@record("AveragePool-22", SLIDING, PER_SAMPLE, attributes=f"{_POOL} count_include_pad")
+@record("LpPool-22", SLIDING, PER_SAMPLE, attributes=f"{_POOL} p")
+@record("MaxPool-22", SLIDING, PER_SAMPLE, RANKING, attributes=f"{_POOL} storage_order")
+@record(microsoft("QLinearAveragePool"), LAYER)
+class Pooling(Windowed):
+    def read(self, values: Values) -> Values:
+        """The runtime ignores `pads` beside `auto_pad`."""
+        return {
+            k: v for k, v in values.items() if k != "pads" or values.get("auto_pad", "NOTSET") == "NOTSET"
+        }
+
+    def convert(self, node: Node, crossing: Crossing) -> Node:
+        op, kernel = node.op, node.op.get("kernel_shape")
+        if op.kind == "AveragePool" and op.get("auto_pad").startswith("SAME") and crossing.falls_below(19):
+            refuse_unless(
+                all(stride <= size for stride, size in zip(op.get("strides", ()), kernel, strict=False)),
+                "may need a negative padding, which the runtime refuses there",
+            )
+        if op.get("ceil_mode"):
+            refuse_unless(
+                not (op.get("count_include_pad") and crossing.crosses(19)),
+                "divides its last window by another count there",
+            )
+            ends, strides = (
+                op.get("pads", (0, 0) * len(kernel))[len(kernel) :],
+                op.get("strides", (1,) * len(kernel)),
+            )
+            may_start_outside = any(
+                end + stride > size for end, stride, size in zip(ends, strides, kernel, strict=True)
+            )
+            refuse_unless(
+                not (may_start_outside and crossing.falls_below(22)), "may have one more window there"
+            )
+        return changed(node, dilations=None) if set(op.get("dilations", ())) == {1} else node
+
+    def shape(self, site: Site) -> Shapes:
+        if site.op.get("channels_last"):
+            raise UnprovenError
+        shape = site.shape()
+        windows = _windows(site, shape[2:], site.op.get("kernel_shape"))
+        return (*shape[:2], *(_pooled(site, window) for window in windows))
+
+    def visits(self, op: Op, inputs: Types, elements: int) -> int:
+        window = math.prod(map(min, op.get("kernel_shape", ()), inputs[0].sizes[2:]))
+        return max(inputs[0].elements, elements, elements * window)
+
+    def draw(self, draft: Draft) -> None:
+        draft.attribute("kernel_shape", _window(draft, draft.image()))
+        draft.attribute("ceil_mode", 0, 0, 1)
+
+
+@record("GlobalAveragePool-22", LAYER, PER_SAMPLE)
+@record("GlobalLpPool-22", LAYER, PER_SAMPLE, attributes="p")
+@record("GlobalMaxPool-22", LAYER, PER_SAMPLE, RANKING)
+@record(microsoft("QLinearGlobalAveragePool"), LAYER)
+class GlobalPooling(Operator):
+    def shape(self, site: Site) -> Shapes:
+        shape = site.shape()
+        require(len(shape) >= 2)
+        ones = (1,) * (len(shape) - 2)
+        return (shape[0], *ones, shape[-1]) if site.op.get("channels_last") else (*shape[:2], *ones)
+
+    def draw(self, draft: Draft) -> None:
+        draft.image()

@@ -11,6 +11,7 @@ from eopt.ir.constants import Constant
 from eopt.ir.graph import UNKNOWN, Attribute, Function, Graph, Model, Names, Node, Op, RawAttribute
 from eopt.ir.onnx import forms
 from eopt.ir.onnx.attributes import is_reference, read_attribute, write_attribute
+from eopt.ir.onnx.schemas import LEGACY
 from eopt.ir.shapes.control import Body, through_subgraphs
 from eopt.ir.shapes.nodes import Operands, Outcome
 from eopt.ir.shapes.scope import Scope
@@ -35,7 +36,7 @@ class Calls:
             return op, self._call(function, Body(scope, op, inputs, outputs))
         if op.graphs:
             return through_subgraphs(Body(scope, op, inputs, outputs))
-        if op.get(forms.LEGACY) is None:
+        if op.get(LEGACY) is None:
             self._is_plain[op] = True
             return None
         op = forms.modernized(op, [operand or UNKNOWN for operand in inputs])
@@ -75,7 +76,7 @@ def _bound(graph: Graph, values: Mapping[str, Attribute], opsets: Mapping[str, i
         for key, value in node.op.attributes:
             source = value.proto().ref_attr_name if isinstance(value, RawAttribute) else ""
             given = values.get(source) if source else value
-            if given is not None and key not in graphs and (key, value) != (forms.LEGACY, 1):
+            if given is not None and key not in graphs and (key, value) != (LEGACY, 1):
                 proto.attribute.append(write_attribute(key, given))
         op, operands = forms.lift(proto, opsets, graphs)
         inputs = []

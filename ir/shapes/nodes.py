@@ -14,11 +14,13 @@ from eopt.ir.elements import numpy_dtype
 from eopt.ir.graph import UNKNOWN, Evaluator, Op, Shape, TensorType
 from eopt.ir.onnx import forms
 from eopt.ir.onnx.attributes import is_reference
-from eopt.ir.onnx.reviewed import is_reviewed
+from eopt.ir.onnx.schemas import LEGACY, ODD
+from eopt.ir.ops import traits
+from eopt.ir.ops.contents import ITEM_RANGES, SIZE_TYPES
+from eopt.ir.ops.records import is_reviewed, record_of
 from eopt.ir.ops.site import (
     LARGEST_SIZE,
     LONGEST_EXPRESSION,
-    SHAPE_FUNCTIONS,
     IllTypedError,
     Site,
     UnprovenError,
@@ -31,13 +33,11 @@ from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim, Expr
 from eopt.ir.shapes.dtypes import result_dtypes
 from eopt.ir.shapes.fallback import ask_onnx
-from eopt.ir.shapes.items import ITEM_RANGES, SIZE_TYPES, result_array, result_items
+from eopt.ir.shapes.items import result_array, result_items
 
 # A limit that protects the optimizer: the longest vector whose unknown items are given symbols.
 TRACKED_ITEMS = 8
 
-# Their results are never much larger than their operands, so they are safe to run to find the size.
-_SELECTIONS = frozenset({"Compress", "NonZero", "Unique"})
 
 # Shape functions index and unpack freely: an operand of the wrong rank or length ends in one of these.
 _MALFORMED = IllTypedError, ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError
@@ -110,19 +110,17 @@ class NodeTyper:
         if site.op.kind in self._like and (model := site.inputs[self._like[site.op.kind]]):
             result = replace(model, items=None, constant=None)
             return Outcome((result, *[UNKNOWN] * (len(site.outputs) - 1)))
-        if site.op.get(forms.LEGACY) and any(is_reference(value) for _, value in site.op.attributes):
+        if site.op.get(LEGACY) and any(is_reference(value) for _, value in site.op.attributes):
             return Outcome((TensorType(guessed_bytes=guess_bytes(site.inputs)),) * len(site.outputs))
-        is_known = not site.op.get(forms.ODD) and is_reviewed(site.op.kind, self._opset)
-        found = (
-            _dtypes_and_shapes(site) if is_known else [(dtype, None) for dtype in result_dtypes(site, False)]
-        )
+        is_known = not site.op.get(ODD) and is_reviewed(site.op.kind, self._opset)
+        found = _dtypes_and_shapes(site) if is_known else [(dtype, None) for dtype in result_dtypes(site)]
         types = [
             TensorType(dtype, shape and _bounded(site, shape)) if wanted else UNKNOWN
             for (dtype, shape), wanted in zip(found, site.outputs, strict=True)
         ]
         sizes = [dim for tensor in types for dim in tensor.shape or ()]
         require(all(0 <= size <= LARGEST_SIZE for size in sizes if isinstance(size, int)))
-        if any(map(_is_small, types)) or site.op.kind in _SELECTIONS:
+        if any(map(_is_small, types)) or site.op.kind in traits.SELECTION:
             types = self._with_values(site, types)
         for index, tensor in enumerate(types):
             if tensor.shape is None and site.outputs[index]:
@@ -146,7 +144,12 @@ class NodeTyper:
         # Only a ConstantFolder, which sees the readers, can round these as the runtime does.
         if self._evaluator.widens(site.op, [operand.dtype if operand else 0 for operand in site.inputs]):
             return types
-        if is_constant and open_types and (site.op.kind in _SELECTIONS or all(map(_is_small, open_types))):
+        # A selection is safe to run to find its size.
+        if (
+            is_constant
+            and open_types
+            and (site.op.kind in traits.SELECTION or all(map(_is_small, open_types)))
+        ):
             arrays = [site.array(slot) if site.has(slot) else None for slot in range(len(site.inputs))]
             wanted = [index for index, present in enumerate(site.outputs) if present]
             for index, array in zip(
@@ -197,14 +200,12 @@ def _bounded(site: Site, sizes: tuple[Dim, ...]) -> tuple[Dim, ...]:
 
 
 def _dtypes_and_shapes(site: Site) -> list[tuple[int, Shape | None]]:
-    function, count = SHAPE_FUNCTIONS.get(site.op.kind), len(site.outputs)
-    dtypes = result_dtypes(site, function is not None)
+    dtypes, count = result_dtypes(site), len(site.outputs)
     try:
-        if function is None:
+        if (shapes := record_of(site.op.kind).shape(site)) is None:
             return [
                 (dtype or found, shape) for dtype, (found, shape) in zip(dtypes, ask_onnx(site), strict=True)
             ]
-        shapes = function(site)
     except UnprovenError:
         return [(dtype, None) for dtype in dtypes]
     each = [shapes] * count if isinstance(shapes, tuple) else [*shapes, *[None] * count]

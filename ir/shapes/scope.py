@@ -11,11 +11,11 @@ from eopt.ir.constants import KNOWN_ELEMENTS
 from eopt.ir.elements import byte_size
 from eopt.ir.graph import UNKNOWN, Graph, Node, Op, TensorType
 from eopt.ir.onnx import forms
+from eopt.ir.ops.contents import ITEM_RANGES
 from eopt.ir.ops.site import UNKNOWN_LENGTH, is_exact, is_guess, is_made_up
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.shapes.facts import SizeFacts
-from eopt.ir.shapes.items import ITEM_RANGES
 from eopt.ir.shapes.nodes import NodeTyper, Operands, Outcome, guess_bytes, is_open
 from eopt.ir.shapes.symbols import DEFAULT_LENGTH, Symbols, declared_dtype, declared_shape
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from eopt.ir.constants import Array
-from eopt.rules.checking.data import is_float
+from eopt.ir.ops.random_data import is_float
 
 # The error that counts as rounding, relative to the largest number involved, by bytes a float.
 _TOLERANCES = {1: 0.25, 2: 2e-2, 4: 1e-4, 8: 1e-6}

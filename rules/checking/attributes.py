@@ -1,4 +1,4 @@
-"""Variants of a case with one attribute changed, so that no `...` passes over one untried."""
+"""Values for attributes: usual ones, and each other one, so that no `...` passes over one untried."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from onnx import TensorProto
 
 from eopt.ir.graph import Attribute
 from eopt.ir.onnx.attribute_values import FLAGS, words_of
+from eopt.ir.ops.random_data import DTYPES, USUAL_DTYPES
+from eopt.ir.ops.records import record_of
 from eopt.rules.checking.cases import Case
 from eopt.rules.language.operators import Kind, Parameter
 from eopt.rules.language.rulebook import Rulebook
@@ -18,6 +20,20 @@ _LEFT_OUT = "training_mode", "num_outputs"
 _NAME_A_TYPE = "dtype", "output_dtype", "precision", "softmax_precision", "stash_type", "to"
 _TYPES = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.INT8
 _SOME_LISTS = (0,), (1,), (2,), (1, 1), (2, 2), (0, 1), (1, 1, 1, 1)
+
+
+def proposals(kind: str, parameter: Parameter) -> Sequence[Attribute | None]:
+    """For an attribute that the operator's record leaves open."""
+    name, default = parameter.name, parameter.default
+    if name == "to":
+        return (*USUAL_DTYPES, *DTYPES, *DTYPES)
+    if parameter.kind is Kind.FLOAT:
+        return (default or 1e-5, 0.01) if name == "epsilon" else (default or 1.0, default or 1.0, 0.5, 2.0)
+    if parameter.kind is Kind.INT and name in FLAGS and name not in _LEFT_OUT:
+        return default, 0, 1
+    if parameter.kind is Kind.INT and parameter.required:
+        return 1, 2
+    return (*record_of(kind).words.get(name, ()), *[default] * (not parameter.required)) or (None,)
 
 
 def with_other_attributes(case: Case, book: Rulebook) -> Iterator[Case]:

@@ -13,10 +13,12 @@ from onnx import ModelProto, TensorProto, helper
 
 from eopt.ir.constants import Array, Constant, Pool
 from eopt.ir.graph import Evaluator, Graph, Model, Node, Op
+from eopt.ir.ops import traits
+from eopt.ir.ops.random_data import Data, draw, is_float
+from eopt.ir.ops.records import record_of
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import Sizes, declared_dtype, declared_shape
-from eopt.rules.checking.data import Data, draw, is_float
-from eopt.rules.checking.sequences import is_about_sequences, run_on_sequences
+from eopt.rules.checking.sequences import run_on_sequences
 from eopt.rules.checking.undefined import is_hazardous, is_undefined
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.rulebook import Rulebook
@@ -28,7 +30,6 @@ MAX_ELEMENTS = 1 << 16
 
 _IR_VERSION = 10
 _ANY_SIZE = 0, 1, 2, 3, 4, 5
-_STEERED_BY_FIRST = "ConstantOfShape", "Range"
 
 
 @dataclass(frozen=True)
@@ -112,12 +113,15 @@ class Case:
         """The tensors that decide a size or an index, which wild values would only make invalid."""
         found: set[str] = set()
         for node in reversed(self.nodes):
-            if node.op.kind in ("Shape", "Size"):
+            if node.op.kind in traits.READS_SHAPE:
                 continue
-            if node.op.kind in _STEERED_BY_FIRST or not found.isdisjoint(node.writes):
+            if not found.isdisjoint(node.writes):
                 found.update(node.reads)
-            elif node.op.kind in _STEERED_BY_REST:
-                found.update(node.inputs[1 : _STEERED_BY_REST[node.op.kind]])
+            elif node.op.kind not in traits.SELECTION:
+                known = record_of(node.op.kind)
+                found.update(
+                    n for i, n in enumerate(node.inputs) if i in (known.index_slot, *known.sizing_slots)
+                )
         return found
 
     def prefixed(self, prefix: str) -> Case:
@@ -149,14 +153,6 @@ class Case:
                 for name, given in self.inputs.items()
             },
         )
-
-
-# Where each operator's steering operands end; they start at the second.
-_STEERED_BY_REST: dict[str, int | None] = {
-    **dict.fromkeys(["Expand", "Reshape", "Tile", "Slice", "Split", "TopK", "Resize", "Upsample"]),
-    **dict.fromkeys(["Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND"], 2),
-    **dict.fromkeys(["Pad", "OneHot", "CumSum", "Trilu", "Squeeze", "Unsqueeze"], 2),
-}
 
 
 class _Wary:
@@ -209,7 +205,7 @@ class Bench:
                 branch = node.op.get("then_branch" if values[node.inputs[0]].all() else "else_branch")
                 values.update({name: constant.array() for name, constant in branch.constants.items()})
                 results = None if self.run(branch.nodes, values) else [values[n] for n in branch.outputs]
-            elif is_about_sequences(node.op):
+            elif node.op.kind in traits.ON_CONTAINERS:
                 results = run_on_sequences(node.op, inputs)
             else:
                 results = self.evaluator.run(node.op, inputs, [bool(name) for name in node.outputs])
@@ -232,7 +228,7 @@ class Bench:
                 return True
             # The runtime does not check the shapes of empty operands, and may leave its result unwritten.
             is_empty = any(operand is not None and not operand.size for operand in operands)
-            if is_empty and not node.op.graphs and not is_about_sequences(node.op):
+            if is_empty and not node.op.graphs and node.op.kind not in traits.ON_CONTAINERS:
                 types = [None if o is None else self.inference.constant(Constant.of(o)) for o in operands]
                 if self.inference.node(node.op, types, [bool(name) for name in node.outputs]) is None:
                     return True

@@ -91,7 +91,7 @@ class EqualityCheck:
                 self._try(opset, cases, among_others=True)
         if self._untried():
             self._try(newest, self._random_cases(self._wanting(), newest, harder=True), among_others=True)
-        if self._shop.has_own_rules:  # for the built-in ones, see eopt.ir.onnx.reviewed
+        if self._shop.has_own_rules:  # for the built-in ones, see `attributes` in the records
             for opset, variants in self._shop.with_every_attribute(self._fired).items():
                 self._try(opset, variants, samples=False)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ import numpy as np
 from eopt.ir.constants import Array, Constant
 from eopt.ir.graph import Attribute, Node, Op, TensorType
 from eopt.ir.onnx import forms
-from eopt.rules.checking import layers, layouts  # noqa: F401  (they register recipes)
+from eopt.ir.onnx.schemas import canonical
+from eopt.ir.ops.drafts import USUAL_RANKS, Draft, DrawnTensor, Misfit, Request
+from eopt.ir.ops.random_data import DTYPES, USUAL_DTYPES, Data, converted, draw, dtype_of
+from eopt.ir.ops.records import record_of
+from eopt.rules.checking.attributes import proposals
 from eopt.rules.checking.cases import Bench, Case, CaseInput
-from eopt.rules.checking.data import DTYPES, USUAL_DTYPES, Data, converted, draw, dtype_of
 from eopt.rules.checking.patterns import Hints, Pattern
-from eopt.rules.checking.recipes import Misfit, Tensor, Wish, complete
 from eopt.rules.engine import codec
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, string_code
 from eopt.rules.language.rulebook import Rulebook
@@ -54,35 +57,35 @@ class CaseGenerator:
         for root in self.pattern.roots:
             self.root(root)
         if not self.pattern.roots:  # a rule about any tensor: sizes, computed in two ways
-            shape = self._leaf(Hints(), Wish(), "x", may_be_constant=False).shape
+            shape = self._leaf(Hints(), Request(), "x", may_be_constant=False).shape
             sizes = [self.choices.choice([*shape, 1]) for _ in range(self.choices.randint(1, 3))]
             self._computed_sizes(sizes)
             self._computed_sizes(sizes)
         return Case(self._inputs, self._constants, self._nodes)
 
-    def shape(self, ranks: Sequence[int] = (0, 1, 1, 2, 2, 2, 3, 3, 4)) -> tuple[int, ...]:
+    def shape(self, ranks: Sequence[int] = USUAL_RANKS) -> tuple[int, ...]:
         return tuple(self.choices.choices(self.palette, k=self.choices.choice(ranks)))
 
-    def tensor(self, term: Term, wish: Wish) -> Tensor:
+    def tensor(self, term: Term, request: Request) -> DrawnTensor:
         if term not in self.bound:
-            self.bound[term] = self._built(term, wish)
+            self.bound[term] = self._built(term, request)
         found = self.bound[term]
         if isinstance(found, tuple) and all(isinstance(item, int) for item in found):  # first an attribute
             return self._constant(np.array(found, np.int64), "c")
-        if not isinstance(found, Tensor):
+        if not isinstance(found, DrawnTensor):
             raise Misfit
         return found
 
-    def _built(self, term: Term, wish: Wish) -> Tensor | list[Tensor]:
+    def _built(self, term: Term, request: Request) -> DrawnTensor | list[DrawnTensor]:
         if isinstance(term, Variable):
             stem = term.name.partition(".")[0].lstrip("?")
             return self._leaf(
-                self.pattern.of(term), wish, stem if stem.isalnum() and stem[0].isalpha() else "v"
+                self.pattern.of(term), request, stem if stem.isalnum() and stem[0].isalpha() else "v"
             )
         if isinstance(term, Call) and term.head == OUT:
             bundle, index = term.arguments
             if bundle not in self.bound:
-                self.bound[bundle] = self._built(bundle, wish)
+                self.bound[bundle] = self._built(bundle, request)
             results = self.bound[bundle]
             if not isinstance(results, list):
                 raise Misfit
@@ -95,16 +98,15 @@ class CaseGenerator:
             signature := self.book.signature(term.head.removeprefix("op."))
         ):
             raise Misfit
-        draft = _Draft(self, signature, term.arguments, _hinted(self, self.pattern.of(term), wish))
-        complete(draft)
-        results = self._node(draft.op(), draft.operands())
+        draft = _PatternDraft(self, signature, term.arguments, _hinted(self, self.pattern.of(term), request))
+        results = self._node(*draft.completed())
         return results if signature.bundles else results[0]
 
     def root(self, term: Term) -> None:
         if term not in self.bound:
-            self.bound[term] = self._built(term, Wish())
+            self.bound[term] = self._built(term, Request())
 
-    def _node(self, op: Op, operands: Sequence[Tensor | None]) -> list[Tensor]:
+    def _node(self, op: Op, operands: Sequence[DrawnTensor | None]) -> list[DrawnTensor]:
         types = [operand.type if operand else None for operand in operands]
         signature = self.book.signature(op.kind)
         count = (
@@ -121,7 +123,9 @@ class CaseGenerator:
         ):
             raise Misfit
         stem = f"{op.name.lower()}{len(self._nodes) or ''}"
-        made = [Tensor(f"{stem}_{index}" if index else stem, result) for index, result in enumerate(results)]
+        made = [
+            DrawnTensor(f"{stem}_{index}" if index else stem, result) for index, result in enumerate(results)
+        ]
         self._nodes.append(
             Node(op, tuple(t.name if t else "" for t in operands), tuple(t.name for t in made))
         )
@@ -131,36 +135,38 @@ class CaseGenerator:
         taken = stem in self._inputs or stem in self._constants or self.book.signature(stem.capitalize())
         return f"{stem}_{len(self._inputs) + len(self._constants)}" if taken else stem
 
-    def _constant(self, value: Array, stem: str) -> Tensor:
+    def _constant(self, value: Array, stem: str) -> DrawnTensor:
         self._constants[name := self._name(stem)] = value
-        return Tensor(name, self.bench.inference.constant(Constant.of(value)))
+        return DrawnTensor(name, self.bench.inference.constant(Constant.of(value)))
 
-    def _leaf(self, hints: Hints, wish: Wish, stem: str, may_be_constant: bool = True) -> Tensor:
-        choices, wish = self.choices, _hinted(self, hints, wish)
-        dtype = wish.dtype or self.dtype
-        shape = self.shape() if wish.shape is None else wish.shape
+    def _leaf(self, hints: Hints, request: Request, stem: str, may_be_constant: bool = True) -> DrawnTensor:
+        choices, request = self.choices, _hinted(self, hints, request)
+        dtype = request.dtype or self.dtype
+        shape = self.shape() if request.shape is None else request.shape
         needs_value = any(asked.startswith("value-") or asked == "constant" for asked in hints.asked)
-        value = self.value(hints, replace(wish, dtype=dtype, shape=shape))
-        is_sizes = wish.value is not None and wish.is_sizes and value.ndim == 1 and value.size
+        value = self.value(hints, replace(request, dtype=dtype, shape=shape))
+        is_sizes = request.value is not None and request.is_sizes and value.ndim == 1 and value.size
         if is_sizes and choices.random() < (0.9 if hints.asked & _SYMBOLIC else 0.25 * (not needs_value)):
             return self._computed_sizes(value.tolist())
-        if may_be_constant and choices.random() < (1 if needs_value else 0.25 if wish.value is None else 0.9):
+        if may_be_constant and choices.random() < (
+            1 if needs_value else 0.25 if request.value is None else 0.9
+        ):
             return self._constant(value, stem)
         name = self._name(stem)
-        self._inputs[name] = CaseInput(dtype_of(value), value.shape, None if wish.value is None else value)
-        if wish.value is not None:  # what is built on it needs its value
-            return Tensor(name, self.bench.inference.constant(Constant.of(value)))
-        return Tensor(name, TensorType(dtype_of(value), value.shape))
+        self._inputs[name] = CaseInput(dtype_of(value), value.shape, None if request.value is None else value)
+        if request.value is not None:  # what is built on it needs its value
+            return DrawnTensor(name, self.bench.inference.constant(Constant.of(value)))
+        return DrawnTensor(name, TensorType(dtype_of(value), value.shape))
 
-    def value(self, hints: Hints, wish: Wish) -> Array:
+    def value(self, hints: Hints, request: Request) -> Array:
         """What the operator wants, changed to what the rule's conditions ask for."""
-        choices, shape = self.choices, wish.shape or ()
-        if wish.value is not None:
-            value = np.array(wish.value)
+        choices, shape = self.choices, request.shape or ()
+        if request.value is not None:
+            value = np.array(request.value)
         elif choices.random() < 0.25:
-            value = converted(np.full(shape, choices.choice(_FILLS)), wish.dtype)
+            value = converted(np.full(shape, choices.choice(_FILLS)), request.dtype)
         else:
-            value = draw(self._arrays, wish.dtype, shape, choices.choice(self._data))
+            value = draw(self._arrays, request.dtype, shape, choices.choice(self._data))
         if (length := hints.integer("value-length")) is not None and 0 <= length <= 8:
             value = np.resize(value, length)
         if "value-fill" in hints.asked and (("value-fill",) in hints.equal or choices.random() < 0.8):
@@ -175,7 +181,7 @@ class CaseGenerator:
                 value.flat[key[1]] = converted(item, dtype_of(value))
         return value
 
-    def _computed_sizes(self, sizes: Sequence[int]) -> Tensor:
+    def _computed_sizes(self, sizes: Sequence[int]) -> DrawnTensor:
         """The vector as exporters write it: sizes read from the inputs, and constants between them."""
         pieces = []
         for size in sizes:
@@ -185,8 +191,8 @@ class CaseGenerator:
             if holders and self.choices.random() < 0.7:
                 name, axis = self.choices.choice(holders)
                 given = self._inputs[name]
-                source = Tensor(name, TensorType(given.dtype, tuple(map(int, given.shape))))
-                shape = self._node(forms.canonical(Op("Shape")), [source])[0]
+                source = DrawnTensor(name, TensorType(given.dtype, tuple(map(int, given.shape))))
+                shape = self._node(canonical(Op("Shape")), [source])[0]
                 is_scalar = self.choices.random() < 0.5
                 index = self._constant(np.array(axis if is_scalar else [axis]), "axis")
                 piece = self._node(Op.of("Gather", axis=0), [shape, index])[0]
@@ -199,10 +205,10 @@ class CaseGenerator:
         return self._node(Op.of("Concat", axis=0), pieces)[0]
 
 
-def _hinted(builder: CaseGenerator, hints: Hints, wish: Wish) -> Wish:
-    if not hints.equal or wish.value is not None:
-        return wish
-    shape, rank = wish.shape, hints.integer("shape-rank")
+def _hinted(builder: CaseGenerator, hints: Hints, request: Request) -> Request:
+    if not hints.equal or request.value is not None:
+        return request
+    shape, rank = request.shape, hints.integer("shape-rank")
     if rank is not None and 0 <= rank <= 6 and (shape is None or len(shape) != rank):
         shape = (*builder.shape([rank]), *(shape or ()))[-rank:] if rank else ()
     shape = builder.shape() if shape is None else shape
@@ -213,37 +219,55 @@ def _hinted(builder: CaseGenerator, hints: Hints, wish: Wish) -> Wish:
         old if new is None or not 0 <= new <= 64 else new for old, new in zip(shape, sizes, strict=True)
     )
     dtype = hints.integer("layout-dtype")
-    return replace(wish, dtype=dtype if dtype and dtype in DTYPES else wish.dtype, shape=shape)
+    return replace(request, dtype=dtype if dtype and dtype in DTYPES else request.dtype, shape=shape)
 
 
-class _Draft:
-    """One operator of the pattern while a recipe fills it in. See `recipes.Draft`."""
+class _PatternDraft(Draft):
+    """One operator of the pattern while its record fills it in."""
 
     def __init__(
-        self, builder: CaseGenerator, signature: Signature, terms: Sequence[Term], wish: Wish
+        self, builder: CaseGenerator, signature: Signature, terms: Sequence[Term], request: Request
     ) -> None:
-        self._builder, self.signature, self.wish = builder, signature, wish
-        self.choices, self.shape, self.dtype = builder.choices, builder.shape, builder.dtype
+        self._builder, self.signature, self.request = builder, signature, request
+        self.choices, self.dtype, self.op = (
+            builder.choices,
+            builder.dtype,
+            Op(signature.name, domain=signature.domain),
+        )
+        self.arity = sum(parameter.is_operand for parameter in signature.parameters)
+        self.is_variadic = bool(self.arity) and signature.parameters[0].kind is Kind.OPERANDS
         self._terms = {
             parameter.name: term for parameter, term in zip(signature.parameters, terms, strict=True)
         }
-        self._operands: dict[int, list[Tensor | None]] = {}
+        self._operands: dict[int, list[DrawnTensor | None]] = {}
         self._attributes: dict[str, Attribute | None] = {}
 
-    def op(self) -> Op:
+    def completed(self) -> tuple[Op, list[DrawnTensor | None]]:
+        """Lets the record draw the node, and fills in what that leaves open."""
+        try:
+            record_of(self.op.kind).draw(self)
+        except (IndexError, TypeError, ValueError, ZeroDivisionError):  # the pattern forced another rank
+            raise Misfit from None
+        for slot, parameter in enumerate(self.signature.parameters):
+            if not parameter.is_operand:
+                self.attribute(parameter.name, *proposals(self.op.kind, parameter))
+            elif slot not in self._operands:
+                self.operand(slot, Request(self.allowed_dtype(slot, self.dtype), ()), chance=0)
         given = {name: value for name, value in self._attributes.items() if value is not None}
-        return forms.canonical(Op(self.signature.name, tuple(sorted(given.items())), self.signature.domain))
-
-    def operands(self) -> list[Tensor | None]:
         operands = [operand for _, slot in sorted(self._operands.items()) for operand in slot]
         while operands and operands[-1] is None:
             operands.pop()
-        return operands
+        return canonical(self.op.with_attributes(**given)), operands
 
-    def is_filled(self, slot: int) -> bool:
-        return slot in self._operands
+    def shape(self, ranks: Sequence[int] = USUAL_RANKS) -> tuple[int, ...]:
+        return self._builder.shape(ranks)
 
-    def operand(self, slot: int, wish: Wish, chance: float = 0.6) -> Tensor | None:
+    def has_attribute(self, name: str) -> bool:
+        return name in self._terms
+
+    def operand(self, slot: int, request: Request, chance: float = 0.6) -> DrawnTensor | None:
+        if slot >= self.arity:  # a user's declaration may leave out the last operands
+            return None
         builder, parameter = self._builder, self.signature.parameters[slot]
         if slot not in self._operands:
             term = self._terms[parameter.name]
@@ -253,11 +277,11 @@ class _Draft:
                 if self.choices.random() >= chance:
                     builder.bound[term] = None
             absent = term == _ABSENT or builder.bound.get(term, 0) is None
-            self._operands[slot] = [None if absent else builder.tensor(term, wish)]
+            self._operands[slot] = [None if absent else builder.tensor(term, request)]
         return self._operands[slot][0]
 
-    def members(self, slot: int) -> list[Term]:
-        term, members = self._terms[self.signature.parameters[slot].name], []
+    def members(self) -> list[Callable[[Request], DrawnTensor]]:
+        term, members = self._terms[self.signature.parameters[0].name], []
         while isinstance(term, Call) and term.head == CONS:
             members.append(term.arguments[0])
             term = term.arguments[1]
@@ -267,10 +291,10 @@ class _Draft:
             if not isinstance(known := self._builder.bound.setdefault(term, rest), list):
                 raise Misfit
             members += known
-        return members
+        return [partial(self._member, member) for member in members]
 
-    def member(self, slot: int, term: Term, wish: Wish) -> Tensor:
-        self._operands.setdefault(slot, []).append(tensor := self._builder.tensor(term, wish))
+    def _member(self, term: Term, request: Request) -> DrawnTensor:
+        self._operands.setdefault(0, []).append(tensor := self._builder.tensor(term, request))
         return tensor
 
     def attribute(self, name: str, *proposals: Attribute | None) -> Any:
@@ -287,7 +311,7 @@ class _Draft:
             value = builder.bound[term]
         else:
             value = term if isinstance(term, int | float) else None
-        if isinstance(value, Tensor):
+        if isinstance(value, DrawnTensor):
             value = value.type.constant if parameter.kind is Kind.TENSOR else codec.as_int_list(value.type)
         if isinstance(value, int | float) and value == type(value)(NO_INT):
             return None
@@ -302,10 +326,10 @@ class _Draft:
         builder = self._builder
         hints = builder.pattern.of(term)
         if parameter.kind is Kind.INTS and hints.asked:
-            wish = Wish.of(proposal if isinstance(proposal, tuple) else (1,))
-            return tuple(builder.value(hints, wish).tolist()) if proposal or hints.equal else None
+            request = Request.of(proposal if isinstance(proposal, tuple) else (1,))
+            return tuple(builder.value(hints, request).tolist()) if proposal or hints.equal else None
         if isinstance(proposal, Constant) and hints.asked:
-            return Constant.of(builder.value(hints, Wish(proposal.dtype, proposal.shape)))
+            return Constant.of(builder.value(hints, Request(proposal.dtype, proposal.shape)))
         if (near := builder.pattern.literals.get(term)) and self.choices.random() < 0.5:
             return self.choices.choice(near) + self.choices.choice([-1, 0, 1]) * (parameter.kind is Kind.INT)
         return proposal

@@ -10,8 +10,8 @@ import numpy as np
 
 from eopt.ir.constants import Array
 from eopt.ir.graph import Attribute
+from eopt.ir.ops.random_data import FLOATS, USUAL_DTYPES, Data, converted, draw, dtype_of, is_float
 from eopt.rules.checking.cases import Case, CaseInput
-from eopt.rules.checking.data import FLOATS, USUAL_DTYPES, Data, converted, draw, dtype_of, is_float
 
 
 def mutated(case: Case, choices: random.Random) -> Case:

@@ -10,10 +10,6 @@ from eopt.ir.constants import Array
 from eopt.ir.graph import Op
 
 
-def is_about_sequences(op: Op) -> bool:
-    return not op.domain and "Sequence" in op.name and op.name != "ReverseSequence"
-
-
 def run_on_sequences(op: Op, inputs: Sequence[Array | None]) -> list[Array | None] | None:
     """None for operands that the runtime would refuse, and for any other operator."""
     operands = [operand for operand in inputs if operand is not None]

@@ -10,9 +10,10 @@ import numpy as np
 
 from eopt.ir.constants import Array
 from eopt.ir.graph import Evaluator, Node
+from eopt.ir.ops import traits
+from eopt.ir.ops.random_data import converted, dtype_of
 from eopt.ir.tiles import TiledAxis, Window
 from eopt.rules.checking import agreement
-from eopt.rules.checking.data import converted, dtype_of
 
 # Elements dropped from the front and the back, in strides, and elements at each cut that are already wrong.
 _DROPS = (1, 0, 0), (0, 1, 0), (1, 1, 0), (2, 1, 0), (1, 1, 1), (1, 0, 2), (0, 2, 2)
@@ -83,7 +84,7 @@ def compare_order(operand: Array, result: Array) -> Mismatch | bool:
 
 def _has_own_kernel(node: Node, result: Array) -> bool:
     """A product with one row or column rounds in its own way. The extractor knows, so no fact says it."""
-    return node.op.kind in ("MatMul", "Gemm") and 1 in result.shape[-2:]
+    return node.op.kind in traits.MATRIX_PRODUCT and 1 in result.shape[-2:]
 
 
 def _cut(array: Array, axis: int, start: int, stop: int) -> Array:

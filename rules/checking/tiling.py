@@ -11,10 +11,10 @@ import numpy as np
 
 from eopt.ir.errors import LimitError
 from eopt.ir.graph import Graph, Node
+from eopt.ir.ops.random_data import Data, type_of
 from eopt.ir.tiles import TiledAxis, TileFacts
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.claims import EXPLODED, strict_watchdog
-from eopt.rules.checking.data import Data, type_of
 from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, RuleVerdict, missed_operators
 from eopt.rules.checking.slices import Mismatch, compare_order, compare_slices
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset

@@ -9,11 +9,11 @@ import numpy as np
 
 from eopt.ir.constants import Array
 from eopt.ir.graph import Graph, Node, Op
+from eopt.ir.ops.random_data import Data, converted, is_float, type_of
 from eopt.ir.shapes import dims
 from eopt.rules.checking import agreement
 from eopt.rules.checking.cases import Bench, Case, Values
 from eopt.rules.checking.claims import Claim
-from eopt.rules.checking.data import Data, converted, is_float, type_of
 from eopt.rules.checking.results import Counterexample
 from eopt.rules.checking.undefined import is_hazardous
 from eopt.rules.language.rulebook import Contract

@@ -11,15 +11,16 @@ import numpy as np
 from onnx import defs
 
 from eopt.ir.graph import Evaluator, Graph, Op
-from eopt.ir.onnx.forms import LEGACY, schema_of
+from eopt.ir.onnx.forms import schema_of
+from eopt.ir.onnx.schemas import LEGACY
+from eopt.ir.ops import traits
+from eopt.ir.ops.drafts import Misfit
 from eopt.rules.checking.attributes import with_other_attributes
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.generate import CaseGenerator
 from eopt.rules.checking.mutate import with_symbols
 from eopt.rules.checking.patterns import Patterns
-from eopt.rules.checking.recipes import Misfit
 from eopt.rules.checking.results import case_prefix
-from eopt.rules.checking.sequences import is_about_sequences
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.operators import POSITIONAL_OPSET
@@ -121,6 +122,6 @@ def batch(bench: Bench, cases: Sequence[Case]) -> tuple[list[Case], Graph, Servi
 
 def is_valid(case: Case, graph: Graph) -> bool:
     """Whether inference accepts every standard node. The runtime lets some others through, or crashes."""
-    if any(is_about_sequences(node.op) for node in case.nodes):  # inference gives those no type
+    if any(node.op.kind in traits.ON_CONTAINERS for node in case.nodes):  # inference gives those no type
         return True
     return all(node.op.domain or graph.type_of(node.writes[0]).dtype for node in case.nodes)

@@ -10,10 +10,10 @@ from eopt.ir.constants import Constant, ints
 from eopt.ir.egraph import OMITTED
 from eopt.ir.graph import Attribute, Node, Op, TensorType
 from eopt.ir.onnx.forms import schema_of
-from eopt.ir.onnx.versions import NEWEST
+from eopt.ir.onnx.schemas import NEWEST
+from eopt.ir.ops.records import record_of
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature
 
-_WINDOWED = {"Conv", "ConvInteger", "ConvTranspose", "QLinearConv", "AveragePool", "MaxPool", "LpPool"}
 _VALUE_TYPES = {Kind.INT: int, Kind.FLOAT: float, Kind.STRING: str, Kind.INTS: tuple, Kind.TENSOR: Constant}
 
 
@@ -21,16 +21,7 @@ def explicit(op: Op, inputs: Sequence[TensorType]) -> Op:
     """With the defaults that depend on a rank filled in, so that no rule needs a case for them."""
     if not inputs or inputs[0].shape is None:
         return op
-    rank = len(inputs[0].shape)
-    implied: dict[str, Attribute] = {}
-    if op.kind == "Transpose" and rank:
-        implied = {"perm": tuple(reversed(range(rank)))}
-    elif op.kind in _WINDOWED and rank > 2:
-        implied = {"strides": (1,) * (rank - 2), "dilations": (1,) * (rank - 2)}
-        if op.get("auto_pad") == "NOTSET" and op.get("output_shape") is None:
-            implied["pads"] = (0, 0) * (rank - 2)
-        if len(inputs) > op.weight_slot and (kernel := inputs[op.weight_slot].static_shape):
-            implied["kernel_shape"] = kernel[2:]
+    implied = record_of(op.kind).implied(op, len(inputs[0].shape), inputs)
     return op.with_attributes(**(implied | dict(op.attributes))) if implied else op
 
 
@@ -52,11 +43,11 @@ def attribute_values(op: Op, signature: Signature) -> list[int | float | str | C
 
 def result_count(op: Op, inputs: Sequence[TensorType]) -> int | None:
     """How many results a bundling operator has."""
-    if op.kind != "Split":
+    if not (counter := record_of(op.kind).count_attribute):
         schema = schema_of(op, {"": NEWEST})
         return schema.min_output if schema else None
     sizes = inputs[1].static_shape if len(inputs) > 1 else None
-    return sizes[0] if sizes else op.get("num_outputs")
+    return sizes[0] if sizes else op.get(counter)
 
 
 def decode(

@@ -10,8 +10,9 @@ from onnx import TensorProto
 from eopt.ir.constants import Constant, Pool
 from eopt.ir.egraph import OMITTED, Apply, ENode, Given, Pick, Stored
 from eopt.ir.graph import UNKNOWN, Attribute, Evaluator, Graph, Node, Op, TensorType
-from eopt.ir.onnx.forms import canonical, is_pure
-from eopt.ir.onnx.reviewed import is_reviewed
+from eopt.ir.onnx.forms import is_pure
+from eopt.ir.onnx.schemas import canonical
+from eopt.ir.ops.records import is_reviewed
 from eopt.ir.shapes.engine import Inference
 from eopt.rules.engine import codec
 from eopt.rules.engine.database import Cell, Database

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from onnx import defs
 
-from eopt.ir.onnx.reviewed import is_reviewed
+from eopt.ir.ops.records import is_reviewed
 from eopt.rules.engine.database import Database
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.rulebook import Rule, Rulebook

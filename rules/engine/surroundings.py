@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 
 from eopt.ir.graph import Graph, Node
-from eopt.ir.onnx.forms import ODD
+from eopt.ir.onnx.schemas import ODD
+from eopt.ir.ops import traits
 
 
 def only_reader(name: str, graph: Graph) -> Node | None:
     """The one node that reads the elements of a tensor that is no output."""
-    readers = (node for node in graph.consumers.get(name, ()) if node.op.kind not in ("Shape", "Size"))
+    readers = (node for node in graph.consumers.get(name, ()) if node.op.kind not in traits.READS_SHAPE)
     first = next(readers, None)
     return first if next(readers, None) is None and name not in graph.outputs else None
 

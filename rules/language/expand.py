@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from eopt.ir.onnx.attributes import single
-from eopt.ir.onnx.reviewed import NAMED_ONLY, is_passed_over
+from eopt.ir.ops.records import record_of
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE, DTYPES, misspelled_value
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
@@ -331,7 +331,7 @@ class _Expander:
         names = [parameter.name for parameter in signature.parameters]
         for key, value in options:
             # An older onnx may lack what a built-in rule names.
-            if key.text[1:] not in (*names, *NAMED_ONLY.get(signature.kind, ())):
+            if key.text[1:] not in (*names, *record_of(signature.kind).named_only.split()):
                 raise key.place.error(f"{signature.kind} has no {key}{suggestion(key.text[1:], names)}")
             given[key.text[1:]] = value
 
@@ -340,7 +340,7 @@ class _Expander:
                 _require_kind(signature, parameter, given[parameter.name])
                 term = self.term(given[parameter.name], parameter.kind.sort)
                 return single(term) if isinstance(term, float) else term
-            is_open = parameter.is_operand or is_passed_over(signature.kind, parameter.name)
+            is_open = parameter.is_operand or record_of(signature.kind).passes_over(parameter.name)
             if not is_open and form.place.path.parent == BUILT_IN:
                 return default_term(parameter)
             if rest is not None:

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from onnx import defs
 
 from eopt.ir.graph import Attribute, Op
-from eopt.ir.onnx.forms import canonical
+from eopt.ir.onnx.schemas import canonical
 
 # Arguments are positional as they stood at this opset. Later ones take a keyword, so that a rule
 # file means the same under every version of the onnx package.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from eopt.ir.errors import RuleError
 from eopt.ir.graph import Attribute
+from eopt.ir.ops import traits
 from eopt.rules.language.expand import require_valid
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE
@@ -75,7 +76,7 @@ def _read_built_in() -> Rulebook:
 
 
 def _read(paths: Sequence[Path]) -> Rulebook:
-    book, errors = Rulebook(), Errors()
+    book, errors = Rulebook(families=_families_of_traits()), Errors()
     built_in = [VOCABULARY, *rule_files([BUILT_IN])]
     files: dict[Path, Path] = {}
     for path in (*built_in, *rule_files(paths)):
@@ -95,6 +96,16 @@ def _read(paths: Sequence[Path]) -> Rulebook:
 
 
 _read_once = cache(read_forms)
+
+
+def _families_of_traits() -> dict[str, list[Atom]]:
+    """A family names those within it, so that what a user adds to one of them reaches it too."""
+    families = {}
+    for trait in traits.FAMILIES:
+        inner = [other for other in traits.FAMILIES if other.within is trait]
+        names = [*(other.family for other in inner), *sorted(trait.difference(*inner))]
+        families[trait.family] = [Atom(name, Place(VOCABULARY, 1, 1, name)) for name in names]
+    return families
 
 
 def _add(book: Rulebook, form: Form) -> None:

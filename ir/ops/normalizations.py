@@ -1,0 +1,211 @@
+"""Operators that rescale a tensor by statistics of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from onnx import TensorProto
+
+from eopt.ir.builder import ALLOWZERO_SINCE
+from eopt.ir.graph import Node, Op, TensorType
+from eopt.ir.onnx.schemas import LEGACY, canonical
+from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
+from eopt.ir.ops.drafts import Draft, Request
+from eopt.ir.ops.elementwise import SameShape
+from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, ml, record
+from eopt.ir.ops.site import Site, require_stretches
+from eopt.ir.ops.traits import LAYER, PER_SAMPLE, RANKING
+from eopt.ir.shapes import dims
+
+_softmax = partial(record, attributes="axis", meaning_since=13, always_took_last_axis=True)
+
+
+@record("LpNormalization-22", LAYER, attributes="axis p")
+class AlongAxis(Operator):
+    def shape(self, site: Site) -> Shapes:
+        site.axis(-1)
+        return site.shape()
+
+
+@_softmax("Hardmax-13", RANKING)
+class Flattening(AlongAxis):
+    """It used to work on all the axes from `axis` on, as one."""
+
+    def is_unchanged(self, values: Values, moved: int, results: int) -> bool:
+        return self.has_old_equal(values)
+
+    def has_old_equal(self, values: Values) -> bool:
+        return values["axis"] == -1
+
+    def modernized(self, op: Op, data: TensorType) -> Op | None:
+        is_last = data.shape is not None and op.get("axis") == len(data.shape) - 1
+        return op.with_attributes(axis=-1) if is_last else None
+
+    def convert(self, node: Node, crossing: Crossing) -> Node:
+        builder, data, axis = crossing.builder, node.inputs[0], node.op.get("axis")
+        kind, like = node.op.kind, TensorType(crossing.operand(node, 0).dtype)
+        if node.op.get(LEGACY) and crossing.rises_to(self.meaning_since):
+            rows = builder.add(kind, [builder.add("Flatten", [data], like, axis=axis)], like, axis=-1)
+            reshape = canonical(Op.of("Reshape", allowzero=int(crossing.target >= ALLOWZERO_SINCE)))
+            return replace(
+                node, op=reshape, inputs=(rows, builder.add("Shape", [data], TensorType(TensorProto.INT64)))
+            )
+        if node.op.get(LEGACY) or crossing.target >= self.meaning_since:
+            return node
+        if axis == -1 and crossing.operand(node, 0).shape is None:
+            return node
+        order = list(range(len(crossing.shape(data))))
+        last = len(order) - 1
+        if order[axis] == last:
+            return changed(node, axis=last, legacy=1)
+        order[axis], order[last] = last, order[axis]
+        moved = builder.add("Transpose", [data], like, perm=tuple(order))
+        result = builder.add(kind, [moved], like, axis=last, legacy=1)
+        return replace(node, op=Op.of("Transpose", perm=tuple(order)), inputs=(result,))
+
+
+@_softmax("Softmax-13 LogSoftmax-13", effort=25)
+class Softmax(Flattening):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """Any axis but the last is transposed there and back."""
+        is_last = op.get("legacy") or result.shape is None or op.get("axis") in (-1, len(result.shape) - 1)
+        return 0 if is_last else 2 * result.nbytes
+
+
+@record("MeanVarianceNormalization-29", LAYER)
+@record(microsoft("BiasSoftmax GroupNorm"))
+@record(ml("Normalizer"))
+class WholeNormalization(SameShape):
+    pass
+
+
+@record("LRN-13", LAYER, PER_SAMPLE, attributes="alpha beta bias size")
+class LocalResponse(SameShape):
+    def draw(self, draft: Draft) -> None:
+        draft.image()
+        draft.attribute("size", 1, 3)
+
+
+@record("InstanceNormalization-22", LAYER, PER_SAMPLE, attributes="epsilon")
+class ByChannel(SameShape):
+    def draw(self, draft: Draft) -> None:
+        x = draft.image()
+        draft.attribute("num_groups", 1, x.shape[1])
+        for slot in (1, 2):
+            draft.required(slot, x.like(x.shape[1:2]))
+
+
+@record(
+    "GroupNormalization-21", LAYER, PER_SAMPLE, attributes="epsilon num_groups stash_type", meaning_since=21
+)
+class GroupNormalization(ByChannel):
+    """It used to have a scale and a bias for each group, not each channel."""
+
+    def convert(self, node: Node, crossing: Crossing) -> Node:
+        if not crossing.rises_to(self.meaning_since):
+            return node
+        builder, channels, groups = (
+            crossing.builder,
+            crossing.shape(node.inputs[0])[1],
+            node.op.get("num_groups"),
+        )
+        refuse_unless(isinstance(channels, int), "can only be converted if its number of channels is fixed")
+        owners = builder.ints(*np.repeat(range(groups), dims.estimate(channels) // groups).tolist())
+        like = TensorType(crossing.operand(node, 0).dtype)
+        by_channel = [builder.add("Gather", [name, owners], like) for name in node.inputs[1:]]
+        return replace(changed(node, legacy=None), inputs=(node.inputs[0], *by_channel))
+
+
+@record("BatchNormalization-15", LAYER, attributes="epsilon momentum training_mode", meaning_since=9)
+class BatchNormalization(Operator):
+    """It used to have statistics for each position if `spatial` was 0."""
+
+    def read(self, values: Values) -> Values:
+        return {name: value for name, value in values.items() if (name, value) != ("spatial", 1)}
+
+    def is_unchanged(self, values: Values, moved: int, results: int) -> bool:
+        return "spatial" not in values
+
+    def has_old_equal(self, values: Values) -> bool:
+        return True
+
+    def convert(self, node: Node, crossing: Crossing) -> Node:
+        refuse_unless(
+            len(node.outputs) == 1 or not crossing.crosses(14),
+            "is in training, which has other results there",
+        )
+        return node
+
+    def shape(self, site: Site) -> Shapes:
+        return [site.shape(), *[site.operand(3).shape] * 4]
+
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([2, 3, 4])
+        for slot in (1, 2, 3):
+            draft.required(slot, x.like(x.shape[1:2]))
+        draft.required(
+            4, Request.of([draft.choices.uniform(0.2, 3) for _ in range(x.shape[1])], x.type.dtype)
+        )
+
+
+def _with_statistics(slot: int) -> Callable[[Site], list[int]]:
+    return lambda site: [site.dtype(slot), *[site.op.get("stash_type", TensorProto.FLOAT)] * 2]
+
+
+@record("RMSNormalization-23", LAYER, attributes="axis epsilon stash_type", effort=60)
+@record("SimplifiedLayerNormalization", LAYER, dtypes=_with_statistics(1))
+class OverLastAxes(Operator):
+    def shape(self, site: Site) -> Shapes:
+        shape, axis = site.shape(), site.axis(-1)
+        for slot in (1, 2):
+            if site.has(slot):
+                require_stretches(site.operand(slot).shape or (), shape)
+        statistics = shape[:axis] + (1,) * (len(shape) - axis)
+        return [shape, statistics, statistics]
+
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([1, 2, 2, 3, 3])
+        draft.attribute("axis", -1, x.rank - 1, draft.choices.randrange(x.rank))
+        shape = x.shape[draft.axis(x.rank) :]
+        draft.required(
+            1, x.like(draft.choices.choice([shape, shape, shape, draft.broadcast(x.shape, False)]))
+        )
+        if draft.arity > 2:
+            draft.operand(2, x.like(shape))
+
+
+@record(
+    "LayerNormalization-17",
+    LAYER,
+    attributes="axis epsilon stash_type",
+    dtypes=_with_statistics(0),
+    effort=60,
+)
+class LayerNormalization(OverLastAxes):
+    def convert(self, node: Node, crossing: Crossing) -> Node:
+        """The runtime had it before the standard did."""
+        return replace(node, op=canonical(changed(node, legacy=None).op))
+
+
+@record(
+    microsoft("SkipLayerNormalization SkipSimplifiedLayerNormalization"),
+    LAYER,
+    dtypes=lambda site: [site.dtype(0), 0, 0],
+)
+class SkipNormalization(Operator):
+    def shape(self, site: Site) -> Shapes:
+        return [site.shape(), None, None, site.shape()]
+
+
+@record(
+    microsoft("EmbedLayerNormalization"),
+    LAYER,
+    dtypes=lambda site: [site.dtype(2), TensorProto.INT32, site.dtype(2)],
+)
+class EmbedNormalization(Operator):
+    def shape(self, site: Site) -> Shapes:
+        shape = (*site.shape(0), site.shape(2)[1])
+        return [shape, shape[:1], shape]

@@ -1,0 +1,97 @@
+"""Operators that take tensors to integers and back, and elementwise ones on those integers."""
+
+from __future__ import annotations
+
+from onnx import TensorProto
+
+from eopt.ir.graph import Node
+from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
+from eopt.ir.ops.drafts import Draft, Request
+from eopt.ir.ops.elementwise import SameShape
+from eopt.ir.ops.records import Operator, Shapes, microsoft, record
+from eopt.ir.ops.site import Site, broadcast, require, same
+from eopt.ir.ops.traits import QUANTIZES_INSIDE
+
+
+def draw_scales(draft: Draft, *slots: int) -> None:
+    """A scale in each of these slots, and a zero point of the requested type after it."""
+    for slot in slots:
+        draft.required(slot, Request.of(draft.choices.uniform(0.3, 1), TensorProto.FLOAT))
+        draft.required(slot + 1, Request.of(0, draft.request.dtype))
+
+
+@record(
+    "QuantizeLinear-28",
+    attributes="axis block_size output_dtype precision saturate",
+    dtypes=lambda site: [site.dtype(2, site.op.get("output_dtype") or TensorProto.UINT8)],
+    effort=60,
+)
+@record(
+    "DequantizeLinear-28",
+    attributes="axis block_size output_dtype",
+    dtypes=lambda site: [site.op.get("output_dtype") or site.dtype(1)],
+    effort=160,
+)
+class Quantization(Operator):
+    def convert(self, node: Node, crossing: Crossing) -> Node:
+        if not crossing.falls_below(13):
+            return node
+        refuse_unless(
+            crossing.operand(node, 1).static_shape in ((), (1,)),
+            "may have several scales, which it cannot there",
+        )
+        return changed(node, axis=1)
+
+    def shape(self, site: Site) -> Shapes:
+        shape, scale = site.shape(), site.operand(1).static_shape
+        # ONNX Runtime takes a vector of one for a single scale, which cannot have blocks.
+        require(not (site.op.get("block_size") and scale in ((), (1,))))
+        if scale is not None and site.operand(1).elements != 1:
+            if site.op.get("block_size"):
+                require(len(scale) == len(shape))
+            elif len(scale) == 1:
+                same(shape[site.axis(1)], scale[0])
+        return shape
+
+    def draw(self, draft: Draft) -> None:
+        choices, is_quantizer = draft.choices, self.name == "QuantizeLinear"
+        narrow: int = choices.choice([TensorProto.INT8, TensorProto.UINT8])
+        wide = choices.choice([TensorProto.FLOAT] * 5 + [TensorProto.FLOAT16])
+        if is_quantizer:
+            narrow = draft.allowed_dtype(2, draft.request.dtype or narrow) if draft.request.dtype else narrow
+        elif draft.request.dtype == TensorProto.FLOAT16:
+            wide = TensorProto.FLOAT16
+        x = draft.required(
+            0, Request(wide if is_quantizer else narrow, draft.request.shape or draft.shape([1, 2, 2, 3]))
+        )
+        axis, block = draft.axis(x.rank), draft.attribute("block_size", 0, 0, 0, 2)
+        if block:
+            shape = tuple(-(-size // block) if at == axis else size for at, size in enumerate(x.shape))
+        else:
+            shape = choices.choice([(), (), (1,), x.shape[axis : axis + 1], x.shape[axis : axis + 1]])
+        scale = draft.required(1, Request(wide, shape))
+        draft.operand(2, Request(narrow if is_quantizer else x.type.dtype, scale.shape))
+
+
+@record("DynamicQuantizeLinear-11", QUANTIZES_INSIDE, effort=160)
+class DynamicQuantization(Operator):
+    def shape(self, site: Site) -> Shapes:
+        return [site.operand(0).shape, (), ()]
+
+
+@record(
+    microsoft("QuantizeLinear"),
+    QUANTIZES_INSIDE,
+    dtypes=lambda site: [site.dtype(2, TensorProto.UINT8)],
+    effort=60,
+)
+@record(microsoft("DequantizeLinear"), dtypes=lambda site: [site.dtype(1)], effort=160)
+@record(microsoft("QLinearLeakyRelu QLinearSigmoid QLinearSoftmax"))
+class QuantizedUnary(SameShape):
+    pass
+
+
+@record(microsoft("QLinearAdd QLinearMul"))
+class QuantizedBinary(Operator):
+    def shape(self, site: Site) -> Shapes:
+        return broadcast(site.shape(0), site.shape(3))
