@@ -19,7 +19,7 @@ from eopt.executor.measure.runs import measure
 from eopt.ir.graph import Graph
 from eopt.ir.liveness import as_run
 from eopt.ir.onnx.save import save
-from eopt.ir.runtime import UNOPTIMIZED_ONNXRUNTIME
+from eopt.ir.targets.ort.target import UNOPTIMIZED_ONNXRUNTIME
 from eopt.job import open_job
 from eopt.options import Settings
 from eopt.pipeline import extraction

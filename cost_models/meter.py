@@ -9,20 +9,20 @@ from eopt.cost_models.objectives import CostModel, Usage
 from eopt.cost_models.operators import load_of
 from eopt.ir.graph import Graph, Node
 from eopt.ir.liveness import Liveness, as_run, stacked_results
-from eopt.ir.runtime import Runtime
 from eopt.ir.shapes.dims import estimate
+from eopt.ir.targets.target import Target
 
 
 @dataclass(frozen=True)
 class Meter:
     cost: CostModel
-    runtime: Runtime
+    target: Target
 
     def node_work(self, node: Node, graph: Graph) -> float:
         return self.cost.work(load_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs)))
 
     def working_bytes(self, peak: float, scratch: float) -> int:
-        return int(peak + self.runtime.arena_overhead * scratch)
+        return int(peak + self.target.arena_overhead * scratch)
 
     def usage(self, graph: Graph) -> Usage:
         return self.leanest([graph])[1]
@@ -30,19 +30,19 @@ class Meter:
     def leanest(self, listings: Iterable[Graph]) -> tuple[Graph, Usage]:
         """The first with the fewest working bytes."""
 
-        def working(plan: Liveness) -> int:
-            return self.working_bytes(plan.peak, plan.scratch.max(initial=0))
+        def working(liveness: Liveness) -> int:
+            return self.working_bytes(liveness.peak, liveness.scratch.max(initial=0))
 
-        plans = ((graph, as_run(graph, self.runtime)) for graph in listings)
-        graph, plan = min(plans, key=lambda entry: working(entry[1]))
-        flops, work, loaded_bytes, loaded_nodes = self._totals(plan.graph, graph)
+        runs = ((graph, as_run(graph, self.target)) for graph in listings)
+        graph, liveness = min(runs, key=lambda entry: working(entry[1]))
+        flops, work, loaded_bytes, loaded_nodes = self._totals(liveness.graph, graph)
         parts = list(graph.walk())
         return graph, Usage(
-            peak_bytes=plan.peak,
-            working_bytes=working(plan),
+            peak_bytes=liveness.peak,
+            working_bytes=working(liveness),
             stored_bytes=sum(map(_weight_bytes, parts)),
             loaded_bytes=loaded_bytes,
-            node_bytes=loaded_nodes * self.runtime.bytes_per_node,
+            node_bytes=loaded_nodes * self.target.bytes_per_node,
             flops=int(flops),
             work=work,
             nodes=sum(len(part.nodes) for part in parts),
@@ -51,19 +51,19 @@ class Meter:
     def _totals(self, loaded: Graph, written: Graph) -> tuple[float, float, int, int]:
         """FLOPs, work, bytes of weights and nodes, subgraphs included."""
         flops, work, weights, nodes = 0.0, 0.0, _weight_bytes(loaded), len(loaded.nodes)
-        fused = {weight.outputs for weight, _ in self.runtime.packed(written)}
+        fused = {weight.outputs for weight, _ in self.target.packed(written)}
         for node in loaded.nodes:
             if node.outputs in fused:
                 continue
             load = load_of(node.op, loaded.types_of(node.inputs), loaded.types_of(node.outputs))
             flops, work = flops + load.flops, work + self.cost.work(load)
-            if bodies := [self._totals(self.runtime.loaded(body), body) for body in node.op.graphs]:
+            if bodies := [self._totals(self.target.loaded(body), body) for body in node.op.graphs]:
                 trips = trip_count(node, loaded)
                 flops += trips * max(body[0] for body in bodies)
                 work += trips * (max(body[1] for body in bodies) + TRIP_NODES * self.cost.ns_per_node)
                 weights, nodes = weights + sum(b[2] for b in bodies), nodes + sum(b[3] for b in bodies)
                 for body in node.op.graphs:
-                    weights += unreleased_bytes((weight for weight, _ in self.runtime.packed(body)), body)
+                    weights += self.target.unreleased_bytes((n for n, _ in self.target.packed(body)), body)
         return flops, work, weights, nodes
 
 
@@ -82,11 +82,6 @@ def trip_count(node: Node, graph: Graph) -> int:
     if node.op.kind == "Scan" and (sizes := graph.type_of(node.inputs[-1]).sizes):
         return sizes[(node.op.get("scan_input_axes") or (0,))[-1] % len(sizes)]
     return 1
-
-
-def unreleased_bytes(dequantizations: Iterable[Node], graph: Graph) -> int:
-    """In a subgraph, ONNX Runtime may keep a MatMulNBits weight beside its repacked copy."""
-    return sum(graph.type_of(node.inputs[0]).nbytes for node in dequantizations)
 
 
 def _weight_bytes(graph: Graph) -> int:

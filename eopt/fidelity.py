@@ -16,11 +16,12 @@ from pathlib import Path
 from eopt.executor.fusions.optimizer import Loaded, Loading, RuntimeOptimizer, runtime_optimizer
 from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate
-from eopt.extract.fences import with_fences
-from eopt.ir import fates
-from eopt.ir.fates import Probe
 from eopt.ir.graph import Graph, Model
 from eopt.ir.onnx.schemas import ODD
+from eopt.ir.targets.ort import fates
+from eopt.ir.targets.ort.fates import Probe
+from eopt.ir.targets.ort.fences import with_fences
+from eopt.ir.targets.ort.target import ONNXRUNTIME
 from eopt.job import Job
 
 # The runtime holds a repacked weight a few times over while it loads.
@@ -73,7 +74,7 @@ class Fidelity:
             return Deviation(is_refused=after.loading < before.loading)
         old, new = self._probe.fates(before.nodes), probe.fates(after.nodes)
         made = fates.rounding_nodes(result.graph, self._job.settings.exact).difference(self._types)
-        gained, lost = fates.changed(old, new, self._watched | made, fates.twins(self._job.whole))
+        gained, lost = fates.gained_and_lost(old, new, self._watched | made, fates.twins(self._job.whole))
         absorbed = frozenset(node.origin for node, fate in gained.items() if fate == fates.ABSORBED)
         replaced = frozenset(node.origin for node in gained) - absorbed
         return Deviation(False, absorbed, replaced, frozenset(node.origin for node in lost))
@@ -92,7 +93,7 @@ class Fidelity:
                 behind |= found.absorbed
             else:
                 behind, ahead = behind | (gained & ahead), ahead | gained
-            graph = with_fences(plan.graph, behind, ahead, context)
+            graph = with_fences(plan.graph, behind, ahead, ONNXRUNTIME, context)
             if (fenced := self.deviation(written(graph))).is_refused:
                 break
             found = fenced
@@ -106,7 +107,7 @@ def fidelity_check(job: Job, scratch: Path) -> Iterator[Fidelity | None]:
     """None where there is nothing to ask."""
     watched = fates.rounding_nodes(job.whole, job.settings.exact)
     has_odd_node = any(node.op.get(ODD) for graph in job.model.walk() for node in graph.nodes)
-    if not job.settings.runtime.optimizes or not (has_odd_node or watched):
+    if not job.settings.target.optimizes or not (has_odd_node or watched):
         yield None
         return
     with runtime_optimizer(scratch, job.watchdog.deadline, job.watchdog.limits.memory_bytes) as optimizer:

@@ -6,20 +6,20 @@ from collections.abc import Iterable, Iterator
 
 from eopt.ir.graph import Graph
 from eopt.ir.liveness import as_run
-from eopt.ir.runtime import Runtime
+from eopt.ir.targets.target import Target
 from eopt.job import Job
 
 # Guessed sizes are mentioned once they make up one part in this many of a peak.
 _NOTABLE = 20
 
 
-def setting_the_peak(graphs: Iterable[Graph], runtime: Runtime) -> list[str]:
+def setting_the_peak(graphs: Iterable[Graph], target: Target) -> list[str]:
     """The guessed tensors at the peak of each graph in which they matter, largest first."""
     names: list[str] = []
     for graph in graphs:
         if any(_guessed(graph)):
-            sizes = dict(_at_peak(graph, runtime))
-            if sum(sizes.values()) * _NOTABLE >= as_run(graph, runtime).peak:
+            sizes = dict(_at_peak(graph, target))
+            if sum(sizes.values()) * _NOTABLE >= as_run(graph, target).peak:
                 names += sorted(sizes, key=lambda name: -sizes[name])
     return list(dict.fromkeys(names))
 
@@ -46,8 +46,8 @@ def _counts(name: str, graph: Graph) -> bool:
     return graph.type_of(name).is_guessed and (name in graph.consumers or name in graph.outputs)
 
 
-def _at_peak(graph: Graph, runtime: Runtime) -> Iterator[tuple[str, int]]:
-    plan = as_run(graph, runtime)
-    yield from ((buffer.name, buffer.size) for buffer in plan.at_peak() if _counts(buffer.name, graph))
-    for body in plan.graph.nodes[int(plan.live.argmax())].op.graphs if plan.graph.nodes else ():
-        yield from _at_peak(body, runtime)
+def _at_peak(graph: Graph, target: Target) -> Iterator[tuple[str, int]]:
+    liveness = as_run(graph, target)
+    yield from ((buffer.name, buffer.size) for buffer in liveness.at_peak() if _counts(buffer.name, graph))
+    for body in liveness.graph.nodes[int(liveness.live.argmax())].op.graphs if liveness.graph.nodes else ():
+        yield from _at_peak(body, target)

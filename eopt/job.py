@@ -14,16 +14,16 @@ from eopt.cost_models.meter import Meter
 from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.ir import interface
 from eopt.ir.constants import Pool
-from eopt.ir.declarations import corrected
 from eopt.ir.graph import Graph, Model, Node
 from eopt.ir.host.units import dim_flags
-from eopt.ir.onnx.inlining import with_a_function_left
 from eopt.ir.onnx.load import Source, load
 from eopt.ir.onnx.opsets import with_opset
 from eopt.ir.ops.records import is_reviewed
-from eopt.ir.ownership import has_tiles, reclaimed
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import Sizes
+from eopt.ir.targets.declarations import corrected
+from eopt.ir.targets.ownership import with_weights_given_back
+from eopt.ir.tiles import has_tiles
 from eopt.options import PathLike, Settings
 from eopt.rules.engine.codec import misfit
 from eopt.rules.engine.mirror import Services
@@ -45,6 +45,7 @@ class Job:
     given: Model
     dims: Mapping[str, int]
     settings: Settings
+    book: Rulebook
     services: Services
     meter: Meter
     watchdog: Watchdog
@@ -53,13 +54,11 @@ class Job:
 
 def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progress) -> Job:
     with progress.stage("load"):
-        given = model = load(source, inline_all_but=book.operators)
-        if settings.exact and settings.runtime.optimizes:
-            given = model = with_a_function_left(model)
+        given = model = settings.target.prepared(load(source, inline_all_but=book.operators), settings.exact)
         if settings.inputs is not None:
             settings = replace(settings, inputs=_fitted(settings.inputs, model.graph))
         if any(map(has_tiles, model.graph.walk())):
-            model = replace(model, graph=reclaimed(model.graph, model.names()))
+            model = replace(model, graph=with_weights_given_back(model.graph, model.names()))
         model = interface.with_input_shapes(model, settings.input_shapes)
     caps = settings.limits.for_model(sum(_weight(node) for part in model.walk() for node in part.nodes))
     warn = None if settings.strict else progress.warn
@@ -69,7 +68,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         if settings.opset not in (None, model.opsets.get("", settings.opset)):
             typed, services = _typed(model, sizes, book, watchdog)
             model = with_opset(
-                typed, settings.opset or 0, RuntimeEvaluator if settings.runtime.optimizes else None
+                typed, settings.opset or 0, RuntimeEvaluator if settings.target.optimizes else None
             )
         model, services = _typed(model, sizes, book, watchdog)
     inference = services.inference
@@ -86,8 +85,10 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         graph = interface.with_outputs(graph, settings.outputs)
     model = replace(model, graph=graph)
     _warn_of_misfits(model, book, progress)
-    meter = Meter(settings.cost, settings.runtime)
-    return Job(model, whole, given, {**settings.dims, **unset}, settings, services, meter, watchdog, progress)
+    meter = Meter(settings.cost, settings.target)
+    return Job(
+        model, whole, given, {**settings.dims, **unset}, settings, book, services, meter, watchdog, progress
+    )
 
 
 def _weight(node: Node) -> int:

@@ -14,7 +14,8 @@ from eopt.cost_models.files import MODELS, cost_model
 from eopt.ir.errors import OptionError
 from eopt.ir.host.units import parse_bytes
 from eopt.ir.limits import Limits
-from eopt.ir.runtime import Runtime, runtime_named
+from eopt.ir.targets.ort.target import ONNXRUNTIME
+from eopt.ir.targets.target import PLAIN, Target
 
 PathLike: TypeAlias = str | os.PathLike[str]
 T = TypeVar("T")
@@ -60,7 +61,7 @@ class Settings:
     skip: tuple[str, ...]
     enable: tuple[str, ...]
     exact: bool
-    runtime: Runtime
+    target: Target
     effort: int
     limits: Limits
     strict: bool
@@ -88,7 +89,7 @@ class Settings:
             skip=_several(options.get("skip", ())),
             enable=_several(options.get("enable", ())),
             exact=options.get("exact", False),
-            runtime=runtime_named(options.get("runtime", "onnxruntime")),
+            target=_target_named(options.get("runtime", "onnxruntime")),
             effort=_count(options.get("effort", 1), "the effort"),
             limits=Limits(
                 options.get("max_nodes"),
@@ -104,6 +105,13 @@ def files_named(options: Options) -> list[Path]:
     """The files and folders that these options have eopt read, whether or not they are valid."""
     named = options.get("inputs"), options.get("cost"), *_several(options.get("rules", ()))
     return [Path(name) for name in named if isinstance(name, str | os.PathLike) and name not in MODELS]
+
+
+def _target_named(name: str) -> Target:
+    for target in (ONNXRUNTIME, PLAIN):
+        if target.name == name:
+            return target
+    raise OptionError(f"unknown runtime {name!r}; choose onnxruntime or plain")
 
 
 def _several(values: Iterable[T]) -> tuple[T, ...]:

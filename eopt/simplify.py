@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from eopt.cost_models import FlopsCost, Usage
+from eopt.cost_models import FlopsCost
 from eopt.cost_models.operators import load_of
 from eopt.extract.prices import Prices
 from eopt.extract.select.choose import Chooser, Selection
@@ -16,7 +16,7 @@ from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import Function, Graph, Model, Node
 from eopt.job import Job
 from eopt.rules.engine.saturate import Saturator
-from eopt.rules.language.rulebook import Rule, Rulebook
+from eopt.rules.language.rulebook import Rule
 
 # A fold holds its operands and its result, and a copy of each on the way in and out of the runtime.
 _COPIES_IN_A_FOLD = 4
@@ -25,14 +25,15 @@ _COPIES_IN_A_FOLD = 4
 class Simplifier:
     """Gathers, over all the graphs, which tensors the rules let the planner store or recompute."""
 
-    def __init__(self, job: Job, book: Rulebook, rules: Sequence[Rule], before: Usage, scratch: Path) -> None:
+    def __init__(self, job: Job, rules: Sequence[Rule], scratch: Path) -> None:
         """Folded weights wait in the `scratch` folder."""
-        self._job, self.names, prices = job, job.model.names(), Prices.around(before, job.meter)
+        self.before = job.progress.stats.before = job.meter.usage(job.whole)
+        self._job, self.names, prices = job, job.model.names(), Prices.around(self.before, job.meter)
         largest_fold = job.watchdog.limits.memory_bytes // _COPIES_IN_A_FOLD
         self.folder = ConstantFolder(
             job.services.evaluator, scratch / "folded", largest_fold, self._has_time_for
         )
-        self._saturator = Saturator(book, rules, job.services, job.watchdog)
+        self._saturator = Saturator(job.book, rules, job.services, job.watchdog)
         self._chooser = Chooser(job.meter, prices, self.folder, self.names, job.settings.effort)
         self.selections: list[Selection] = []
 
@@ -66,7 +67,7 @@ class Simplifier:
         return {**opsets, **{name: known[name] for name in sorted(used - opsets.keys()) if name in known}}
 
     def _keep_bits(self, graph: Graph, all_bits: bool = False) -> set[str]:
-        return ahead_of_amplifiers(graph, self._job.settings.runtime.packed(graph), all_bits)
+        return ahead_of_amplifiers(graph, self._job.settings.target, all_bits)
 
     def _graph(self, graph: Graph, all_bits: bool) -> Graph:
         graph = graph.pruned()
@@ -79,7 +80,7 @@ class Simplifier:
             graph = replace(graph, nodes=nodes)
         if not graph.nodes:
             return graph
-        frozen = self._job.settings.runtime.frozen(graph, self._job.settings.exact)
+        frozen = self._job.settings.target.frozen(graph, self._job.settings.exact)
         with self._job.progress.stage("saturate"):
             egraph = self._saturator.saturate(graph, frozen, keep_bits)
         if egraph is None:

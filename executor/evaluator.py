@@ -11,12 +11,12 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from eopt.executor.registry import PROVIDER, has_kernel
 from eopt.ir.constants import Array, Constant
 from eopt.ir.elements import NATIVE, byte_size, onnx_dtype
 from eopt.ir.graph import Op
 from eopt.ir.onnx import forms
 from eopt.ir.onnx.operand_types import fits_schema
+from eopt.ir.targets.ort.kernels import PROVIDER, has_kernel
 
 MAX_SESSIONS = 64
 

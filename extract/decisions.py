@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from eopt.cost_models import Usage
@@ -12,7 +12,7 @@ from eopt.ir.graph import Graph
 
 @dataclass(frozen=True)
 class Decision:
-    """One move. `bytes_saved` is at the steps that it affects; `work_added` is in nanoseconds."""
+    """One change to a plan. `bytes_saved` is at the steps that it affects; `work_added` is in nanoseconds."""
 
     kind: str
     tensors: tuple[str, ...]
@@ -23,7 +23,7 @@ class Decision:
 
 @dataclass(frozen=True)
 class Step:
-    """All moves of one kind, with their effect on the whole plan."""
+    """All decisions of one move, with their effect on the whole plan."""
 
     kind: str
     summary: str
@@ -41,6 +41,17 @@ class Candidate:
     planned: Graph
     steps: tuple[Step, ...] = ()
     decisions: tuple[Decision, ...] = ()
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """Estimates of a plan, and the way to its graph. Only the most promising proposals are built."""
+
+    reached: float
+    work_added: float
+    nodes_added: int
+    build: Callable[[], tuple[Graph, list[Decision]]]
+    loaded_added: int = 0
 
 
 def step_between(kind: str, summary: str, before: Usage, after: Usage) -> Step:

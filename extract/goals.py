@@ -7,6 +7,10 @@ from dataclasses import dataclass, replace
 
 from eopt.cost_models import CostModel, Usage
 from eopt.extract.decisions import Candidate
+from eopt.ir.errors import BudgetError
+from eopt.ir.host.units import flag_bytes, format_bytes
+from eopt.ir.liveness import as_run
+from eopt.ir.targets.target import Target
 
 _OVER_BUDGET = 1e3  # above the logarithm of any work
 
@@ -31,6 +35,23 @@ class Goal:
     def need(self, usage: Usage) -> int:
         """What a budget bounds. Without the growth, folding every weight would meet any budget."""
         return usage.peak_bytes + self.growth(usage)
+
+    def require_within(self, plan: Candidate, budget: int, target: Target) -> None:
+        if (need := self.need(plan.usage)) <= budget:
+            return
+        run = as_run(plan.graph, target)
+        held = [f"{b.name} ({format_bytes(b.size)})" for b in run.at_peak()[:5] if b.size * 100 >= run.peak]
+        if run.graph.nodes and (inside := run.inside.get(step := int(run.live.argmax()))):
+            user = (
+                "the subgraph that is running" if run.graph.nodes[step].op.graphs else "a kernel's workspace"
+            )
+            held.append(f"{user} ({format_bytes(inside)})")
+        if growth := self.growth(plan.usage):
+            held.append(f"growth in weights ({format_bytes(growth)})")
+        raise BudgetError(
+            f"no plan fits in {format_bytes(budget)}. The lowest peak reached is {format_bytes(need)} "
+            f"(--budget {flag_bytes(need)}), held up by {', '.join(held)}"
+        )
 
     def best_of(self, *candidates: Candidate) -> Candidate:
         """Ties go to the first."""

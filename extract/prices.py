@@ -6,9 +6,7 @@ from dataclasses import dataclass, replace
 
 from eopt.cost_models import Usage
 from eopt.cost_models.meter import Meter
-
-# Among choices that the objective rates alike, this much of work and of size decides.
-_TIE_BREAK = 1e-5
+from eopt.extract.tuning import TIE_BREAK
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Prices:
                 replace(
                     base,
                     nodes=base.nodes + nodes,
-                    node_bytes=base.node_bytes + nodes * meter.runtime.bytes_per_node,
+                    node_bytes=base.node_bytes + nodes * meter.target.bytes_per_node,
                 ),
             ),
             (size, replace(base, loaded_bytes=base.loaded_bytes + size)),
@@ -49,7 +47,7 @@ class Prices:
         per_work, per_byte, per_node, per_loaded_byte = (
             max(score(moved) - score(base), 0) / step for step, moved in steps
         )
-        scale = _TIE_BREAK * (per_work * work + per_byte * size + per_node * nodes or 1)
+        scale = TIE_BREAK * (per_work * work + per_byte * size + per_node * nodes or 1)
         tie_byte = scale / size
         tie_node = tie_byte * meter.cost.file_bytes_per_node
         return Prices(per_work + scale / work, per_byte + tie_byte, per_node + tie_node, per_loaded_byte)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import reduce
 
 from onnx import TensorProto, ValueInfoProto, helper
 
 from eopt.ir.constants import Constant, ints
-from eopt.ir.graph import Attribute, Graph, Names, Node, Op, Shape, TensorType
+from eopt.ir.graph import UNKNOWN, Attribute, Graph, Names, Node, Op, Shape, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.onnx.schemas import canonical
 from eopt.ir.shapes import dims
@@ -99,6 +99,14 @@ class Builder:
             self.types[output] = result
             self.nodes.append(Node(op, tuple(inputs), (output,)))
         return self._made[key]
+
+    def copy_of(self, node: Node, names: MutableMapping[str, str], suffix: str) -> Node:
+        """The node with results of its own. It reads what `names` says, which then has those results too."""
+        copy = node.reading(names)
+        for name in node.writes:
+            names[name] = self.names.fresh(f"{name}_{suffix}")
+            self.types[names[name]] = self.types.get(name, UNKNOWN)
+        return replace(copy, outputs=tuple(name and names[name] for name in node.outputs))
 
     def declare(self, name: str) -> None:
         """Writes a tensor's shape into the file, for a runtime that cannot infer it but needs it to fuse."""

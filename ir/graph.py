@@ -249,6 +249,14 @@ class Graph:
         own = self.defined
         return tuple(name for name in dict.fromkeys([*self.consumers, *self.outputs]) if name not in own)
 
+    def activations(self) -> set[str]:
+        """The tensors that depend on an input, or on a tensor of an outer graph."""
+        computed = {*self.inputs, *self.captures}
+        for node in self.nodes:
+            if not computed.isdisjoint(node.reads):
+                computed.update(node.writes)
+        return computed
+
     def type_of(self, name: str) -> TensorType:
         return self.types.get(name, UNKNOWN)
 

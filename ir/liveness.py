@@ -6,7 +6,7 @@ reshaped tensor is a view of its operand, as in ONNX Runtime.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.ops import traits
 from eopt.ir.ops.records import Operator, record_of
-from eopt.ir.runtime import Runtime
+from eopt.ir.targets.target import Target
 
 
 @dataclass(slots=True)
@@ -68,6 +68,15 @@ class Liveness:
         buffers = {b.name: b for b in map(self.home.get, (*node.reads, *node.writes)) if b}
         return sum(buffer.size for buffer in buffers.values() if with_outputs or not buffer.is_output)
 
+    def floor(self, nodes: Iterable[Node], with_outputs: bool = True) -> int:
+        """The largest single step among these: no order and no recomputation gets below it."""
+        steps = (self.own_bytes(n, with_outputs) + self.inside.get(self.position[n], 0) for n in nodes)
+        return max(steps, default=0)
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(buffer.size for buffer in self.buffers if buffer.is_output)
+
     @cached_property
     def _spans(self) -> NDArray[np.intp]:
         return np.array([[b.start for b in self.buffers], [b.end for b in self.buffers]], np.intp)
@@ -93,8 +102,8 @@ class Liveness:
         return {node: step for step, node in enumerate(self.graph.nodes)}
 
 
-def liveness_of(graph: Graph, runtime: Runtime, absent: Collection[str] = ()) -> Liveness:
-    """The plan that runs the nodes as listed. `runtime` orders subgraphs; `absent` tensors are free."""
+def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> Liveness:
+    """For the nodes as listed. `target` orders subgraphs; `absent` tensors are free."""
     buffers: list[Buffer] = []
     home: dict[str, Buffer] = {}
     inside: dict[int, int] = {}
@@ -115,16 +124,16 @@ def liveness_of(graph: Graph, runtime: Runtime, absent: Collection[str] = ()) ->
                 )
                 buffers.append(home[name])
         if node.op.graphs:
-            inside[step] = _inside(node, graph, runtime)
+            inside[step] = _inside(node, graph, target)
         elif size := _workspace(node, graph):
             inside[step] = size
     return Liveness(graph, buffers, home, inside)
 
 
-def as_run(graph: Graph, runtime: Runtime) -> Liveness:
-    """The plan that the runtime makes of a graph."""
-    loaded = runtime.loaded(graph)
-    return liveness_of(loaded, runtime, {weight.outputs[0] for weight, _ in runtime.packed(graph)})
+def as_run(graph: Graph, target: Target) -> Liveness:
+    """For the graph that the runtime makes of this one."""
+    loaded = target.loaded(graph)
+    return liveness_of(loaded, target, {weight.outputs[0] for weight, _ in target.packed(graph)})
 
 
 def stacked_results(loop: Node, graph: Graph) -> tuple[TensorType, ...]:
@@ -139,9 +148,9 @@ def _workspace(node: Node, graph: Graph) -> int:
     return known.workspace(node.op, graph.types_of(node.inputs), graph.type_of(node.outputs[0]))
 
 
-def _inside(node: Node, graph: Graph, runtime: Runtime) -> int:
+def _inside(node: Node, graph: Graph, target: Target) -> int:
     """What a node's subgraphs need on top of its own results."""
-    peak = max(as_run(body, runtime).peak for body in node.op.graphs)
+    peak = max(as_run(body, target).peak for body in node.op.graphs)
     if node.op.kind == "If":
         return max(peak - sum(tensor.nbytes for tensor in graph.types_of(node.writes)), 0)
     if node.op.kind == "Loop":  # it keeps every trip's results, and only then joins them

@@ -1,4 +1,4 @@
-"""What the rules say about computing one node a slice at a time."""
+"""What the rules say about computing one node a slice at a time, and how to know a Loop over tiles."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeAlias
+
+import onnx
 
 from eopt.ir.graph import Graph, Node
 
@@ -34,7 +36,7 @@ class TiledAxis:
 
 @dataclass(frozen=True)
 class TileFacts:
-    """Passages by output axis. A node that `regroups` keeps its first operand's elements in order.
+    """How each output axis can be tiled. A node that `regroups` keeps its first operand's elements in order.
 
     No fact mentions the operands in the `unaccounted` slots, so they block every axis.
     """
@@ -45,3 +47,13 @@ class TileFacts:
 
 
 TileOracle: TypeAlias = Callable[[Graph, Sequence[Node]], dict[Node, TileFacts]]
+
+TILE_SHELL = onnx.GraphProto(name="eopt_tile")
+
+
+def has_tiles(graph: Graph) -> bool:
+    return any(map(tile_body, graph.nodes))
+
+
+def tile_body(node: Node) -> Graph | None:
+    return node.op.graphs[0] if node.op.graphs and node.op.graphs[0].shell.name == TILE_SHELL.name else None

@@ -30,8 +30,8 @@ from random_steps import DTYPES, grow, narrow, widen
 
 import eopt
 from eopt.cost_models import FlopsCost, MemoryCost, SizeCost
-from eopt.ir.fusions import packed_products
 from eopt.ir.onnx.load import load
+from eopt.ir.targets.ort.fusions import packed_products
 
 SEEDS = 10_000
 EXCUSED = "excused: "

@@ -98,7 +98,7 @@ def test_a_result_that_fails_verification_is_not_written(eopt, tmp_path):
 
 
 def test_a_crash_still_leaves_statistics(eopt, tmp_path, monkeypatch):
-    monkeypatch.setattr("eopt.pipeline.Extraction.best", lambda self: 1 / 0)
+    monkeypatch.setattr("eopt.extraction.Extraction.best", lambda self: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         eopt("extract", "mlp.onnx", *MLP, "--stats", "s.json")
     stats = read_json(tmp_path / "s.json")

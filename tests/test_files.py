@@ -109,9 +109,7 @@ def test_an_input_that_changes_during_a_run_stops_it(command, monkeypatch, has_d
     assert not Path("m.opt.onnx").exists()
 
 
-@pytest.mark.parametrize(
-    "step", ["eopt.commands.trials.measure_draft", "eopt.report.render", "eopt.commands.extract.draft"]
-)
+@pytest.mark.parametrize("step", ["eopt.trials.measure_draft", "eopt.report.render", "eopt.pipeline.draft"])
 def test_a_late_failure_leaves_the_old_outputs_and_writes_statistics(command, monkeypatch, step):
     def fail(*_, **__):
         raise eopt.OutputError("no luck")

@@ -7,8 +7,8 @@ import pytest
 from case_checks import model_of, session
 
 import eopt
-from eopt.ir import fates
 from eopt.ir.onnx.load import load
+from eopt.ir.targets.ort import fates
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((2, 8, 96), np.float32)

@@ -7,9 +7,9 @@ from html.parser import HTMLParser
 
 import pytest
 
-from eopt.commands.inspect import Inspection, LiveTensor, PeakNode, Timeline
 from eopt.extract.decisions import Decision, Step
 from eopt.frontier_rows import FrontierRow
+from eopt.inspection import Inspection, LiveTensor, PeakNode, Timeline
 from eopt.report import render
 from eopt.report.charts import column_maxima
 from eopt.stats import Stats

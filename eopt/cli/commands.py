@@ -12,9 +12,10 @@ from typer import Argument, Exit, Option, Typer
 
 from eopt.cli import display, signals
 from eopt.cli.flags import OPTIMIZING, SIZING, Json, ModelPath, Report, with_flags
-from eopt.commands.destinations import outputs_for
+from eopt.destinations import outputs_for
 from eopt.ir.errors import EoptError, LimitError, OutputError
 from eopt.ir.host.outputs import Outputs, entry_of
+from eopt.pipeline import extract_to_file
 
 if TYPE_CHECKING:
     from eopt.options import Options, Settings
@@ -108,8 +109,6 @@ def extract(
         _recording_failure(progress, model, options, stats),
         _writing(model, options, stats, report) as outputs,
     ):
-        from eopt.commands.extract import extract_to_file
-
         settings = _settings(options)
         extract_to_file(model, target, settings, progress, outputs, external_data, verify, measure, report)
         display.show_extraction(progress.stats)

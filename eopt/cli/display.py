@@ -10,12 +10,12 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
+from eopt.inspection import Inspection
 from eopt.ir.errors import OutputError
 from eopt.ir.host.units import format_bytes, format_count
 
 if TYPE_CHECKING:
     from eopt.commands.explain import Explanation
-    from eopt.commands.inspect import Inspection
     from eopt.commands.run import RunResult
     from eopt.frontier_rows import FrontierRow
     from eopt.stats import Stats

@@ -9,6 +9,7 @@ from typing import Unpack
 
 from eopt.extract.decisions import Candidate, counted
 from eopt.extract.select.choose import Offer, Selection
+from eopt.extraction import Extraction
 from eopt.ir.egraph import OMITTED, Apply, Given, Pick, Stored
 from eopt.ir.errors import unknown_name
 from eopt.ir.graph import Op
@@ -19,7 +20,7 @@ from eopt.ir.onnx.load import Source
 from eopt.ir.onnx.schemas import canonical
 from eopt.ir.ops import traits
 from eopt.options import Options, Settings
-from eopt.pipeline import Extraction, extraction
+from eopt.pipeline import extraction
 from eopt.stats import Progress
 
 
@@ -131,7 +132,7 @@ def _reasons(tensor: str, selection: Selection, extracted: Extraction) -> Iterat
 
 
 def _why_kept(names: list[str], recomputable: bool, plan: Candidate, extracted: Extraction) -> str:
-    run = as_run(plan.graph, extracted.job.settings.runtime)
+    run = as_run(plan.graph, extracted.job.settings.target)
     readers = sum(len(plan.graph.consumers.get(name, ())) for name in names)
     kept = f"Kept whole for its {counted(readers, 'reader')}"
     at_peak = {buffer.name for buffer in run.at_peak()}

@@ -11,9 +11,11 @@ from typing import Unpack
 
 import numpy as np
 
-from eopt.commands.destinations import outputs_for
+from eopt.destinations import outputs_for
+from eopt.extraction import Extraction
 from eopt.frontier_rows import FrontierRow
 from eopt.guesses import warn_of_guesses
+from eopt.inspection import Inspection
 from eopt.ir.errors import OptionError
 from eopt.ir.host.memo import forgetting
 from eopt.ir.host.outputs import Outputs
@@ -21,7 +23,7 @@ from eopt.ir.host.units import flag_bytes, parse_bytes
 from eopt.ir.onnx.load import Source
 from eopt.job import title_of
 from eopt.options import Options, PathLike, Settings
-from eopt.pipeline import Extraction, extraction
+from eopt.pipeline import extraction
 from eopt.stats import Progress
 
 FORMAT_VERSION = 1
@@ -49,7 +51,6 @@ def trace_frontier(
         warn_of_guesses(extracted.job, [], extracted.job.model.graph)
         rows = _rows(extracted)
         if report is not None:
-            from eopt.commands.inspect import Inspection
             from eopt.report import render
 
             before = Inspection.of(extracted.job.whole, extracted.job.meter, progress.stats.dims)
@@ -59,7 +60,7 @@ def trace_frontier(
 
 def _rows(extracted: Extraction) -> list[FrontierRow]:
     # Each row is planned afresh, exactly as its flag would be.
-    within = extracted.nearest
+    within = extracted.plan
     goal, before = extracted.goal, extracted.job.progress.stats.before
     assert before
     least, most = (max(goal.need(within(budget).usage), 1) for budget in (0, _NO_BUDGET))

@@ -116,7 +116,7 @@ def _simplified(
     progress = Progress(lambda warning: None)
     job = open_job(model, Settings.of({"cost": "size", "strict": True}), book, progress)
     with scratch_folder() as scratch:
-        result = to_proto(Simplifier(job, book, rules, job.meter.usage(job.whole), Path(scratch)).model())
+        result = to_proto(Simplifier(job, rules, Path(scratch)).model())
     watcher = progress.stats.egraph.rules.get(_FIRED)
     return result, bool(watcher and watcher.matches)
 

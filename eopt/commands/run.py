@@ -20,7 +20,6 @@ from eopt.ir.host.memo import forgetting
 from eopt.ir.host.units import dim_flags
 from eopt.ir.interface import with_input_shapes
 from eopt.ir.onnx.load import Source, load
-from eopt.ir.runtime import PLAIN, UNOPTIMIZED_ONNXRUNTIME
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import InputSizes, Sizes, declared_shape
 from eopt.options import PathLike, Settings
@@ -85,8 +84,11 @@ def prepare(
     model = _typed(loaded, fed, {})
     observed = observe_shapes(loaded, feeds) if _depends_on_data(model.graph) else {}
     planned = _typed(loaded, wanted, observed) if observed or wanted != fed else model
-    order = UNOPTIMIZED_ONNXRUNTIME if settings.runtime.reorders else PLAIN
-    return model, ArenaPlan(lay_out(planned.graph, order), axes.estimates, wanted), feeds
+    return (
+        model,
+        ArenaPlan(lay_out(planned.graph, settings.target.unoptimized), axes.estimates, wanted),
+        feeds,
+    )
 
 
 def _tensor_shapes(graph: Graph, feeds: Mapping[str, Any]) -> Shapes:

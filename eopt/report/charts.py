@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from eopt.commands.inspect import Timeline
 from eopt.frontier_rows import FrontierRow
+from eopt.inspection import Timeline
 from eopt.ir.host.units import format_bytes
 from eopt.report.markup import Markup, joined, tag
 

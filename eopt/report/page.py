@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from eopt.commands.inspect import Inspection, LiveTensor
 from eopt.extract.decisions import Decision, Step
 from eopt.frontier_rows import FrontierRow
+from eopt.inspection import Inspection, LiveTensor
 from eopt.ir.host.units import format_bytes, format_count
 from eopt.report.charts import format_work, frontier_chart, memory_chart
 from eopt.report.markup import Markup, joined, table, tag

@@ -21,8 +21,8 @@ from eopt.ir.elements import byte_size
 from eopt.ir.graph import Graph, Node, Shape, TensorType
 from eopt.ir.liveness import liveness_of
 from eopt.ir.ops import traits
-from eopt.ir.runtime import Runtime
 from eopt.ir.shapes import dims
+from eopt.ir.targets.target import Target
 
 FORMAT_VERSION = 1
 ALIGNMENT = 64  # as ONNX Runtime aligns its own tensors
@@ -104,10 +104,10 @@ class ArenaPlan:
         return json.dumps(self.to_dict(), indent=2) + "\n"
 
 
-def lay_out(graph: Graph, runtime: Runtime) -> Layout:
+def lay_out(graph: Graph, target: Target) -> Layout:
     """The main graph's sizes are taken at their estimates, and `runtime` gives the order."""
     known = frozenset(name for tensor in set(graph.types.values()) for name in symbols_in(tensor.shape or ()))
-    return _lay_out(graph, runtime, _Sizer(known), is_main=True)
+    return _lay_out(graph, target, _Sizer(known), is_main=True)
 
 
 def symbols_in(shape: Shape) -> set[str]:
@@ -161,16 +161,16 @@ class _Sizer:
 
 
 def _lay_out(
-    graph: Graph, runtime: Runtime, sizer: _Sizer, *, is_main: bool = False, rows: tuple[str, ...] = ()
+    graph: Graph, target: Target, sizer: _Sizer, *, is_main: bool = False, rows: tuple[str, ...] = ()
 ) -> Layout:
     """`rows` are inputs that need a slot: what a Scan cuts from its operands."""
-    graph = runtime.ordered(graph)
+    graph = target.ordered(graph)
     sizes = {
         name: tensor.nbytes if is_main else sizer.most_bytes(tensor)
         for name in (*rows, *graph.producers)
         if (tensor := graph.type_of(name)).dtype not in (0, TensorProto.STRING)
     }
-    plan = liveness_of(graph, runtime)
+    plan = liveness_of(graph, target)
     lifetimes = [(name, 0, max(len(graph.nodes), 1)) for name in rows]
     lifetimes += [(buffer.name, buffer.start, buffer.end) for buffer in plan.buffers]
     owned = {
@@ -182,7 +182,7 @@ def _lay_out(
         if name != buffer.name and buffer.name in owned:
             owned[buffer.name].tensors.append(name)
     bodies = {
-        step: _enter(node, graph, runtime, sizer, owned)
+        step: _enter(node, graph, target, sizer, owned)
         for step, node in enumerate(graph.nodes)
         if node.op.kind in traits.CONTROL_FLOW and not node.op.get("legacy")
     }
@@ -201,11 +201,11 @@ def _lay_out(
 
 
 def _enter(
-    node: Node, graph: Graph, runtime: Runtime, outer: _Sizer, owned: Mapping[str, Slot]
+    node: Node, graph: Graph, target: Target, outer: _Sizer, owned: Mapping[str, Slot]
 ) -> dict[str, Layout]:
     sizer = outer.inside(node, graph)
     if node.op.kind == "If":
-        return {key: _lay_out(node.op.get(key), runtime, sizer) for key in ("then_branch", "else_branch")}
+        return {key: _lay_out(node.op.get(key), target, sizer) for key in ("then_branch", "else_branch")}
     body: Graph = node.op.get("body")
     count, first = carried_count(node), 2 if node.op.kind == "Loop" else 0
     unplaced = []
@@ -214,7 +214,7 @@ def _enter(
             owned[result].tensors.append(name)
         else:
             unplaced.append(name)
-    layout = _lay_out(body, runtime, sizer, rows=body.inputs[first + count :])
+    layout = _lay_out(body, target, sizer, rows=body.inputs[first + count :])
     return {"body": replace(layout, beside=unplaced + layout.beside)}
 
 

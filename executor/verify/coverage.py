@@ -16,10 +16,10 @@ from eopt.ir.constants import Constant
 from eopt.ir.graph import Graph, Model, Node, TensorType
 from eopt.ir.ops import traits
 from eopt.ir.ops.site import is_made_up
-from eopt.ir.ownership import tile_body
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.shapes.dims.polynomials import Operation
+from eopt.ir.tiles import tile_body
 
 # A first trip, one in the middle, and a last.
 SEVERAL_TRIPS = 3

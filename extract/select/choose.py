@@ -13,13 +13,11 @@ from eopt.extract.prices import Prices
 from eopt.extract.select import Choice, Problem, select
 from eopt.extract.select.rebuild import rebuild
 from eopt.extract.select.recipes import folded_at_load, recipes_of
+from eopt.extract.tuning import NOVELTY
 from eopt.ir.egraph import OMITTED, Apply, EGraph, ENode, Stored
 from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import UNKNOWN, Graph, Names
 from eopt.ir.ops import traits
-
-# A node that a rule made is dearer by this share, so the input's form, which runtimes know, wins a tie.
-_NOVELTY = 1e-3
 
 Avoided: TypeAlias = frozenset[tuple[int, ENode]]
 
@@ -108,7 +106,7 @@ class Chooser:
     ) -> dict[int, list[Offer]]:
         """For the classes that the roots can reach."""
         offers: dict[int, list[Offer]] = {}
-        at_load = folded_at_load(recipes) if self.meter.runtime.optimizes else set()
+        at_load = folded_at_load(recipes, self.meter.target) if self.meter.target.optimizes else set()
         pending = list(roots)
         while pending:
             if (number := pending.pop()) in offers:
@@ -138,7 +136,7 @@ class Chooser:
         inputs = tuple([UNKNOWN if o == OMITTED else classes[o].types[0] for o in node.operands])
         load = load_of(node.op, inputs, classes[number].types)
         growth = 0
-        if node.op.name != "DequantizeLinear" and all(child in at_load for child in node.children):
+        if self.meter.target.folds(node.op) and all(child in at_load for child in node.children):
             load = Load(0, 0, 0)
             growth = max(sum(t.nbytes for t in classes[number].types) - sum(t.nbytes for t in inputs), 0)
         elif node.op.kind in traits.READS_SHAPE and isinstance(classes[node.operands[0]].nodes[0], Apply):
@@ -153,7 +151,7 @@ class Chooser:
             growth = inputs[0].nbytes
         inner = [part for body in node.op.graphs for part in body.walk()]
         weights = sum(constant.nbytes for part in inner for constant in part.constants.values())
-        count = 1 + sum(len(part.nodes) for part in inner) + (0 if node.origin else _NOVELTY)
+        count = 1 + sum(len(part.nodes) for part in inner) + (0 if node.origin else NOVELTY)
         work = self.meter.cost.work(load) + sum(self.meter.usage(body).work for body in node.op.graphs)
         held = weights * prices.stored_byte + growth * prices.loaded_byte
         return work * prices.work + count * prices.node + held

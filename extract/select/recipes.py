@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from eopt.ir.egraph import Apply, EGraph, ENode, Stored
+from eopt.ir.targets.target import Target
 
 
 def recipes_of(egraph: EGraph) -> dict[int, ENode]:
@@ -30,12 +31,10 @@ def recipes_of(egraph: EGraph) -> dict[int, ENode]:
     return recipes
 
 
-def folded_at_load(recipes: Mapping[int, ENode]) -> set[int]:
-    """The constant classes that an optimizing runtime computes once, which is all but dequantizations."""
+def folded_at_load(recipes: Mapping[int, ENode], target: Target) -> set[int]:
+    """The constant classes that the runtime computes once."""
     folded: set[int] = set()
     for number, node in recipes.items():
-        if folded.issuperset(node.children) and not (
-            isinstance(node, Apply) and node.op.name == "DequantizeLinear"
-        ):
+        if folded.issuperset(node.children) and (not isinstance(node, Apply) or target.folds(node.op)):
             folded.add(number)
     return folded

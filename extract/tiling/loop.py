@@ -14,9 +14,9 @@ from eopt.extract.tiling.region import Piece, Region
 from eopt.extract.tiling.tile import write_tile
 from eopt.ir.builder import ALLOWZERO_SINCE, SIZE, Builder, Sources, resized
 from eopt.ir.graph import Graph, Names, Node, Op, TensorType
-from eopt.ir.ownership import TILE_SHELL
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
+from eopt.ir.tiles import TILE_SHELL
 
 _COUNTER = TensorType(TensorProto.INT64, ())
 

@@ -8,18 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eopt.extract.disjoint import components
-from eopt.extract.moves import Scene
+from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Band, data_slots
+from eopt.extract.tuning import AWKWARD_EDGE, NEARBY_NODES, SIMILAR_SIZES
 from eopt.ir.graph import Node
 
-# Tensors within this factor of each other count as one size, which bounds the parts to try.
-_SIMILAR = 1.5
-_NEARBY = 24  # nodes: enough for a normalization that is spelled out, and a residual
 
-
-def parts_of(band: Band, scene: Scene) -> list[tuple[Node, ...]]:
+def parts_of(band: Band, scheduled: ScheduledGraph) -> list[tuple[Node, ...]]:
     """For each size of tensor in the band, what tensors of at least that size hold together."""
-    graph = scene.graph
+    graph = scheduled.graph
     edges = [
         (source, node, name)
         for node, slicing in band.items()
@@ -30,32 +27,32 @@ def parts_of(band: Band, scene: Scene) -> list[tuple[Node, ...]]:
     floors: list[float] = []
     for value in sorted(set(size.values()), reverse=True):
         if not floors or value < floors[-1]:
-            floors.append(value / _SIMILAR)
+            floors.append(value / SIMILAR_SIZES)
     found: dict[tuple[Node, ...], None] = {}
-    crossings = _Crossings(band, scene)
+    crossings = _Crossings(band, scheduled)
     for floor in floors:
-        links = [(a, b) for a, b, name in edges if size[name] >= floor or name in scene.protected]
+        links = [(a, b) for a, b, name in edges if size[name] >= floor or name in scheduled.protected]
         for nodes in components(band, links):
             if (
                 len(nodes) > 1
-                and scene.context.has_time()
-                and (part := _closed(nodes, band, scene)) not in found
+                and scheduled.context.has_time()
+                and (part := _closed(nodes, band, scheduled)) not in found
             ):
                 large = [name for node in part for name in node.writes if name in size]
                 largest = max(size[name] for name in large)
                 core = [
                     node
                     for name in large
-                    if size[name] * _SIMILAR >= largest
+                    if size[name] * SIMILAR_SIZES >= largest
                     for node in graph.consumers[name] + [graph.producers[name]]
                 ]
                 found.update(dict.fromkeys([part, *crossings.around(part, core)]))
     return list(found)
 
 
-def _closed(nodes: Sequence[Node], band: Band, scene: Scene) -> tuple[Node, ...]:
+def _closed(nodes: Sequence[Node], band: Band, scheduled: ScheduledGraph) -> tuple[Node, ...]:
     """With the band's nodes on paths between these."""
-    graph, position = scene.graph, scene.plan.position
+    graph, position = scheduled.graph, scheduled.liveness.position
     span = [node for node in graph.nodes[position[nodes[0]] : position[nodes[-1]] + 1] if node in band]
     after, before = set(nodes), set(nodes)
     for node in span:
@@ -70,21 +67,23 @@ def _closed(nodes: Sequence[Node], band: Band, scene: Scene) -> tuple[Node, ...]
 class _Crossings:
     """The bytes that go into a stretch of a band that starts at each node, and come out if it ends there."""
 
-    def __init__(self, band: Band, scene: Scene) -> None:
-        graph, count = scene.graph, len(band)
+    def __init__(self, band: Band, scheduled: ScheduledGraph) -> None:
+        graph, count = scheduled.graph, len(band)
         self._nodes, self._index = list(band), {node: at for at, node in enumerate(band)}
         entering, leaving = np.zeros(count + 2), np.zeros(count + 2)
         for name in dict.fromkeys(name for node in band for name in (*node.reads, *node.writes)):
-            if name not in scene.plan.home:
+            if name not in scheduled.liveness.home:
                 continue
             source = graph.producers[name]
             made = self._index.get(source, -1)
             readers = [self._index.get(reader, count) for reader in graph.consumers.get(name, ())]
             # Starting or ending inside a fusion, or on a merged axis, is the last resort.
             awkward = (
-                name in scene.fused or name in scene.protected or (made >= 0 and band[source].cut.outer != 1)
+                name in scheduled.fused
+                or name in scheduled.protected
+                or (made >= 0 and band[source].cut.outer != 1)
             )
-            weight = graph.type_of(name).nbytes * (4 if awkward else 1) + awkward
+            weight = graph.type_of(name).nbytes * (AWKWARD_EDGE if awkward else 1) + awkward
             entering[made + 1] += weight
             entering[max((at for at in readers if at < count), default=made) + 1] -= weight
             if made >= 0:
@@ -99,8 +98,8 @@ class _Crossings:
         starts = self._narrowest(self._entering, first, min(inner))
         ends = self._narrowest(self._leaving, max(inner) + 1, last + 1)
         stretches = [(start, end) for start in starts for end in ends]
-        start = self._narrowest(self._entering, max(first - _NEARBY, 0), first)[1]
-        end = self._narrowest(self._leaving, last + 1, min(last + _NEARBY, len(self._nodes)))[0]
+        start = self._narrowest(self._entering, max(first - NEARBY_NODES, 0), first)[1]
+        end = self._narrowest(self._leaving, last + 1, min(last + NEARBY_NODES, len(self._nodes)))[0]
         for low, high in (*stretches, (start, end)):
             yield tuple(self._nodes[low:high])
 

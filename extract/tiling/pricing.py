@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from eopt.cost_models.meter import TRIP_NODES, unreleased_bytes
+from eopt.cost_models.meter import TRIP_NODES
 from eopt.cost_models.operators import Load, load_of
-from eopt.extract.moves import Scene
 from eopt.extract.prices import Prices
+from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.cuts import Cut
 from eopt.extract.tiling.region import Region
+from eopt.extract.tuning import GLUE_NODES, MAX_UNROLLED, TRIP_COUNTS
 from eopt.ir.builder import Sources, resized
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Node, Op, TensorType
@@ -22,10 +23,6 @@ from eopt.ir.ops.records import is_reviewed, record_of
 from eopt.ir.shapes import dims
 
 LOOP_SINCE = 11
-MAX_UNROLLED = 64
-_TRIP_COUNTS = 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096
-_GLUE_NODES = 8  # to find a tile's bounds, or to join one result
-_PREPACKED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 
 
 @dataclass(frozen=True)
@@ -53,8 +50,8 @@ class Tiling:
 
 
 class RegionCost:
-    def __init__(self, region: Region, scene: Scene) -> None:
-        self.region, self._scene, self._graph = region, scene, scene.graph
+    def __init__(self, region: Region, scheduled: ScheduledGraph) -> None:
+        self.region, self._scheduled, self._graph = region, scheduled, scheduled.graph
         self.results = sum(self._graph.type_of(name).nbytes for name, _ in region.outputs)
 
     @cached_property
@@ -68,11 +65,11 @@ class RegionCost:
                 sliced.remove(name)
             nodes.append(node)
         body = Graph((), tuple(name for name, _ in region.outputs), nodes, types=self._graph.types)
-        return liveness_of(body, self._scene.context.runtime).peak
+        return liveness_of(body, self._scheduled.context.target).peak
 
     def _is_split(self, name: str) -> bool:
         """A weight that no kernel can slice is stored in pieces."""
-        return not self._scene.context.can_run("Slice", self._graph.type_of(name).dtype)
+        return not self._scheduled.context.can_run("Slice", self._graph.type_of(name).dtype)
 
     @cached_property
     def _loads(self) -> Counter[tuple[Load, Load]]:
@@ -84,7 +81,7 @@ class RegionCost:
 
         loads = Counter[tuple[Load, Load]]()
         for node in (*self.region.companions, *self.region.members):
-            if self._scene.absent.isdisjoint(node.writes):
+            if self._scheduled.absent.isdisjoint(node.writes):
                 empty = whole = load_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs))
                 if slicing := self.region.members.get(node):
                     inputs = tuple(map(emptied, node.inputs, slicing.operands))
@@ -95,7 +92,7 @@ class RegionCost:
         return loads
 
     def _work(self, share: float) -> float:
-        work = self._scene.context.meter.cost.work
+        work = self._scheduled.context.meter.cost.work
         return sum(
             count * work(Load(*(low + (high - low) * share for low, high in zip(empty, whole, strict=True))))
             for (empty, whole), count in self._loads.items()
@@ -105,7 +102,7 @@ class RegionCost:
     def tilings(self) -> list[Tiling]:
         region = self.region
         units, whole = dims.estimate(region.units), self._work(1)
-        sizes = sorted({-(-units // trips) for trips in _TRIP_COUNTS} | {1}, reverse=True)
+        sizes = sorted({-(-units // trips) for trips in TRIP_COUNTS} | {1}, reverse=True)
         return [
             tiling
             for size in sizes
@@ -118,21 +115,21 @@ class RegionCost:
         """A product with one row takes another kernel, which rounds differently."""
         for node, slicing in self.region.members.items():
             name = node.writes[0]
-            if node.op.kind in traits.MATRIX_PRODUCT and name in self._scene.keep_bits:
+            if node.op.kind in traits.MATRIX_PRODUCT and name in self._scheduled.keep_bits:
                 rows = self.region.tile_type((name, slicing.cut), 1).sizes[-2:-1]
                 if rows == (1,) and self._graph.type_of(name).sizes[-2] > 1:
                     return 4
         return 1
 
     def _tilings(self, size: int, units: int, whole: float) -> Iterator[Tiling]:
-        region, graph, cost = self.region, self._graph, self._scene.context.meter.cost
+        region, graph, cost = self.region, self._graph, self._scheduled.context.meter.cost
         trips, share = -(-units // size), (size + 2 * region.halo) / units
         inputs = [name for name, _ in region.inputs]
 
         def copying(size: float) -> float:
             return cost.work(Load(0, 0, 2 * size))
 
-        lost = [name for name, _ in (*region.inputs, *region.outputs) if name in self._scene.fused]
+        lost = [name for name, _ in (*region.inputs, *region.outputs) if name in self._scheduled.fused]
         work = trips * self._work(share) - whole + sum(copying(graph.type_of(name).nbytes) for name in lost)
         slices = {name: trips * copying(graph.type_of(name).nbytes * share) for name in inputs}
         crops = trips * copying(self.results / trips) if region.halo else 0
@@ -145,10 +142,10 @@ class RegionCost:
                 n * copying(graph.type_of(name).nbytes)
                 for n, (name, _) in zip(moves, region.outputs, strict=True)
             )
-            glue = trips * (TRIP_NODES + _GLUE_NODES) * cost.ns_per_node
-            nodes = _GLUE_NODES * (2 + is_ragged * len(region.outputs)) + len(inputs)
+            glue = trips * (TRIP_NODES + GLUE_NODES) * cost.ns_per_node
+            nodes = GLUE_NODES * (2 + is_ragged * len(region.outputs)) + len(inputs)
             # An arena seldom finds a free block for the copy that cuts out what the last tile repeats.
-            copies = 3 if is_ragged and not self._scene.with_outputs else 2
+            copies = 3 if is_ragged and not self._scheduled.with_outputs else 2
             padded = max(tiling.peak, copies * self.results * trips * size / units)
             work_added = work + sum(slices.values()) + crops + joins + glue
             yield Tiling(size, trips, False, padded, work_added, nodes, self._unreleased)
@@ -162,12 +159,12 @@ class RegionCost:
 
     @cached_property
     def _unreleased(self) -> int:
-        absent = (node for node in self.region.companions if node.outputs[0] in self._scene.absent)
-        return unreleased_bytes((node for node in absent if node.op.name == "DequantizeLinear"), self._graph)
+        absent = (node for node in self.region.companions if node.outputs[0] in self._scheduled.absent)
+        return self._scheduled.context.target.unreleased_bytes(absent, self._graph)
 
     @cached_property
     def _can_loop(self) -> bool:
-        opset = self._scene.context.opset
+        opset = self._scheduled.context.opset
         has_loop = opset >= LOOP_SINCE and is_reviewed("Loop", opset)
         return has_loop and not any(self._is_split(name) for name, _ in self.region.inputs)
 
@@ -192,11 +189,11 @@ class RegionCost:
                 return False
         if not all(isinstance((graph.type_of(n).shape or ())[cut.axis], int) for n, cut in region.inputs):
             return False
-        # The runtime packs a weight once for each node that reads it.
-        return not self._scene.context.runtime.optimizes or not any(
-            node.op.name in _PREPACKED
+        # Each copy of a node would get a packed copy of a weight that it reads whole.
+        return not any(
+            self._scheduled.context.target.prepacks(node.op)
             and slicing.operands[slot := record_of(node.op.kind).weight_slot] is None
-            and node.inputs[slot] not in self._scene.plan.home
+            and node.inputs[slot] not in self._scheduled.liveness.home
             and node.inputs[slot] not in graph.inputs
             for node, slicing in region.members.items()
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
 
-from eopt.extract.moves import Scene
+from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Band, data_slots
 from eopt.extract.tiling.cuts import Cut
 from eopt.ir.builder import Sources, resized
@@ -46,10 +46,10 @@ class Region:
 
 
 def region_of(
-    part: Sequence[Node], band: Band, scene: Scene, ambient: Mapping[str, TensorType]
+    part: Sequence[Node], band: Band, scheduled: ScheduledGraph, ambient: Mapping[str, TensorType]
 ) -> Region | None:
     """None if these nodes cannot be tiled by themselves."""
-    graph, context = scene.graph, scene.context
+    graph, context = scheduled.graph, scheduled.context
     members = {node: band[node] for node in part}
     made = [(name, slicing.cut) for node, slicing in members.items() for name in node.writes]
     read = [slot for node, slicing in members.items() for slot in data_slots(node, slicing)]
@@ -61,10 +61,10 @@ def region_of(
         for name, cut in made
         if name in graph.outputs or any(reader not in members for reader in graph.consumers.get(name, ()))
     )
-    companions = _companions([name for name, cut in read if cut is None], members, scene)
+    companions = _companions([name for name, cut in read if cut is None], members, scheduled)
     if companions is None or not outputs:
         return None
-    if any(cut.outer != 1 or name in scene.protected for name, cut in (*inputs, *outputs)):
+    if any(cut.outer != 1 or name in scheduled.protected for name, cut in (*inputs, *outputs)):
         return None
     dtypes = {graph.type_of(name).dtype for name, _ in outputs}
     if not all(context.can_run(kind, dtype) for kind in ("Slice", "Concat", "Transpose") for dtype in dtypes):
@@ -79,7 +79,9 @@ def region_of(
         return None
     units, steps = measured
     outside = [name for name, _ in read if graph.producers.get(name) not in members]
-    sources = {name: graph.type_of(name) for name in outside if name not in scene.protected} | dict(ambient)
+    sources = {name: graph.type_of(name) for name in outside if name not in scheduled.protected} | dict(
+        ambient
+    )
     spelled = [name for node, slicing in members.items() if slicing.shape_operand for name in node.writes]
     shapes = graph.types_of([*spelled, *(name for name, _ in (*inputs, *outputs))])
     extents = [(graph.type_of(name).shape or ())[cut.axis] for name, cut in (*inputs, *made)]
@@ -91,17 +93,17 @@ def region_of(
     return Region(graph, members, companions, inputs, outputs, units, steps, halo, sources)
 
 
-def _companions(whole: list[str], members: Band, scene: Scene) -> tuple[Node, ...] | None:
+def _companions(whole: list[str], members: Band, scheduled: ScheduledGraph) -> tuple[Node, ...] | None:
     """The producers that must come along, or None if one cannot."""
-    graph, found = scene.graph, set[Node]()
+    graph, found = scheduled.graph, set[Node]()
     while whole:
-        if (name := whole.pop()) in scene.protected and graph.producers[name] not in found:
+        if (name := whole.pop()) in scheduled.protected and graph.producers[name] not in found:
             found.add(graph.producers[name])
             whole += graph.producers[name].reads
     readers = [reader for node in found for name in node.writes for reader in graph.consumers.get(name, ())]
     if any(reader not in members and reader not in found for reader in readers):
         return None
-    return tuple(sorted(found, key=scene.plan.position.__getitem__))
+    return tuple(sorted(found, key=scheduled.liveness.position.__getitem__))
 
 
 def _by_shares(pieces: Sequence[Piece], graph: Graph) -> tuple[Dim, dict[Piece, Dim]] | None:

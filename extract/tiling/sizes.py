@@ -23,7 +23,7 @@ def with_sizes_from_inputs(graph: Graph, context: PlanningContext) -> Graph:
         return bool(items) and all(map(sources.can_spell, items or ()))
 
     asking = set(filter(can_respell, graph.nodes)) if context.opset >= LOOP_SINCE else set()
-    if not asking or not (asking := asking - context.runtime.frozen(graph, context.exact)):
+    if not asking or not (asking := asking - context.target.frozen(graph, context.exact)):
         return graph
     builder, spelled = Builder(graph, context.names_beside(graph), context.opset), dict[str, str]()
     builder.sources = sources

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 
-from eopt.extract.moves import Scene
+from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Band
 from eopt.ir.graph import Node
 
@@ -14,9 +14,9 @@ class Span:
     """`first` and `last` are the steps that the part spans. Other nodes in between run before the
     tiles, or `later` if they need a result."""
 
-    def __init__(self, part: Sequence[Node], band: Band, scene: Scene) -> None:
-        self.part, self.band, self._scene, self._graph = part, band, scene, scene.graph
-        self.first, self.last = scene.plan.position[part[0]], scene.plan.position[part[-1]]
+    def __init__(self, part: Sequence[Node], band: Band, scheduled: ScheduledGraph) -> None:
+        self.part, self.band, self._scheduled, self._graph = part, band, scheduled, scheduled.graph
+        self.first, self.last = scheduled.liveness.position[part[0]], scheduled.liveness.position[part[-1]]
 
     @cached_property
     def _others(self) -> list[Node]:
@@ -35,14 +35,14 @@ class Span:
     @cached_property
     def held(self) -> int:
         """What is live from before the first tile until after the last."""
-        scene, plan, moved = self._scene, self._scene.plan, {*self.part, *self.later}
-        read = {plan.home[name].name for node in moved for name in node.reads if name in plan.home}
+        scheduled, liveness, moved = self._scheduled, self._scheduled.liveness, {*self.part, *self.later}
+        read = {liveness.home[name].name for node in moved for name in node.reads if name in liveness.home}
         return sum(
             buffer.size
-            for buffer in plan.during(self.first, self.last)
+            for buffer in liveness.during(self.first, self.last)
             if self._graph.nodes[buffer.start] not in moved
             and (buffer.end > self.last + 1 or buffer.name in read)
-            and (scene.with_outputs or not buffer.is_output)
+            and (scheduled.with_outputs or not buffer.is_output)
         )
 
     @cached_property
@@ -55,12 +55,12 @@ class Span:
     def least_peak(self) -> int:
         """Results are held twice while they are joined, and the other nodes run whole."""
         joining = self.held + 2 * sum(tensor.nbytes for tensor in self._graph.types_of(self._results))
-        return max([joining, *(self._scene.own_bytes[node] for node in self._others)])
+        return max([joining, *(self._scheduled.own_bytes[node] for node in self._others)])
 
     @cached_property
     def pattern(self) -> Hashable:
         """Equal for the same part of repeated layers, which are then priced once."""
-        scene, graph = self._scene, self._graph
+        scheduled, graph = self._scheduled, self._graph
         local: dict[str, int] = {}
         nodes = tuple(
             (
@@ -74,9 +74,9 @@ class Span:
             (
                 graph.type_of(n),
                 n in graph.constants,
-                n in scene.fused,
-                n in scene.protected,
-                n in scene.keep_bits,
+                n in scheduled.fused,
+                n in scheduled.protected,
+                n in scheduled.keep_bits,
             )
             for n in local
         )

@@ -19,11 +19,7 @@ def write_tile(
     Copies drop their node's notes: an exporter's stack traces would be held many times over.
     """
     graph, named, whole, originals = region.graph, dict(slices), dict[str, str](), {}
-    for node in region.companions:
-        for name in node.writes:
-            whole[name] = builder.names.fresh(f"{name}_tile")
-            builder.types[whole[name]] = graph.type_of(name)
-        builder.nodes.append(node.renamed(whole))
+    builder.nodes += [builder.copy_of(node, whole, "tile") for node in region.companions]
     for node, slicing in region.members.items():
         operands = zip(node.inputs, slicing.operands, strict=True)
         inputs = [named[name, cut] if cut else whole.get(name, name) for name, cut in operands]

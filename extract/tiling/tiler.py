@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from eopt.extract.decisions import Decision, counted
-from eopt.extract.moves import Proposal, Scene
+from eopt.extract.decisions import Decision, Proposal, counted
+from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Grower
 from eopt.extract.tiling.cuts import Cutter
 from eopt.extract.tiling.loop import loop_body, write_loop
@@ -19,14 +19,10 @@ from eopt.extract.tiling.pricing import RegionCost, Tiling
 from eopt.extract.tiling.region import Region, region_of
 from eopt.extract.tiling.spans import Span
 from eopt.extract.tiling.unroll import Unroller
+from eopt.extract.tuning import MAX_NESTING, SEED_SHARE
 from eopt.ir.builder import Builder, Sources
-from eopt.ir.fusions import half_precision
 from eopt.ir.graph import Graph, Names, Node, TensorType
 from eopt.ir.tiles import TileFacts
-
-MAX_NESTING = 2
-# A band is grown only from a node whose own tensors make up this much of the level.
-_SEED_SHARE = 1 / 8
 
 
 class _Cover(NamedTuple):
@@ -44,17 +40,22 @@ class Tiler:
 
     def __init__(
         self,
-        scene: Scene,
+        scheduled: ScheduledGraph,
         facts: Mapping[Node, TileFacts] | None = None,
         ambient: Mapping[str, TensorType] | None = None,
         depth: int = 0,
     ) -> None:
-        self._scene, self._graph, self._context, self._depth = scene, scene.graph, scene.context, depth
-        graph = scene.graph
+        self.scheduled, self._graph, self._context, self._depth = (
+            scheduled,
+            scheduled.graph,
+            scheduled.context,
+            depth,
+        )
+        graph = scheduled.graph
         given = [name for name in (*graph.inputs, *graph.captures) if name not in graph.defaults]
         self._ambient = ambient or {name: graph.type_of(name) for name in given}
         if facts is None:
-            kept = half_precision(graph) if self._context.exact and self._context.runtime.optimizes else set()
+            kept = self._context.target.untileable(graph, self._context.exact)
             facts = self._context.tile_facts(graph, [node for node in graph.nodes if node not in kept])
         self._facts = facts
         whole = (
@@ -62,8 +63,10 @@ class Tiler:
             for node in graph.nodes
             if node not in facts or not (facts[node].tiled_axes or facts[node].regroups)
         )
-        self._floor = max((scene.own_bytes[node] for node in whole), default=0)
-        self._grower = Grower(Cutter(graph, facts), scene.plan.position, scene.keep_bits, scene.absent)
+        self._floor = scheduled.liveness.floor(whole, scheduled.with_outputs)
+        self._grower = Grower(
+            Cutter(graph, facts), scheduled.liveness.position, scheduled.keep_bits, scheduled.absent
+        )
         self._grown: set[tuple[Node, int]] = set()
         self._spans: list[Span] = []
         self._costs: dict[Hashable, RegionCost | None] = {}
@@ -78,7 +81,7 @@ class Tiler:
         return self._proposals[level]
 
     def _proposal(self, tiled: Sequence[tuple[Span, Tiling]]) -> Proposal:
-        left = self._scene.profile.copy()
+        left = self.scheduled.profile.copy()
         for span, tiling in tiled:
             left[span.first : span.last + 1] = max(span.held + tiling.peak, span.least_peak)
         work, nodes = sum(t.work_added for _, t in tiled), sum(t.nodes_added for _, t in tiled)
@@ -94,7 +97,7 @@ class Tiler:
         """Nested tiles are dear to price, so their inner tiles count as free until a cover takes them."""
         if level < self._floor:
             return None
-        is_hot = self._scene.profile > level
+        is_hot = self.scheduled.profile > level
         self._explore(np.flatnonzero(is_hot).tolist(), level)
         hot_before = [0, *np.cumsum(is_hot).tolist()]
         while True:
@@ -106,7 +109,7 @@ class Tiler:
                 self._nested[cost, tiling.inner_level] = self._with_inner_tiles(cost, tiling)
 
     def _spanning(self, level: float, hot_before: Sequence[int]) -> Sequence[tuple[Span, Tiling]] | None:
-        """The cheapest spans that span every step above the level and do not overlap."""
+        """The cheapest spans that hold every step above the level and do not overlap."""
         price = partial(Tiling.price, prices=self._context.prices_at(level))
         covers = {0: [_Cover()]}  # by the number of hot steps that they take care of
         for span in sorted(self._spans, key=lambda span: span.last):
@@ -126,23 +129,25 @@ class Tiler:
 
     def _explore(self, hot: Sequence[int], level: float) -> None:
         for node in map(self._graph.nodes.__getitem__, hot):
-            if node not in self._facts or self._scene.own_bytes[node] < level * _SEED_SHARE:
+            if node not in self._facts or self.scheduled.own_bytes[node] < level * SEED_SHARE:
                 continue
             for axis, size in enumerate(self._graph.type_of(node.outputs[0]).sizes):
                 if size > 1 and (node, axis) not in self._grown and self._context.has_time():
                     band = self._grower.grow(node, axis)
                     self._grown.add((node, axis))
                     self._grown.update((n, s.cut.axis) for n, s in band.items() if s.cut.outer == 1)
-                    self._spans += [Span(part, band, self._scene) for part in parts_of(band, self._scene)]
+                    self._spans += [
+                        Span(part, band, self.scheduled) for part in parts_of(band, self.scheduled)
+                    ]
 
     def _region(self, span: Span) -> Region | None:
-        return region_of(span.part, span.band, self._scene, self._ambient)
+        return region_of(span.part, span.band, self.scheduled, self._ambient)
 
     def _cost(self, span: Span) -> RegionCost | None:
         if span not in self._cost_at:
             if span.pattern not in self._costs:
                 region = self._region(span)
-                self._costs[span.pattern] = RegionCost(region, self._scene) if region else None
+                self._costs[span.pattern] = RegionCost(region, self.scheduled) if region else None
             self._cost_at[span] = self._costs[span.pattern]
         return self._cost_at[span]
 
@@ -171,9 +176,11 @@ class Tiler:
 
     def _tiler_inside(self, region: Region, names: Names) -> Tiler:
         body, originals = loop_body(region, 1, names, self._context.opset)
-        all_bits = any(name in self._scene.keep_bits for name, _ in region.outputs)
+        all_bits = any(name in self.scheduled.keep_bits for name, _ in region.outputs)
         facts = {node: self._facts[original] for node, original in originals.items()}
-        return Tiler(Scene(body, self._context, True, all_bits), facts, region.sources, self._depth + 1)
+        return Tiler(
+            ScheduledGraph(body, self._context, True, all_bits), facts, region.sources, self._depth + 1
+        )
 
     def _build(self, tiled: Sequence[tuple[Span, Tiling]], names: Names) -> tuple[Graph, list[Decision]]:
         builder = Builder(self._graph, names, self._context.opset)
@@ -223,7 +230,7 @@ class Tiler:
             f"{'unrolled' if tiling.unrolled else 'in a Loop'}, "
             f"along axis {cut.axis} of {self._graph.type_of(name)}"
         )
-        saved = self._scene.profile[span.first : span.last + 1].max() - span.held - tiling.peak
+        saved = self.scheduled.profile[span.first : span.last + 1].max() - span.held - tiling.peak
         return Decision(
             "tiled", tuple(dict.fromkeys([name, *dict(made)])), detail, int(saved), tiling.work_added
         )

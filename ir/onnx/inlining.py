@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from copy import deepcopy
-from dataclasses import replace
 from functools import cached_property
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
-from eopt.ir.graph import Model, Names, Op, domain_of
+from eopt.ir.graph import Names, Op, domain_of
 from eopt.ir.onnx.forms import form_at
 from eopt.ir.onnx.messages import parts_of
 
@@ -100,20 +98,6 @@ class Inliner:
             taken += [tensor.values.name for tensor in graph.sparse_initializer]
             taken += [name for node in graph.node for name in node.output]
         return Names(taken)
-
-
-def with_a_function_left(model: Model) -> Model:
-    """Keeps an unused function in place of those that were inlined.
-
-    Only in a model that has one does the runtime spell out operators without a kernel before it fuses.
-    """
-    if model.functions or not model.had_functions:
-        return model
-    shell = deepcopy(model.shell)
-    shell.functions.add(
-        domain="eopt", name="Unused", opset_import=[helper.make_opsetid("", model.opsets.get("", 1))]
-    )
-    return replace(model, shell=shell)
 
 
 def _key(function: FunctionProto) -> _Key:

@@ -27,7 +27,7 @@ from eopt.ir.ops.records import NEWEST_REVIEWED_OPSET, record_of
 from eopt.ir.shapes import dims
 
 
-def with_opset(model: Model, opset: int, runtime: Callable[[Mapping[str, int]], Evaluator] | None) -> Model:
+def with_opset(model: Model, opset: int, target: Callable[[Mapping[str, int]], Evaluator] | None) -> Model:
     """`model` is typed. A node that the `runtime` could run must stay one that it can."""
     if not MIN_OPSET <= opset <= defs.onnx_opset_version():
         raise OptionError(f"the opset must be from {MIN_OPSET} to {defs.onnx_opset_version()}, not {opset}")
@@ -35,7 +35,7 @@ def with_opset(model: Model, opset: int, runtime: Callable[[Mapping[str, int]], 
         raise OptionError(
             f"the opset cannot change, as the function {model.functions[0].shell.name} is not inlined"
         )
-    converter = _Converter(model, opset, runtime)
+    converter = _Converter(model, opset, target)
     shell = deepcopy(model.shell)
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)], ignore_unknown=True)
     shell.ir_version = max(shell.ir_version, needed)
@@ -44,11 +44,11 @@ def with_opset(model: Model, opset: int, runtime: Callable[[Mapping[str, int]], 
 
 class _Converter:
     def __init__(
-        self, model: Model, opset: int, runtime: Callable[[Mapping[str, int]], Evaluator] | None
+        self, model: Model, opset: int, target: Callable[[Mapping[str, int]], Evaluator] | None
     ) -> None:
         self._source, self._target, self._names = model.opsets[""], opset, model.names()
         self.opsets = {**model.opsets, "": opset}
-        self._runtimes = runtime and (runtime(model.opsets), runtime(self.opsets))
+        self._runtimes = target and (target(model.opsets), target(self.opsets))
         declared = (info.type for graph in model.walk() for info in graph.declared.values())
         kinds = {node.op.kind for graph in model.walk() for node in graph.nodes}
         self._has_containers = any(

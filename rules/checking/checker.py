@@ -14,8 +14,7 @@ from eopt.rules.checking.tiling import TilingCheck
 from eopt.rules.checking.workshop import Workshop
 from eopt.rules.engine.program import REWRITING, TILING, needed_for
 from eopt.rules.language.expand import bindings
-from eopt.rules.language.rulebook import Rule, Rulebook
-from eopt.rules.language.terms import Instance
+from eopt.rules.language.rulebook import Instance, Rule, Rulebook
 
 
 def check(

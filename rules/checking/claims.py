@@ -21,8 +21,8 @@ from eopt.rules.engine.program import Program
 from eopt.rules.engine.rounds import Overrun, Rounds
 from eopt.rules.engine.trace import Trace
 from eopt.rules.engine.watchdog import Watchdog
-from eopt.rules.language.rulebook import Rule, Rulebook, Table
-from eopt.rules.language.terms import OUT, VALUE, Call, EgglogRule, Instance, Term, Variable, table_name
+from eopt.rules.language.rulebook import Instance, Rule, Rulebook, Table
+from eopt.rules.language.terms import OUT, VALUE, Call, EgglogRule, Term, Variable, table_name
 
 # Limits that protect the checker from a rule that never ends.
 _CAPS = Caps(nodes=30_000, iterations=24, seconds=120, memory_bytes=1 << 30)

@@ -14,8 +14,7 @@ from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, R
 from eopt.rules.checking.trials import Judge
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.program import needed_for
-from eopt.rules.language.rulebook import Contract, Rule
-from eopt.rules.language.terms import Instance
+from eopt.rules.language.rulebook import Contract, Instance, Rule
 
 # The effort for one rule at one opset. A user's file gets more, as it has few rules.
 _CASES, _MUTANTS, _CLAIMS = 20, 12, 12

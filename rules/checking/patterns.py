@@ -10,17 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from eopt.rules.language.terms import (
-    OUT,
-    STRUCTURES,
-    Call,
-    Instance,
-    Term,
-    Variable,
-    substituted,
-    subterms,
-    variables,
-)
+from eopt.rules.language.rulebook import Instance
+from eopt.rules.language.terms import OUT, STRUCTURES, Call, Term, Variable, substituted, subterms, variables
 
 # A limit that protects the checker: helper rules may be recursive.
 _UNFOLDINGS = 12

@@ -16,7 +16,7 @@ from eopt.ir.constants import Array
 from eopt.ir.graph import Graph
 from eopt.ir.onnx.save import to_proto
 from eopt.rules.checking.cases import Bench
-from eopt.rules.language.terms import Instance
+from eopt.rules.language.rulebook import Instance
 
 UNMATCHED = "no random instance met its conditions; add an example on which it fires"
 

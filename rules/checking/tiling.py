@@ -21,8 +21,7 @@ from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid
 from eopt.rules.engine.mirror import Services
 from eopt.rules.engine.program import TILING, needed_for
 from eopt.rules.engine.tile_facts import ask
-from eopt.rules.language.rulebook import Rule
-from eopt.rules.language.terms import Instance
+from eopt.rules.language.rulebook import Instance, Rule
 
 # Cases for one form of a rule at one opset. A rule from a user's file gets more, as there are few of them.
 _CASES, _CASES_PER_OPERATOR = 6, 1

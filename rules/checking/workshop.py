@@ -24,8 +24,7 @@ from eopt.rules.checking.results import case_prefix
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.operators import POSITIONAL_OPSET
-from eopt.rules.language.rulebook import BUILT_IN, Contract, Rulebook
-from eopt.rules.language.terms import Instance
+from eopt.rules.language.rulebook import BUILT_IN, Contract, Instance, Rulebook
 
 # Between these, most operators changed their form or their meaning.
 OLDER_OPSETS = 13, 18, 11, 21

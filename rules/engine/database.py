@@ -14,8 +14,8 @@ from eopt.ir.errors import OutputError
 from eopt.ir.host.files import scratch_folder
 from eopt.rules.engine.process import EgglogProcess, borrowed
 from eopt.rules.language.functions import FUNCTIONS
-from eopt.rules.language.rulebook import Rule, Rulebook
-from eopt.rules.language.terms import STRUCTURES, Call, Instance, Term, Variable, heads
+from eopt.rules.language.rulebook import Instance, Rule, Rulebook
+from eopt.rules.language.terms import STRUCTURES, Call, Term, Variable, heads
 
 Cell: TypeAlias = int | float
 

@@ -9,8 +9,7 @@ from onnx import defs
 from eopt.ir.ops.records import is_reviewed
 from eopt.rules.engine.database import Database
 from eopt.rules.language.expand import bindings, expand
-from eopt.rules.language.rulebook import Rule, Rulebook
-from eopt.rules.language.terms import Instance
+from eopt.rules.language.rulebook import Instance, Rule, Rulebook
 
 REWRITING = frozenset({"union", "subsume", "foldable", "recomputable"})
 TILING = frozenset({"carries", "shares", "slides", "spells-shape", "regroups", "rounds"})

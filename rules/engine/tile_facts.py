@@ -21,8 +21,8 @@ from eopt.rules.engine.mirror import Mirror, Services
 from eopt.rules.engine.program import TILING, Program
 from eopt.rules.engine.trace import Trace
 from eopt.rules.engine.watchdog import Watchdog
-from eopt.rules.language.rulebook import Rule, Rulebook, Table
-from eopt.rules.language.terms import OUT, Call, EgglogRule, Instance, table_name
+from eopt.rules.language.rulebook import Instance, Rule, Rulebook, Table
+from eopt.rules.language.terms import OUT, Call, EgglogRule, table_name
 
 _APPLIED = Table("_applied", ("Tensor", "i64"))  # no rule file can declare this name
 

@@ -12,7 +12,7 @@ from eopt.ir.ops.records import record_of
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE, DTYPES, misspelled_value
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
-from eopt.rules.language.rulebook import BUILT_IN, Contract, Rule, Rulebook
+from eopt.rules.language.rulebook import BUILT_IN, Contract, Instance, Rule, Rulebook
 from eopt.rules.language.sorts import PRIMITIVES, validate
 from eopt.rules.language.syntax import (
     MAX_NESTING,
@@ -35,7 +35,6 @@ from eopt.rules.language.terms import (
     VALUE,
     Call,
     EgglogRule,
-    Instance,
     Term,
     Variable,
     substituted,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from eopt.ir.errors import OptionError
 from eopt.rules.language.operators import Signature, signature_of, standard_names
@@ -18,9 +18,7 @@ from eopt.rules.language.syntax import (
     suggestion,
     walk,
 )
-
-if TYPE_CHECKING:
-    from eopt.rules.language.terms import Instance
+from eopt.rules.language.terms import STRUCTURES, EgglogRule, heads
 
 BUILT_IN = Path(__file__).parent.parent
 VOCABULARY = BUILT_IN / "vocabulary.egg"
@@ -173,3 +171,26 @@ class Rulebook:
             return labels.isdisjoint(skip) and not (exact and rule.contract is Contract.ROUNDING)
 
         return replace(self, rules=list(filter(is_on, self.rules)))
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A rule for one choice of its operator variables. Stages before the last build its `:let` terms."""
+
+    rule: Rule
+    operators: tuple[str, ...]
+    stages: tuple[EgglogRule, ...]
+
+    @cached_property
+    def reads(self) -> set[str]:
+        return heads(self.stages[-1].facts)
+
+    @cached_property
+    def writes(self) -> set[str]:
+        return heads(self.stages[-1].actions)
+
+    @cached_property
+    def builds(self) -> set[str]:
+        """The constructors that any stage may add rows to."""
+        written = heads(action for stage in self.stages for action in stage.actions)
+        return {head for head in written if head in STRUCTURES or head.startswith(("op.", "f."))}

@@ -6,18 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from eopt.rules.language.functions import FUNCTIONS
-from eopt.rules.language.rulebook import VOCABULARY, Rulebook
+from eopt.rules.language.rulebook import VOCABULARY, Instance, Rulebook
 from eopt.rules.language.syntax import Expression, suggestion
-from eopt.rules.language.terms import (
-    STRUCTURES,
-    Call,
-    EgglogRule,
-    Instance,
-    Term,
-    Variable,
-    subterms,
-    variables,
-)
+from eopt.rules.language.terms import STRUCTURES, Call, EgglogRule, Term, Variable, subterms, variables
 
 _FACT, _NUMBER, _ANY = "fact", "number", "any"
 

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias
-
-from eopt.rules.language.rulebook import Rule
 
 
 @dataclass(frozen=True)
@@ -71,26 +68,3 @@ class EgglogRule:
 
     facts: tuple[Term, ...]
     actions: tuple[Term, ...]
-
-
-@dataclass(frozen=True)
-class Instance:
-    """A rule for one choice of its operator variables. Stages before the last build its `:let` terms."""
-
-    rule: Rule
-    operators: tuple[str, ...]
-    stages: tuple[EgglogRule, ...]
-
-    @cached_property
-    def reads(self) -> set[str]:
-        return heads(self.stages[-1].facts)
-
-    @cached_property
-    def writes(self) -> set[str]:
-        return heads(self.stages[-1].actions)
-
-    @cached_property
-    def builds(self) -> set[str]:
-        """The constructors that any stage may add rows to."""
-        written = heads(action for stage in self.stages for action in stage.actions)
-        return {head for head in written if head in STRUCTURES or head.startswith(("op.", "f."))}

@@ -18,7 +18,7 @@ from eopt.ir.graph import Graph, Model, Node, TensorType
 from eopt.ir.onnx.forms import is_pure
 from eopt.ir.onnx.wire import stays_inline
 from eopt.ir.ops import traits
-from eopt.ir.runtime import ONNXRUNTIME
+from eopt.ir.targets.ort.target import ONNXRUNTIME
 
 KEPT, ABSORBED = "kept", "absorbed"
 
@@ -144,7 +144,7 @@ def rounding_nodes(graph: Graph, exact: bool) -> set[str]:
     varying = set(graph.inputs)
 
     def visit(part: Graph, all_bits: bool) -> None:
-        keep_bits = ahead_of_amplifiers(part, ONNXRUNTIME.packed(part), all_bits)
+        keep_bits = ahead_of_amplifiers(part, ONNXRUNTIME, all_bits)
         for node in part.nodes:
             is_kept = not keep_bits.isdisjoint(node.writes)
             for body in node.op.graphs:
@@ -183,7 +183,7 @@ def twins(graph: Graph) -> dict[str, str]:
     return same
 
 
-def changed(
+def gained_and_lost(
     before: Mapping[Node, str], after: Mapping[Node, str], watched: Collection[str], same: Mapping[str, str]
 ) -> tuple[dict[Node, str], set[Node]]:
     """The nodes of `after` that gained a fusion, with their fates, and those that lost one or have another.

@@ -7,26 +7,27 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from eopt.extract.context import PlanningContext
 from eopt.ir.builder import Builder
 from eopt.ir.graph import Graph, TensorType
+from eopt.ir.targets.target import Target
+from eopt.ir.targets.tools import GraphTools
 
 
 def with_fences(
-    graph: Graph, behind: Collection[str], ahead: Collection[str], context: PlanningContext
+    graph: Graph, behind: Collection[str], ahead: Collection[str], target: Target, tools: GraphTools
 ) -> Graph:
     """Fences the results of the nodes whose origins are in `behind`, and the operands of those in `ahead`."""
-    names = context.names_beside(graph)
+    names = tools.names_beside(graph)
 
     def fenced(part: Graph) -> Graph:
-        builder, absent = Builder(part, names, context.opset), context.runtime.absent(part)
+        builder, absent = Builder(part, names, tools.opset), target.absent(part)
         for node in part.nodes:
             fences = {
                 name: _fence(builder, name)
                 for name in node.inputs
                 if (source := part.producers.get(name)) and name not in absent
                 if node.origin in ahead or source.origin in behind
-                if context.can_run("Reshape", part.type_of(name).dtype)
+                if tools.can_run("Reshape", part.type_of(name).dtype)
             }
             inputs = tuple(fences.get(name, name) for name in node.inputs)
             builder.nodes.append(replace(node, inputs=inputs).with_graphs(fenced))

@@ -17,7 +17,7 @@ from eopt.ir.liveness import as_run
 from eopt.ir.onnx.formats import is_text
 from eopt.ir.onnx.load import Source
 from eopt.ir.onnx.save import save
-from eopt.ir.runtime import UNOPTIMIZED_ONNXRUNTIME
+from eopt.ir.targets.ort.target import UNOPTIMIZED_ONNXRUNTIME
 from eopt.job import Job
 from eopt.stats import Measured
 
@@ -26,7 +26,7 @@ def verify_draft(source: Source, draft: Path, job: Job) -> None:
     settings = job.settings
     with job.progress.stage("verify"):
         # Without pins and fences, the runtime's own rewrites may round differently.
-        levels: tuple[SessionMode, ...] = ("plain", "default") if settings.runtime.optimizes else ("plain",)
+        levels: tuple[SessionMode, ...] = ("plain", "default") if settings.target.optimizes else ("plain",)
         comparison = Comparison(source, draft, settings.outputs, exact_in=levels * settings.exact)
         verdict = comparison.run(settings.dims, given_feeds(settings.inputs), bool(settings.input_shapes))
     job.progress.stats.verified = str(verdict)

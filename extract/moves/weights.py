@@ -9,13 +9,47 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from eopt.extract.context import PlanningContext
-from eopt.extract.decisions import Decision
+from eopt.extract.decisions import Candidate, Decision
 from eopt.extract.disjoint import components
-from eopt.extract.pins import pinnable_slot
+from eopt.extract.moves.branch import Branch
+from eopt.extract.tuning import LEAN_PARTS, WEIGHT_SIZES_TRIED
 from eopt.ir.graph import Graph, Node
 
-# Each size is tried as the largest tensor to make at run time; this bounds how many are.
-_SIZES_TRIED = 12
+
+def keep_weights(branch: Branch) -> Sequence[Candidate]:
+    """Goes on from each set of weights that may be worth keeping."""
+    space, goal, start, best = branch.space, branch.goal, branch.start, branch.best
+    weights = space.once((Weights, start), lambda: Weights(start.planned, space.context))
+
+    def keeping(kept: frozenset[Derivation]) -> Candidate:
+        def build() -> Candidate:
+            graph, decisions = weights.keeping(kept)
+            return space.candidate(start, graph, decisions) if decisions else start
+
+        return space.once((keep_weights, start, kept), build)
+
+    def rank(loaded: int, stored: int, live: int, work: float) -> float:
+        usage = start.usage
+        changed = replace(
+            usage, loaded_bytes=usage.loaded_bytes + loaded, stored_bytes=usage.stored_bytes + stored
+        )
+        changed = replace(
+            changed, peak_bytes=live, working_bytes=space.context.meter.working_bytes(live, live)
+        )
+        return goal.rank(replace(changed, work=max(usage.work + work, usage.work / 1000)))
+
+    others = weights.promising(rank) if goal.budget is None else [frozenset[Derivation]()]
+    for kept in dict.fromkeys([weights.as_written(), *others]):
+        best = branch.best_from(keeping(kept), best)
+    assert best
+    if goal.budget is not None and weights.derivations:
+        # What a lean plan leaves of the budget goes to weights that then need no work.
+        lean = replace(branch, goal=replace(goal, budget=goal.budget // LEAN_PARTS), best=None)
+        fitting = [c for c in (*lean.go_on(keeping(frozenset())), best) if goal.need(c.usage) <= goal.budget]
+        rooms = [goal.budget - candidate.usage.peak_bytes for candidate in fitting]
+        for kept in dict.fromkeys(map(weights.filling, sorted({*rooms[:1], *rooms[-2:]}))):
+            best = branch.best_from(keeping(kept), best)
+    return [best]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +67,7 @@ class Derivation:
 class Weights:
     def __init__(self, graph: Graph, context: PlanningContext) -> None:
         self._graph, self._context = graph, context
-        self._folded = context.runtime.folded(graph)
+        self._folded = context.target.folded(graph)
         found = (self._derivation(nodes) for nodes in _connected(graph, context))
         # Keeping the first saves the most work for a byte.
         self.derivations = sorted((d for d in found if d and d.growth > 0), key=lambda d: -d.work / d.growth)
@@ -46,7 +80,7 @@ class Weights:
         at_load = self._folded.issuperset(results)
         if at_load:
             roots = [node for node in nodes if all(name in graph.constants for name in node.reads)]
-            pinnable = all(pinnable_slot(node, graph, context) is not None for node in roots)
+            pinnable = all(context.target.can_pin(node, graph, context) for node in roots)
             has_choice = pinnable and all(map(context.may_recompute, nodes))
         else:
             sizes = [tensor.nbytes for tensor in graph.types_of(made)]
@@ -70,7 +104,7 @@ class Weights:
 
         `rank` takes changes from the graph as written: loaded, stored and live bytes, and work.
         """
-        sizes = sorted({d.largest for d in self.derivations}, reverse=True)[:_SIZES_TRIED]
+        sizes = sorted({d.largest for d in self.derivations}, reverse=True)[:WEIGHT_SIZES_TRIED]
         for caps in ([(sizes[0], 0)], [(size, size) for size in (*sizes, 0)]) if sizes else ():
             options = (option for cap, live in caps for option in self._prefixes(cap, live, rank))
             _, cap, count = min(options)
@@ -126,7 +160,7 @@ class Weights:
 
 
 def _connected(graph: Graph, context: PlanningContext) -> list[list[Node]]:
-    frozen = context.runtime.frozen(graph, context.exact)
+    frozen = context.target.frozen(graph, context.exact)
     known, nodes = set(graph.constants), []
     for node in graph.nodes:
         allowed = context.may_recompute(node) or not context.foldable.isdisjoint(node.writes)

@@ -5,23 +5,44 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from eopt.extract.context import PlanningContext
-from eopt.extract.decisions import Decision
+from eopt.extract.decisions import Candidate
+from eopt.extract.moves.barriers import open_barriers
+from eopt.extract.moves.bodies import plan_bodies
+from eopt.extract.moves.branch import Branch
+from eopt.extract.moves.recompute import recompute_after_tiles
+from eopt.extract.moves.tile import tile
 from eopt.extract.select.choose import Avoided, Selection
+from eopt.extract.tuning import NODES_IN_A_TRIAL, NODES_PER_EFFORT
 from eopt.ir.egraph import Apply, ENode
 
-# A trial takes about as long as this many nodes, plus the graph's own; the effort buys so many nodes.
-_NODES_IN_A_TRIAL, _NODES_PER_EFFORT = 100, 4_000
+
+def reselect(branch: Branch) -> Sequence[Candidate]:
+    """Dearer e-nodes seldom get below tiles, so a tiled plan stays."""
+    space, goal, best = branch.space, branch.goal, branch.best_from(branch.start, branch.best)
+    is_tiled = any(decision.kind == "tiled" for decision in best.decisions)
+    if not space.selection or goal.outside or is_tiled:
+        return [best]
+    quick = branch.without(open_barriers, plan_bodies, tile, recompute_after_tiles)
+
+    def rank(selection: Selection) -> float:
+        nonlocal best
+        best = quick.best_from(start := space.start_from(selection), best)
+        return space.rank_at_floor(start, goal)
+
+    if space.can_gain(branch.start, goal, goal.rank(best.usage)):
+        _try_selections(space.selection, space.context, rank)
+    return [best]
 
 
-def try_selections(first: Selection, context: PlanningContext, rank: Callable[[Selection], float]) -> None:
+def _try_selections(first: Selection, context: PlanningContext, rank: Callable[[Selection], float]) -> None:
     """Passes other selections to `rank`. Each avoids one more choice than the best so far that has any."""
     age, seen = itertools.count(), {frozenset(first.taken.items())}
     queue = [(-math.inf, next(age), avoided) for avoided in _choices(first)]
     tried: set[Avoided] = set()
-    trials = context.effort * _NODES_PER_EFFORT // (_NODES_IN_A_TRIAL + len(first.graph.nodes))
+    trials = context.effort * NODES_PER_EFFORT // (NODES_IN_A_TRIAL + len(first.graph.nodes))
     while queue and len(tried) < trials and context.has_time():
         if (avoided := heapq.heappop(queue)[-1]) in tried:
             continue
@@ -32,16 +53,6 @@ def try_selections(first: Selection, context: PlanningContext, rank: Callable[[S
             place = rank(other)
             for more in _choices(other):
                 heapq.heappush(queue, (place, next(age), avoided | more))
-
-
-def changes(first: Selection, other: Selection) -> Iterator[Decision]:
-    """The input's tensors that `other` gets in another way."""
-    for number, index in other.taken.items():
-        names = other.egraph.classes[number].names
-        if names and first.taken.get(number) != index:
-            yield Decision(
-                "reselected", tuple(names), "is computed in a dearer way that needs less memory", 0, 0
-            )
 
 
 def _choices(selection: Selection) -> Iterator[Avoided]:

@@ -11,61 +11,64 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from eopt.extract.context import PlanningContext
 from eopt.ir.builder import SIZE, Builder
 from eopt.ir.constants import Constant
-from eopt.ir.fusions import fused_tensors, misfused
 from eopt.ir.graph import Graph, Names, Node, Op, TensorType
+from eopt.ir.host.memo import memoized
 from eopt.ir.onnx.forms import attribute_operands
 from eopt.ir.ops import traits
+from eopt.ir.targets.ort.fusions import fused_tensors, misfused, packed_products
+from eopt.ir.targets.quantized import DEQUANTIZE
+from eopt.ir.targets.tools import GraphTools
 
 _INT64 = TensorProto.INT64
 _TO_INT64 = Op.of("Cast", to=_INT64)
 _LOOK_BACK = 8  # nodes to search for a better anchor than the nearest
 
 
-def pinnable_slot(node: Node, graph: Graph, context: PlanningContext) -> int | None:
+def pinnable_slot(node: Node, graph: Graph, tools: GraphTools) -> int | None:
     """The operand to pin: the first, except that a dequantization's weights have few kernels."""
-    fixed = attribute_operands(node.op, {"": context.opset})
-    slots = [1, 0] if node.op.name == "DequantizeLinear" else range(len(node.inputs))
+    fixed = attribute_operands(node.op, {"": tools.opset})
+    slots = [1, 0] if node.op.name == DEQUANTIZE else range(len(node.inputs))
     for slot in slots:
         tensor = graph.type_of(node.inputs[slot])
         if slot in fixed or _is_dequantized(node.inputs[slot], graph):
             continue
-        if tensor.shape is not None and context.can_run("Reshape", tensor.dtype):
+        if tensor.shape is not None and tools.can_run("Reshape", tensor.dtype):
             return slot
     return None
 
 
-def without_new_fusions(
-    graph: Graph, context: PlanningContext, packed_weights: Collection[Constant]
-) -> Graph:
-    """Marks nodes, so that nothing is misfused, and only `packed_weights` become those of MatMulNBits."""
-    pairs = context.runtime.packed(graph)
-    new = {node for node, _ in pairs if graph.constants[node.inputs[0]] not in packed_weights}
-    new.update(misfused(graph) if context.runtime.optimizes else ())
+def without_new_fusions(graph: Graph, original: Graph) -> Graph:
+    """Marks nodes, so that nothing is misfused, and only the original's weights go into MatMulNBits."""
+    packed = (node for node, _ in packed_products(graph))
+    new = {node for node in packed if graph.constants[node.inputs[0]] not in _packed_weights(original)}
+    new.update(misfused(graph))
     if not new:
         return graph
     return replace(graph, nodes=[replace(node, pinned=True) if node in new else node for node in graph.nodes])
 
 
-def with_pins(
-    graph: Graph, context: PlanningContext, packed_weights: Collection[Constant], names: Names | None = None
-) -> Graph:
+@memoized
+def _packed_weights(graph: Graph) -> set[Constant]:
+    return {part.constants[node.inputs[0]] for part in graph.walk() for node, _ in packed_products(part)}
+
+
+def with_pins(graph: Graph, original: Graph, tools: GraphTools, names: Names | None = None) -> Graph:
     """Replaces marks with pins. A body draws on the `names` of the graph around it."""
-    graph = without_new_fusions(graph, context, packed_weights)
+    graph = without_new_fusions(graph, original)
     if not any(node.pinned for part in graph.walk() for node in part.nodes):
         return graph
-    names = names or context.names_beside(graph)
-    builder, fused = Builder(graph, names, context.opset), fused_tensors(graph)
+    names = names or tools.names_beside(graph)
+    builder, fused = Builder(graph, names, tools.opset), fused_tensors(graph)
     activations = [
-        name for name in (*graph.inputs, *graph.captures) if _can_anchor(graph.type_of(name), context)
+        name for name in (*graph.inputs, *graph.captures) if _can_anchor(graph.type_of(name), tools)
     ]
     depends, anchor = {*graph.inputs, *graph.captures}, ""
     for marked in graph.nodes:
-        node = marked.with_graphs(lambda body: with_pins(body, context, packed_weights, names))
-        slot = pinnable_slot(node, graph, context) if node.pinned else None
-        if slot is not None and activations and context.runtime.reorders:
+        node = marked.with_graphs(lambda body: with_pins(body, original, tools, names))
+        slot = pinnable_slot(node, graph, tools) if node.pinned else None
+        if slot is not None and activations:
             # The tiles of one weight all wait for the activation that they meet.
             if anchor not in _met_by(marked, graph, depends):
                 recent = activations[: -_LOOK_BACK - 1 : -1]
@@ -77,7 +80,7 @@ def with_pins(
             depends.update(node.writes)
             if node.op.kind not in traits.VIEW | traits.READS_SHAPE and not _only_sizes(node, graph):
                 plain = [name for name in node.writes if not _is_dequantized(name, graph)]
-                activations += [name for name in plain if _can_anchor(graph.type_of(name), context)]
+                activations += [name for name in plain if _can_anchor(graph.type_of(name), tools)]
     return builder.graph()
 
 
@@ -95,7 +98,7 @@ def _met_by(node: Node, graph: Graph, depends: Collection[str]) -> list[str]:
 def _is_dequantized(name: str, graph: Graph) -> bool:
     """The runtime quantizes a Reshape of such an activation again, and may then fail to load."""
     node = graph.producers.get(name)
-    return node is not None and node.op.name == "DequantizeLinear" and node.inputs[0] not in graph.constants
+    return node is not None and node.op.name == DEQUANTIZE and node.inputs[0] not in graph.constants
 
 
 def _only_sizes(node: Node, graph: Graph) -> bool:
@@ -103,9 +106,9 @@ def _only_sizes(node: Node, graph: Graph) -> bool:
     return any(tensor.items is not None or tensor is SIZE for tensor in graph.types_of(node.writes))
 
 
-def _can_anchor(tensor: TensorType, context: PlanningContext) -> bool:
-    casts = bool(tensor.dtype) and context.evaluator.supports(_TO_INT64, [tensor.dtype], [_INT64])
-    return casts and context.can_run("Reshape", tensor.dtype) and context.can_run("Slice", tensor.dtype)
+def _can_anchor(tensor: TensorType, tools: GraphTools) -> bool:
+    casts = bool(tensor.dtype) and tools.evaluator.supports(_TO_INT64, [tensor.dtype], [_INT64])
+    return casts and tools.can_run("Reshape", tensor.dtype) and tools.can_run("Slice", tensor.dtype)
 
 
 def _pin(builder: Builder, operand: str, anchor: str) -> str:

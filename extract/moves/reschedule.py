@@ -9,32 +9,49 @@ from functools import partial
 
 import numpy as np
 
-from eopt.extract.decisions import Decision
-from eopt.extract.moves import Proposal, Scene
-from eopt.extract.pebbling import Game, Schedule, Task, mask
+from eopt.extract.decisions import Candidate, Decision, Proposal
+from eopt.extract.moves.branch import Branch
+from eopt.extract.moves.pebbling import Game, Schedule, Task, mask
+from eopt.extract.moves.sweep import swept
+from eopt.extract.scheduled import ScheduledGraph
+from eopt.extract.tuning import (
+    NEGLIGIBLE,
+    STATES_IN_ALL,
+    STATES_PER_WINDOW,
+    WINDOW_NODES,
+    WINDOW_NODES_PER_EFFORT,
+)
 from eopt.ir.graph import Graph, Node
 
-# Each grows with the effort.
-_WINDOW_NODES, _NODES_PER_EFFORT = 14, 4
-_STATES_PER_WINDOW, _STATES_IN_ALL = 5_000, 15_000
+
+def reschedule(branch: Branch) -> Sequence[Candidate]:
+    """Searches from the branch's start, which has no copies yet, and from its best plan."""
+    space, goal, plans = branch.space, branch.goal, branch.plans
+    for start in dict.fromkeys([branch.start, goal.best_of(*plans)]) if space.context.effort else ():
+        to_beat = min(branch.to_beat, goal.rank(goal.best_of(*plans).usage))
+        if space.rank_at_floor(start, goal) < to_beat - NEGLIGIBLE:
+            plans += (swept(branch, start, Rescheduler, to_beat),)
+    return branch.go_on(*plans)
 
 
 class Rescheduler:
-    def __init__(self, scene: Scene) -> None:
-        self._scene, self._plan, self._graph = scene, scene.plan, scene.graph
-        self._tops = {window: int(scene.profile[window.start : window.stop].max()) for window in self._cut()}
+    def __init__(self, scheduled: ScheduledGraph) -> None:
+        self.scheduled, self._liveness, self._graph = scheduled, scheduled.liveness, scheduled.graph
+        self._tops = {
+            window: int(scheduled.profile[window.start : window.stop].max()) for window in self._cut()
+        }
         self._options: dict[range, list[Schedule]] = {}
-        effort, solved = scene.context.effort, dict[Game, list[Schedule]]()
+        effort, solved = scheduled.context.effort, dict[Game, list[Schedule]]()
         # The highest window first: no other needs to get lower than that one can.
-        self._floor, states_left = scene.floor, _STATES_IN_ALL * effort**2
+        self._floor, states_left = scheduled.floor, STATES_IN_ALL * effort**2
         for window, top in sorted(self._tops.items(), key=lambda entry: -entry[1]):
-            if not scene.context.has_time():
+            if not scheduled.context.has_time():
                 self._floor = max(self._floor, top)
             if top <= self._floor:
                 break
             game, held = self._game(window)
             if game not in solved:
-                states = min(states_left, _STATES_PER_WINDOW * effort**2)
+                states = min(states_left, STATES_PER_WINDOW * effort**2)
                 solved[game], visited = game.schedules(self._floor - held, top - held, states)
                 states_left -= visited
             self._options[window] = [s._replace(peak=s.peak + held) for s in solved[game]]
@@ -44,8 +61,8 @@ class Rescheduler:
 
     def _cut(self) -> Iterator[range]:
         """Each window ends where the fewest bytes are carried over, among the ends that it could have."""
-        longest = _WINDOW_NODES + _NODES_PER_EFFORT * self._scene.context.effort
-        carried, start = self._plan.carried, 0
+        longest = WINDOW_NODES + WINDOW_NODES_PER_EFFORT * self.scheduled.context.effort
+        carried, start = self._liveness.carried, 0
         while len(carried) - start > longest:
             stop = start + longest - int(np.argmin(carried[start + longest : start + longest // 2 : -1]))
             yield range(start, stop)
@@ -55,32 +72,37 @@ class Rescheduler:
 
     def _game(self, window: range) -> tuple[Game, int]:
         """Also gives the bytes that are held throughout. Repeated layers give equal games."""
-        scene, plan, graph = self._scene, self._plan, self._graph
+        scheduled, liveness, graph = self.scheduled, self._liveness, self._graph
         nodes = graph.nodes[window.start : window.stop]
-        buffers = [b for b in plan.during(window.start, window[-1]) if scene.with_outputs or not b.is_output]
+        buffers = [
+            b for b in liveness.during(window.start, window[-1]) if scheduled.with_outputs or not b.is_output
+        ]
         held = {b.name: b.size for b in buffers if b.start < window.start and b.end > window.stop}
         held |= {b.name: b.size for b in buffers if b.start < window.start and b.is_output}
         sizes = {buffer.name: buffer.size for buffer in buffers if buffer.name not in held}
         made = [name for node in nodes for name in node.writes]
         homes = {
-            name: plan.home[name].name for n in nodes for name in (*n.reads, *n.writes) if name in plan.home
+            name: liveness.home[name].name
+            for n in nodes
+            for name in (*n.reads, *n.writes)
+            if name in liveness.home
         }
         bit = {name: index for index, name in enumerate(dict.fromkeys([*made, *homes, *homes.values()]))}
 
         def task(step: int, node: Node) -> Task:
-            counted = scene.with_outputs or not any(name in graph.outputs for name in node.writes)
-            may_copy = counted and scene.may_copy(node) and scene.absent.isdisjoint(node.writes)
+            counted = scheduled.with_outputs or not any(name in graph.outputs for name in node.writes)
+            may_copy = counted and scheduled.may_copy(node) and scheduled.absent.isdisjoint(node.writes)
             return Task(
                 mask(bit[name] for name in node.reads if name in bit),
                 mask(bit[name] for name in node.writes),
-                plan.inside.get(step, 0),
-                scene.context.meter.node_work(node, graph) if may_copy else None,
+                liveness.inside.get(step, 0),
+                scheduled.context.meter.node_work(node, graph) if may_copy else None,
             )
 
         def is_wanted(name: str) -> bool:
             readers = graph.consumers.get(name, ())
             return name in graph.outputs or any(
-                plan.position[reader] >= window.stop for reader in readers[-1:]
+                liveness.position[reader] >= window.stop for reader in readers[-1:]
             )
 
         game = Game(
@@ -107,37 +129,33 @@ class Rescheduler:
         return Proposal(reached, work, copies, partial(self._build, taken, reached))
 
     def _build(self, taken: Mapping[range, Schedule], reached: int) -> tuple[Graph, list[Decision]]:
-        graph, context = self._graph, self._scene.context
+        graph, context = self._graph, self.scheduled.context
         listing = [
             graph.nodes[window[index]]
             for window in self._tops
             for index in (taken[window].order if window in taken else range(len(window)))
         ]
-        names, types, runs_left = context.names_beside(graph), dict(graph.types), Counter(listing)
+        builder, runs_left = self.scheduled.builder(), Counter(listing)
         current: dict[str, str] = {}
         seen: set[tuple[Node, tuple[str, ...]]] = set()
-        nodes, decisions = [], []
+        decisions = []
         for node in listing:
-            copy = node if current.keys().isdisjoint(node.reads) else node.reading(current)
             runs_left[node] -= 1
             # The last run keeps the names, which later windows and the outputs use.
             if runs_left[node]:
-                current |= {name: names.fresh(f"{name}_early") for name in node.writes}
-                types |= {current[name]: graph.type_of(name) for name in node.writes}
-                context.recomputable.update(current[name] for name in node.writes)
-                copy = replace(copy, outputs=tuple(current.get(name, "") for name in node.outputs))
+                copy = builder.copy_of(node, current, "early")
+                context.recomputable.update(copy.writes)
                 decisions.append(self._decision(node))
             else:
+                copy = node if current.keys().isdisjoint(node.reads) else node.reading(current)
                 for name in node.writes:
                     current.pop(name, None)
-            nodes.append(replace(copy, pinned=True) if (node, copy.inputs) in seen else copy)
+            builder.nodes.append(replace(copy, pinned=True) if (node, copy.inputs) in seen else copy)
             seen.add((node, copy.inputs))
         saved = max(self._tops.values()) - reached
-        return replace(graph, nodes=nodes, types=types), decisions or [
-            Decision("reordered", (), "", saved, 0)
-        ]
+        return builder.graph(), decisions or [Decision("reordered", (), "", saved, 0)]
 
     def _decision(self, node: Node) -> Decision:
         size = sum(tensor.nbytes for tensor in self._graph.types_of(node.writes))
-        work = self._scene.context.meter.node_work(node, self._graph)
+        work = self.scheduled.context.meter.node_work(node, self._graph)
         return Decision("recomputed", node.writes, f"{node.op.name} runs once more", size, work)

@@ -11,23 +11,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-import onnx
-
 from eopt.ir.constants import Constant, ints
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Names, Node, Op
 from eopt.ir.onnx.schemas import canonical
+from eopt.ir.tiles import has_tiles, tile_body
 
-TILE_SHELL = onnx.GraphProto(name="eopt_tile")
 _MUST_OWN = "Conv", "QLinearConv", "DequantizeLinear"
-
-
-def has_tiles(graph: Graph) -> bool:
-    return any(map(tile_body, graph.nodes))
-
-
-def tile_body(node: Node) -> Graph | None:
-    return node.op.graphs[0] if node.op.graphs and node.op.graphs[0].shell.name == TILE_SHELL.name else None
 
 
 def _tree(graph: Graph) -> Iterator[Graph]:
@@ -45,11 +35,11 @@ def _in_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> list[Node]:
     return [node.with_graphs(change) if tile_body(node) else node for node in graph.nodes]
 
 
-def settled(graph: Graph, names: Names) -> Graph:
+def with_weights_in_tiles(graph: Graph, names: Names) -> Graph:
     """Each weight in the innermost tile body that holds its readers; small ones wherever they are read."""
     values = {name: value for part in _tree(graph) for name, value in part.constants.items()}
 
-    def settle(part: Graph, above: frozenset[str]) -> Graph:
+    def place(part: Graph, above: frozenset[str]) -> Graph:
         direct = _read_directly(part)
         owned = {name: values[name] for name in direct if name in values and name not in above}
         below: set[str] = set()
@@ -60,7 +50,7 @@ def settled(graph: Graph, names: Names) -> Graph:
             owned |= {name: values[name] for name in read if name in below}
             below.update(read)
         within = above.union(owned)
-        nodes = _in_bodies(part, lambda body: settle(body, within))
+        nodes = _in_bodies(part, lambda body: place(body, within))
         copies = {name: names.fresh(name) for name in direct if name in above and values[name].is_small}
         if not copies:
             return replace(part, nodes=nodes, constants=owned)
@@ -68,10 +58,10 @@ def settled(graph: Graph, names: Names) -> Graph:
         types = {**part.types, **{copy: part.type_of(name) for name, copy in copies.items()}}
         return replace(part, nodes=[node.reading(copies) for node in nodes], constants=constants, types=types)
 
-    return settle(graph, frozenset()).pruned()
+    return place(graph, frozenset()).pruned()
 
 
-def lent(graph: Graph, names: Names) -> Graph:
+def with_weights_at_top(graph: Graph, names: Names) -> Graph:
     """The form that is written to a file."""
     lifted: dict[str, Constant] = {}
 
@@ -93,14 +83,14 @@ def lent(graph: Graph, names: Names) -> Graph:
         return replace(body, nodes=nodes, constants=constants)
 
     nodes = [
-        node.with_graphs(borrow if tile_body(node) else lambda body: lent(body, names))
+        node.with_graphs(borrow if tile_body(node) else lambda body: with_weights_at_top(body, names))
         for node in graph.nodes
     ]
     return replace(graph, nodes=nodes, constants={**graph.constants, **lifted})
 
 
-def reclaimed(graph: Graph, names: Names) -> Graph:
-    """Undoes `lent`, for a model that eopt wrote."""
+def with_weights_given_back(graph: Graph, names: Names) -> Graph:
+    """Undoes `with_weights_at_top`, for a model that eopt wrote."""
 
     def is_borrowing(node: Node, body: Graph) -> bool:
         if not node.inputs or node.inputs[0] not in graph.constants or node.outputs[0] in body.outputs:
@@ -115,8 +105,8 @@ def reclaimed(graph: Graph, names: Names) -> Graph:
         return replace(body, nodes=[node.reading(original) for node in _in_bodies(body, restore)]).pruned()
 
     nodes = [
-        node.with_graphs(restore if tile_body(node) else lambda body: reclaimed(body, names))
+        node.with_graphs(restore if tile_body(node) else lambda body: with_weights_given_back(body, names))
         for node in graph.nodes
     ]
     restored = replace(graph, nodes=nodes)
-    return settled(restored, names) if has_tiles(restored) else restored
+    return with_weights_in_tiles(restored, names) if has_tiles(restored) else restored

@@ -13,9 +13,9 @@ from functools import cache
 
 from onnx import ValueInfoProto
 
-from eopt.ir.declarations import size_names
 from eopt.ir.graph import Graph, Names
-from eopt.ir.ownership import has_tiles
+from eopt.ir.targets.declarations import size_names
+from eopt.ir.tiles import has_tiles
 
 _STARTS_A_NORMALIZATION = {"LayerNormalization", "RMSNormalization", "ReduceMean", "Pow", "Cast"}
 

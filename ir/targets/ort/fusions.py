@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 
 from onnx import TensorProto
 
 from eopt.ir.constants import Constant
 from eopt.ir.elements import BITS
-from eopt.ir.graph import Graph, Node
+from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.ops import traits
+from eopt.ir.targets.quantized import DEQUANTIZE, PASS_QUANTIZATION, QUANTIZE
 
-_DEQUANTIZE, _QUANTIZE = "DequantizeLinear", "QuantizeLinear"
 _MERGED_ELEMENTS = 8
 _ONCE_TOOK_ATTRIBUTES = {"Clip", "Pad"}
-_PASS_QUANTIZATION = {"MaxPool", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
 # The pieces of normalizations and activations, and the kernels that take them as an epilogue.
 _POINTWISE = {
     "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Erf", "Tanh", "Sigmoid", "Relu", "LeakyRelu",
@@ -30,7 +29,7 @@ def packed_products(graph: Graph) -> Iterator[tuple[Node, Node]]:
     lasting = cache(lambda: Counter(_bits(graph.constants[name]) for name in _lasting_constants(graph)))
     for node in graph.nodes:
         if (
-            node.op.name == _DEQUANTIZE
+            node.op.name == DEQUANTIZE
             and not node.pinned
             and all(name in graph.constants for name in node.reads)
         ):
@@ -43,10 +42,10 @@ def packed_products(graph: Graph) -> Iterator[tuple[Node, Node]]:
 
 def _lasting_constants(graph: Graph) -> set[str]:
     """Those that the runtime can merge, and that a node still reads after it has folded and fused."""
-    computed, fused = activations(graph), fused_tensors(graph)
+    computed, fused = graph.activations(), fused_tensors(graph)
 
     def lasts(node: Node) -> bool:
-        if node.op.name in (_DEQUANTIZE, _QUANTIZE):
+        if node.op.name in (DEQUANTIZE, QUANTIZE):
             return True
         goes = computed.isdisjoint(node.reads) or not fused.isdisjoint((*node.reads, *node.writes))
         return not goes and node.op.kind not in _ONCE_TOOK_ATTRIBUTES
@@ -118,53 +117,10 @@ def beside_packing(product: Node, graph: Graph) -> list[Node]:
 def _dequantization_of(name: str, graph: Graph) -> list[Node]:
     """The changes of layout back to a DequantizeLinear, and that node; or nothing."""
     nodes = []
-    while (node := graph.producers.get(name)) and node.op.kind in _PASS_QUANTIZATION:
+    while (node := graph.producers.get(name)) and node.op.kind in PASS_QUANTIZATION:
         nodes.append(node)
         name = node.inputs[0]
-    return [*nodes, node] if node and node.op.name == _DEQUANTIZE else []
-
-
-def quantized_groups(graph: Graph) -> set[Node]:
-    """Quantize-dequantize pairs around activations, and the operators between them."""
-    nodes: set[Node] = set()
-    computed = activations(graph)
-    for node in graph.nodes:
-        if node.op.name == _QUANTIZE and node.inputs[0] in computed:
-            nodes.add(node)
-            source = graph.producers.get(node.inputs[0])
-            nodes.update([source] if source else [])
-        elif node.op.name == _DEQUANTIZE and node.inputs[0] in computed and _is_requantized(node, graph):
-            nodes.add(node)
-            for reader in graph.consumers.get(node.outputs[0], ()):
-                sources = filter(None, map(graph.producers.get, reader.inputs))
-                nodes.update([reader, *(source for source in sources if source.op.name == _DEQUANTIZE)])
-            if graph.type_of(node.inputs[0]).dtype == TensorProto.INT8:
-                nodes.update(_readers_past_layout(node, graph))
-    return nodes
-
-
-def _readers_past_layout(node: Node, graph: Graph) -> set[Node]:
-    """The runtime quantizes again after a change of layout, and may fail to load if one node reads that."""
-    found, pending = set[Node](), [node]
-    while pending:
-        readers = set(graph.consumers.get(pending.pop().outputs[0], ())) - found
-        found |= readers
-        pending += [reader for reader in readers if reader.op.kind in _PASS_QUANTIZATION]
-    return found
-
-
-def _is_requantized(node: Node, graph: Graph) -> bool:
-    """False for rows looked up in a quantized table, which no runtime fuses."""
-    source = graph.producers.get(node.inputs[0])
-    return source is None or not (source.op.name == "Gather" and source.inputs[0] in graph.constants)
-
-
-def activations(graph: Graph) -> set[str]:
-    computed = {*graph.inputs, *graph.captures}
-    for node in graph.nodes:
-        if not computed.isdisjoint(node.reads):
-            computed.update(node.writes)
-    return computed
+    return [*nodes, node] if node and node.op.name == DEQUANTIZE else []
 
 
 def half_precision(graph: Graph) -> set[Node]:
@@ -200,3 +156,35 @@ def fused_tensors(graph: Graph) -> set[str]:
         if name in producers and fuses(producers[name], readers)
     }
     return fused.difference(graph.outputs)
+
+
+def computed_scales(graph: Graph, ask_for_kept_bits: Callable[[], set[str]]) -> set[Node]:
+    """Nodes that compute a product's scale from a shape, where bits must be kept.
+
+    The runtime moves a constant scale into the product, which rounds differently.
+    """
+    pending = []
+    for product in graph.nodes:
+        if product.op.kind == "MatMul":
+            before = filter(None, map(graph.producers.get, product.inputs))
+            for node in (*before, *graph.consumers.get(product.outputs[0], ())):
+                scales = [name for name in node.inputs if name in graph.producers]
+                if node.op.kind in ("Mul", "Div"):
+                    pending += [(node, name) for name in scales if _is_known_scalar(graph.type_of(name))]
+    if not pending:
+        return set()
+    keep_bits, computed = ask_for_kept_bits(), graph.activations()
+    names, nodes = [name for node, name in pending if node.outputs[0] in keep_bits], set[Node]()
+    while names:
+        if (
+            (name := names.pop()) in computed
+            and (source := graph.producers.get(name))
+            and source not in nodes
+        ):
+            nodes.add(source)
+            names += () if source.op.kind in traits.READS_SHAPE else source.reads
+    return nodes
+
+
+def _is_known_scalar(tensor: TensorType) -> bool:
+    return tensor.constant is not None and tensor.constant.size == 1

@@ -6,6 +6,7 @@ Dropping one before its first use only delays it, and is free.
 from __future__ import annotations
 
 import itertools
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,13 +14,22 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from eopt.extract.decisions import Decision
-from eopt.extract.moves import Proposal, Scene
+from eopt.extract.decisions import Candidate, Decision, Proposal
+from eopt.extract.moves.branch import Branch
+from eopt.extract.moves.sweep import swept
+from eopt.extract.scheduled import ScheduledGraph
+from eopt.extract.tuning import MAX_RECIPE_NODES
 from eopt.ir.graph import Graph, Node
 from eopt.ir.liveness import Buffer
 
-# It bounds the operands of a recipe too, and the results of each node in it.
-MAX_RECIPE_NODES = 32
+
+def recompute(branch: Branch) -> Sequence[Candidate]:
+    return branch.go_on(*branch.plans, swept(branch, branch.plans[-1], Recomputer))
+
+
+def recompute_after_tiles(branch: Branch) -> Sequence[Candidate]:
+    """Tiles leave another peak, where other tensors are worth dropping."""
+    return recompute(branch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,54 +66,54 @@ class Eviction:
 
 
 class Recomputer:
-    def __init__(self, scene: Scene) -> None:
-        self._scene, self._plan, self._graph = scene, scene.plan, scene.graph
+    def __init__(self, scheduled: ScheduledGraph) -> None:
+        self.scheduled, self._liveness, self._graph = scheduled, scheduled.liveness, scheduled.graph
         self._aliases: dict[str, list[str]] = {}
-        for name, buffer in self._plan.home.items():
+        for name, buffer in self._liveness.home.items():
             self._aliases.setdefault(buffer.name, []).append(name)
-        above = np.concatenate([[0], np.cumsum(scene.profile > scene.floor)])
+        above = np.concatenate([[0], np.cumsum(scheduled.profile > scheduled.floor)])
         choices = [
             stages
-            for buffer in self._plan.buffers
+            for buffer in self._liveness.buffers
             if not buffer.is_output and buffer.size and above[buffer.end - 1] > above[buffer.start + 1]
             for after, before in itertools.pairwise(self._touches(buffer))
-            if scene.context.has_time()
+            if scheduled.context.has_time()
             if above[before] > above[after + 1] and (stages := list(self._stages(buffer, after, before)))
         ]
         # A short recipe is cheap but keeps its operands alive; a low level needs the long one.
         thrifty = [min(reversed(stages), key=lambda e: e.work / e.gain) for stages in choices]
         thorough = [max(stages, key=lambda e: e.gain) for stages in choices]
-        # Cheap moves can stand in the way of large ones, so the lowest levels take the large ones first.
+        # Cheap evictions can stand in the way of large ones, so the lowest levels take the large ones first.
         self._menus = [
             sorted(thrifty, key=lambda e: (e.work / e.gain, -e.area)),
             sorted(thrifty, key=lambda e: e.work / e.area),
             sorted(thorough, key=lambda e: -e.area),
         ]
-        self._lowest = [self._greedy(menu, scene.floor) for menu in self._menus]
-        self.levels: Sequence[float] = [*dict(self._lowest), scene.profile.max(initial=0) - 1]
+        self._lowest = [self._greedy(menu, scheduled.floor) for menu in self._menus]
+        self.levels: Sequence[float] = [*dict(self._lowest), scheduled.profile.max(initial=0) - 1]
 
     def _steps(self, name: str) -> Iterator[int]:
-        return (self._plan.position[reader] for reader in self._graph.consumers.get(name, ()))
+        return (self._liveness.position[reader] for reader in self._graph.consumers.get(name, ()))
 
     def _touches(self, buffer: Buffer) -> list[int]:
         """The steps that make the buffer or read its data. Making a view does neither."""
-        views = {self._plan.position[self._graph.producers[name]] for name in self._aliases[buffer.name]}
+        views = {self._liveness.position[self._graph.producers[name]] for name in self._aliases[buffer.name]}
         reads = {step for name in self._aliases[buffer.name] for step in self._steps(name)}
         return [buffer.start, *sorted(reads - views)]
 
     def _stages(self, buffer: Buffer, after: int, before: int) -> Iterator[Eviction]:
         """Grows a recipe back through the largest operand that is gone."""
-        plan, graph = self._plan, self._graph
-        pending = [n for n in self._aliases[buffer.name] if plan.position[graph.producers[n]] < before]
+        liveness, graph = self._liveness, self._graph
+        pending = [n for n in self._aliases[buffer.name] if liveness.position[graph.producers[n]] < before]
         recipe: dict[Node, None] = {}
         operands: dict[str, Buffer] = {}
         while pending and len(recipe) < MAX_RECIPE_NODES:
             for node in dict.fromkeys(graph.producers[name] for name in pending):
                 is_wide = max(len(operands) + len(node.reads), len(node.writes)) > MAX_RECIPE_NODES
-                if is_wide or not self._scene.may_copy(node):
+                if is_wide or not self.scheduled.may_copy(node):
                     return
                 recipe[node] = None
-                operands |= {name: plan.home[name] for name in node.reads if name in plan.home}
+                operands |= {name: liveness.home[name] for name in node.reads if name in liveness.home}
             operands = {name: home for name, home in operands.items() if graph.producers[name] not in recipe}
             gone = {name: home for name, home in operands.items() if home.end <= before}
             if sum({home.name: home.size for home in gone.values()}.values()) < buffer.size:
@@ -114,15 +124,15 @@ class Recomputer:
     def _eviction(
         self, buffer: Buffer, after: int, before: int, recipe: list[Node], needs: list[Buffer]
     ) -> Eviction:
-        plan, graph, meter = self._plan, self._graph, self._scene.context.meter
-        recipe.sort(key=plan.position.__getitem__)
+        liveness, graph, meter = self._liveness, self._graph, self.scheduled.context.meter
+        recipe.sort(key=liveness.position.__getitem__)
         # A node is only moved if nothing that stays behind reads it.
         moved: set[Node] = set()
         for node in reversed(recipe if after == buffer.start else []):
             readers = [
                 r
                 for name in node.writes
-                if plan.home.get(name) is not buffer
+                if liveness.home.get(name) is not buffer
                 for r in graph.consumers.get(name, ())
             ]
             if moved.issuperset(readers) and not any(name in graph.outputs for name in node.writes):
@@ -130,11 +140,15 @@ class Recomputer:
         work = sum(meter.node_work(node, graph) for node in recipe if node not in moved)
         held = {need.name for need in needs if need.end > before}
         own = [
-            {b.name: b.size for b in map(plan.home.get, (*n.reads, *n.writes)) if b and b.name not in held}
+            {
+                b.name: b.size
+                for b in map(liveness.home.get, (*n.reads, *n.writes))
+                if b and b.name not in held
+            }
             for n in recipe
         ]
         results = sum(
-            b.size for b in map(plan.home.get, graph.nodes[before].writes) if b and b.start == before
+            b.size for b in map(liveness.home.get, graph.nodes[before].writes) if b and b.start == before
         )
         extra = max(max(sum(sizes.values()) for sizes in own) - buffer.size - results, 0)
         return Eviction(
@@ -142,10 +156,10 @@ class Recomputer:
         )
 
     def _greedy(self, menu: Sequence[Eviction], level: float) -> tuple[float, list[Eviction]]:
-        live = self._scene.profile.copy()
+        live = self.scheduled.profile.copy()
         taken: list[Eviction] = []
         by_buffer: dict[str, list[Eviction]] = {}
-        for eviction in itertools.takewhile(lambda _: self._scene.context.has_time(), menu):
+        for eviction in itertools.takewhile(lambda _: self.scheduled.context.has_time(), menu):
             names = [buffer.name for buffer in (eviction.buffer, *eviction.needs)]
             if live[eviction.after + 1 : eviction.before].max() <= level or any(
                 other.spoils(eviction) or eviction.spoils(other)
@@ -157,7 +171,7 @@ class Recomputer:
             taken.append(eviction)
             for name in names:
                 by_buffer.setdefault(name, []).append(eviction)
-        # Later, larger moves can make earlier ones needless; the dearest get the first chance to go.
+        # Later, larger evictions can make earlier ones needless; the dearest get the first chance to go.
         reached, kept = max(level, live.max()), []
         for eviction in sorted(taken, key=lambda eviction: -eviction.work):
             eviction.apply(live, -1)
@@ -182,34 +196,27 @@ class Recomputer:
         return Proposal(reached, sum(eviction.work for eviction in taken), nodes, partial(self._build, taken))
 
     def _build(self, taken: Sequence[Eviction]) -> tuple[Graph, list[Decision]]:
-        graph, context = self._graph, self._scene.context
-        names, types = context.names_beside(graph), dict(graph.types)
+        builder = self.scheduled.builder()
         due: dict[int, list[Eviction]] = {}
         for eviction in sorted(taken, key=lambda eviction: eviction.buffer.start):
             due.setdefault(eviction.before, []).append(eviction)
         current: dict[str, str] = {}
         copies: dict[str, list[str]] = {}
-        nodes = []
-        for step, node in enumerate(graph.nodes):
+        for step, node in enumerate(self._graph.nodes):
             for eviction in due.get(step, ()):
                 fresh: dict[str, str] = {}
                 for part in eviction.recipe:
                     is_first = fresh.keys().isdisjoint(part.reads)
-                    inputs = tuple(fresh.get(name) or current.get(name, name) for name in part.inputs)
-                    for name in part.writes:
-                        fresh[name] = names.fresh(f"{name}_again")
-                        types[fresh[name]] = graph.type_of(name)
-                        copies.setdefault(name, []).append(fresh[name])
-                        context.recomputable.add(fresh[name])
-                    outputs = tuple(fresh.get(name, "") for name in part.outputs)
-                    nodes.append(
-                        replace(part, inputs=inputs, outputs=outputs, pinned=is_first or part.pinned)
-                    )
+                    copy = builder.copy_of(part, ChainMap(fresh, current), "again")
+                    builder.nodes.append(replace(copy, pinned=True) if is_first else copy)
+                for name, again in fresh.items():
+                    copies.setdefault(name, []).append(again)
+                self.scheduled.context.recomputable.update(fresh.values())
                 current |= {
                     name: fresh[name] for name in self._aliases[eviction.buffer.name] if name in fresh
                 }
-            nodes.append(node if current.keys().isdisjoint(node.reads) else node.reading(current))
-        built = _with_first_names(replace(graph, nodes=nodes, types=types).pruned(), copies)
+            builder.nodes.append(node if current.keys().isdisjoint(node.reads) else node.reading(current))
+        built = _with_first_names(builder.graph().pruned(), copies)
         return built, [self._decision(eviction) for eviction in sorted(taken, key=lambda e: e.before)]
 
     def _decision(self, eviction: Eviction) -> Decision:

@@ -1,0 +1,133 @@
+"""A simplified model, and the plans for it that ONNX Runtime treats as it does the input."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from eopt.executor.fusions.optimizer import UnansweredError
+from eopt.extract.context import PlanningContext
+from eopt.extract.decisions import Candidate
+from eopt.extract.goals import Goal
+from eopt.extract.planner import plan
+from eopt.extract.space import SearchSpace
+from eopt.fidelity import Fidelity
+from eopt.guesses import setting_the_peak, warn_of_guesses
+from eopt.ir.errors import OptionError
+from eopt.ir.graph import Graph, Model
+from eopt.ir.liveness import as_run
+from eopt.ir.onnx.references import with_true_references
+from eopt.ir.targets.ownership import with_weights_at_top
+from eopt.job import Job
+from eopt.rules.engine.program import TILING, needed_for
+from eopt.rules.engine.tile_facts import TileRules
+from eopt.simplify import Simplifier
+
+# Planning leaves this share of the remaining time for asking the runtime about the plan.
+_SHARE_FOR_FIDELITY = 0.25
+
+
+@dataclass(frozen=True)
+class Extraction:
+    job: Job
+    simplified: Model
+    context: PlanningContext
+    goal: Goal
+    fidelity: Fidelity | None
+
+    @staticmethod
+    def of(job: Job, simplified: Model, simplifier: Simplifier, fidelity: Fidelity | None) -> Extraction:
+        settings, watchdog, before = job.settings, job.watchdog, simplifier.before
+        context = PlanningContext(
+            meter=job.meter,
+            whole=job.whole,
+            before=before,
+            evaluator=job.services.evaluator,
+            opset=job.model.opsets.get("", 0),
+            names=simplifier.names,
+            folder=simplifier.folder,
+            tile_facts=TileRules(job.book, needed_for(job.book, TILING), job.services, watchdog),
+            selections=simplifier.selections,
+            effort=settings.effort,
+            exact=settings.exact,
+            deadline=watchdog.deadline - (watchdog.seconds_left * _SHARE_FOR_FIDELITY if fidelity else 0),
+            strict=settings.strict,
+        )
+        wanted = before if settings.outputs is None else job.meter.usage(job.model.graph.pruned())
+        goal = Goal(settings.cost, before.stored_bytes, work_before=wanted.work)
+        return Extraction(job, simplified, context, goal, fidelity)
+
+    def plan(self, budget: int | None) -> Candidate:
+        """The first of ever more cautious plans that the runtime treats as it does the input."""
+        job, self.context.fragile = self.job, frozenset()
+
+        def plan_from(graph: Graph) -> Candidate:
+            return plan(SearchSpace(self.context, job.model.graph, graph), replace(self.goal, budget=budget))
+
+        best = plan_from(self.simplified.graph)
+        if self.fidelity is None:
+            return best
+        cautious: dict[str, Callable[[], Candidate]] = {
+            "": lambda: plan_from(self.simplified.graph),
+            "the graph was not simplified": lambda: plan_from(job.model.graph),
+            "the graph was left as it is": lambda: Candidate(
+                job.model.graph, job.meter.usage(job.model.graph), job.model.graph
+            ),
+        }
+        try:
+            checked, first = self.fidelity.fenced(best, self.context, self._written)
+            deviation, outcome = first, ""
+            while deviation and cautious:
+                self.context.fragile |= deviation.lost
+                outcome = next(iter(cautious))
+                checked, deviation = self.fidelity.fenced(
+                    cautious.pop(outcome)(), self.context, self._written
+                )
+        except UnansweredError as limit:
+            job.watchdog.reached(str(limit), "while asking ONNX Runtime for its fusions, so bits may differ")
+            return best
+        if deviation.is_refused:
+            changed = "change the model as asked" if job.settings.opset is None else "convert the model"
+            raise OptionError(
+                f"cannot {changed}: {deviation} at its default settings; --runtime plain allows that"
+            )
+        if deviation:  # the options that change the model leave no way around it
+            job.progress.warn(f"{first}, so bits may differ at its default settings")
+            return best
+        if outcome:
+            job.progress.warn(f"{first}, so {outcome}")
+        return checked
+
+    def _within(self, budget: int) -> Candidate:
+        if self.goal.need((best := self.plan(budget)).usage) > budget:
+            # The leanest plan is the same for every budget, so the one that the error names will do.
+            self.goal.require_within(best := self.plan(0), budget, self.context.target)
+        return best
+
+    def best(self) -> Candidate:
+        """The plan that the settings ask for, which is entered in the statistics."""
+        stats, budget = self.job.progress.stats, self.job.settings.budget
+        with self.job.progress.stage("plan"):
+            best = self.plan(None) if budget is None else self._within(budget)
+        stats.after = replace(best.usage, nodes=self.nodes_of(best), input_work=self.goal.work_before)
+        stats.steps, stats.decisions = list(best.steps), list(best.decisions)
+        run = as_run(best.graph, self.context.target)
+        stats.peak_lower_bound_bytes = max(run.output_bytes, run.floor(run.graph.nodes))
+        stats.guessed = setting_the_peak((self.job.whole, best.graph), self.job.settings.target)
+        warn_of_guesses(self.job, stats.guessed, None if budget is None else best.graph)
+        if self.context.timed_out:
+            self.job.progress.warn("the limit on time was reached; planning stopped at the best plan so far")
+        reached = stats.egraph.stops or self.context.timed_out
+        stats.stop_reason = "limit" if reached else "saturated"
+        return best
+
+    def nodes_of(self, plan: Candidate) -> int:
+        written = with_weights_at_top(plan.graph, self.context.names_beside(plan.graph))
+        return sum(len(part.nodes) for part in written.walk())
+
+    def model(self, plan: Candidate) -> Model:
+        original = replace(self.job.model, graph=self.job.whole)
+        return with_true_references(self._written(plan.graph), original, self.job.progress.warn)
+
+    def _written(self, planned: Graph) -> Model:
+        return replace(self.simplified, graph=self.context.target.written(planned, self.context))

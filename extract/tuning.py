@@ -1,0 +1,69 @@
+"""The planner's constants, each with its reason. They bound its search; the cost model alone says what pays.
+
+A rank is a logarithm, so a difference of 0.01 is about 1% of memory.
+"""
+
+# When a search starts and stops.
+
+# No search starts if even a peak of zero would improve the rank by less.
+NEGLIGIBLE = 1e-4
+# Looking for tiles takes far longer than the other moves, so it must be able to gain more.
+WORTH_TILES = 2e-3
+# Once one plan is built, another is built only if it promises this much. It falls with the effort.
+CLOSE_ENOUGH = 0.01
+
+# Selection.
+
+# Among choices that the objective rates alike, this much of work and of size decides.
+TIE_BREAK = 1e-5
+# A node that a rule made is dearer by this share, so the input's form, which runtimes know, wins a tie.
+NOVELTY = 1e-3
+# Another selection takes about as long as this many nodes, plus the graph's own. Effort buys so many nodes.
+NODES_IN_A_TRIAL, NODES_PER_EFFORT = 100, 4_000
+
+# Sweeps.
+
+# Each level is this share of the last one reached: fine enough for the bisection that follows a miss.
+LEVEL_RATIO = 0.7
+# At that ratio, enough to get from gigabytes to bytes.
+MAX_LEVELS = 48
+# Estimates are rough, so a plan that must fit is also aimed this far under its budget.
+BUDGET_MARGINS = 1, 0.95, 0.85
+
+# Weights.
+
+# Each size is tried as the largest tensor to make at run time, and models have few distinct large ones.
+WEIGHT_SIZES_TRIED = 12
+# A plan is lean enough to leave room for weights once it takes one part in this many of the budget.
+LEAN_PARTS = 16
+
+# Recomputation.
+
+# Enough for a spelled-out layer. It bounds the operands of a recipe too, and the results of each node in it.
+MAX_RECIPE_NODES = 32
+# A copy opens a barrier only if it comes from operands that are this many times smaller.
+BARRIER_SHRINKAGE = 8
+# The shares of the peak from which a node counts as a barrier, and a tensor is worth a copy to pass one.
+BARRIER_SHARE, UNSHARED_SHARE = 1 / 2, 1 / 4
+# The exact search is exponential in a window's nodes. Those grow with the effort, and states with its square.
+WINDOW_NODES, WINDOW_NODES_PER_EFFORT = 14, 4
+STATES_PER_WINDOW, STATES_IN_ALL = 5_000, 15_000
+
+# Tiling.
+
+# A band is grown only from a node whose own tensors make up this much of the level.
+SEED_SHARE = 1 / 8
+# Tensors within this factor of each other count as one size, which bounds the parts of a band to try.
+SIMILAR_SIZES = 1.5
+# How far a region may reach for a narrow point: a normalization that is spelled out, and a residual.
+NEARBY_NODES = 24
+# A region's edge inside a fusion, or on a merged axis, counts as this many times its bytes.
+AWKWARD_EDGE = 4
+# Dense where one more trip changes the peak most.
+TRIP_COUNTS = 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096
+# Beyond this, copies of the nodes take the runtime longer to load than a Loop takes to run.
+MAX_UNROLLED = 64
+# Loops inside a Loop: enough for batch, heads and queries.
+MAX_NESTING = 2
+# The nodes that it takes to find a tile's bounds, or to join one result.
+GLUE_NODES = 8

@@ -1,0 +1,1 @@
+"""ONNX Runtime on the CPU: its habits, and the workarounds for them."""

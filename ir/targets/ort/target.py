@@ -1,0 +1,102 @@
+"""ONNX Runtime as a target. `Target` says what each method is for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from eopt.ir.amplifiers import ahead_of_amplifiers
+from eopt.ir.graph import Graph, Model, Node, Op
+from eopt.ir.order import depth_first
+from eopt.ir.targets.ort.fusions import (
+    beside_packing,
+    computed_scales,
+    fused_tensors,
+    half_precision,
+    packed_products,
+)
+from eopt.ir.targets.ort.loading import (
+    folded_tensors,
+    merged_and_folded,
+    with_a_function_left,
+    with_own_dequantizations,
+)
+from eopt.ir.targets.ort.pins import pinnable_slot, with_pins, without_new_fusions
+from eopt.ir.targets.ort.reuse import without_reuse
+from eopt.ir.targets.quantized import DEQUANTIZE
+from eopt.ir.targets.target import Target
+from eopt.ir.targets.tools import GraphTools
+
+
+@dataclass(frozen=True)
+class UnoptimizedRuntime(Target):
+    """With its optimizations off, it still ignores the file's order."""
+
+    def ordered(self, graph: Graph) -> Graph:
+        return replace(graph, nodes=depth_first(graph, graph.nodes))
+
+    def loaded(self, graph: Graph) -> Graph:
+        return self.ordered(with_own_dequantizations(graph))
+
+
+@dataclass(frozen=True)
+class OnnxRuntime(UnoptimizedRuntime):
+    @property
+    def unoptimized(self) -> Target:
+        return UNOPTIMIZED_ONNXRUNTIME
+
+    def loaded(self, graph: Graph) -> Graph:
+        return super().loaded(merged_and_folded(graph))
+
+    def folds(self, op: Op) -> bool:
+        return op.name != DEQUANTIZE
+
+    def folded(self, graph: Graph) -> set[str]:
+        return folded_tensors(graph)
+
+    def packed(self, graph: Graph) -> list[tuple[Node, Node]]:
+        return list(packed_products(graph))
+
+    def fused(self, graph: Graph) -> set[str]:
+        return fused_tensors(graph)
+
+    def prepacks(self, op: Op) -> bool:
+        return op.name in _PREPACKED
+
+    def unreleased_bytes(self, nodes: Iterable[Node], body: Graph) -> int:
+        return sum(body.type_of(node.inputs[0]).nbytes for node in nodes if node.op.name == DEQUANTIZE)
+
+    def frozen(self, graph: Graph, exact: bool) -> set[Node]:
+        nodes = super().frozen(graph, exact) | self.untileable(graph, exact)
+        for weight, product in self.packed(graph):
+            nodes.update((weight, product), beside_packing(product, graph))
+        return nodes | computed_scales(graph, lambda: ahead_of_amplifiers(graph, self, exact))
+
+    def untileable(self, graph: Graph, exact: bool) -> set[Node]:
+        return half_precision(graph) if exact else set()
+
+    def can_pin(self, node: Node, graph: Graph, tools: GraphTools) -> bool:
+        return pinnable_slot(node, graph, tools) is not None
+
+    def prepared(self, model: Model, exact: bool) -> Model:
+        return with_a_function_left(model) if exact else model
+
+    def marked(self, graph: Graph, original: Graph) -> Graph:
+        return without_new_fusions(graph, original)
+
+    def pinned(self, graph: Graph, original: Graph, tools: GraphTools) -> Graph:
+        return with_pins(graph, original, tools)
+
+    def listings(self, graph: Graph) -> list[Graph]:
+        """Its search takes the latest-listed operand first, so it may follow the mirrored listing."""
+        return [graph, self.ordered(graph)]
+
+    def written(self, graph: Graph, tools: GraphTools) -> Graph:
+        return without_reuse(super().written(graph, tools))
+
+
+_PREPACKED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+
+UNOPTIMIZED_ONNXRUNTIME = UnoptimizedRuntime("onnxruntime without optimizations")
+# Its arena keeps the fragments of the first run beside one block for the later runs.
+ONNXRUNTIME = OnnxRuntime("onnxruntime", optimizes=True, bytes_per_node=4500, arena_overhead=2)

@@ -1,0 +1,117 @@
+"""The interface of a target, with the behaviour of `plain`: a runtime that runs the nodes as they are listed.
+
+Even a plain file is checked in ONNX Runtime, so the workarounds that cost nothing go into every file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from eopt.ir.graph import Graph, Model, Node, Op
+from eopt.ir.targets.declarations import with_axes_from_front, with_slices_declared
+from eopt.ir.targets.ownership import with_weights_at_top
+from eopt.ir.targets.quantized import quantized_groups
+from eopt.ir.targets.tools import GraphTools
+
+
+@dataclass(frozen=True)
+class Target:
+    """`arena_overhead` is what the runtime holds beyond each live byte of intermediates.
+
+    One that `optimizes` folds, merges and fuses nodes at load.
+    """
+
+    name: str
+    optimizes: bool = False
+    bytes_per_node: int = 0
+    arena_overhead: float = 0
+
+    @property
+    def unoptimized(self) -> Target:
+        """The same runtime with its optimizations turned off."""
+        return self
+
+    # What it does with a graph.
+
+    def ordered(self, graph: Graph) -> Graph:
+        """With its nodes in the order in which they run."""
+        return graph
+
+    def loaded(self, graph: Graph) -> Graph:
+        """The graph that really runs, in its order. Fit for costing only."""
+        return graph
+
+    def folds(self, op: Op) -> bool:
+        """Whether it computes such a node at load if the operands are constant."""
+        return False
+
+    def folded(self, graph: Graph) -> set[str]:
+        """Tensors that are computed once at load, and then stay in memory."""
+        return set()
+
+    def packed(self, graph: Graph) -> list[tuple[Node, Node]]:
+        """Dequantizations, each with the product that takes its weight in and never widens it."""
+        return []
+
+    def absent(self, graph: Graph) -> set[str]:
+        """Computed tensors that take no memory during a run."""
+        return self.folded(graph) | {weight.outputs[0] for weight, _ in self.packed(graph)}
+
+    def fused(self, graph: Graph) -> set[str]:
+        """Tensors that probably exist only inside a fused kernel."""
+        return set()
+
+    def prepacks(self, op: Op) -> bool:
+        """Whether each such node gets a copy of its weight, laid out for the kernel."""
+        return False
+
+    def unreleased_bytes(self, nodes: Iterable[Node], body: Graph) -> int:
+        """The weights that stay beside their packed copies if these `absent` nodes stand in a subgraph."""
+        return 0
+
+    # What a plan must respect.
+
+    def frozen(self, graph: Graph, exact: bool) -> set[Node]:
+        """Nodes that must reach the runtime as they are."""
+        # In training it writes its statistics over its operands, so nothing else may share them.
+        nodes = {n for n in graph.nodes if n.op.kind == "BatchNormalization" and any(n.outputs[1:])}
+        return nodes | quantized_groups(graph)
+
+    def untileable(self, graph: Graph, exact: bool) -> set[Node]:
+        """Nodes whose bits would change inside a tile."""
+        return set()
+
+    def can_pin(self, node: Node, graph: Graph, tools: GraphTools) -> bool:
+        """Whether the node can be made to run where it is listed, on every run."""
+        return True
+
+    # How a plan is written so that the runtime follows it.
+
+    def prepared(self, model: Model, exact: bool) -> Model:
+        """A model that was just loaded, changed so that the runtime treats it as it does the file."""
+        return model
+
+    def marked(self, graph: Graph, original: Graph) -> Graph:
+        """With `pinned` set on the nodes that the runtime would fuse, and must not."""
+        return graph
+
+    def pinned(self, graph: Graph, original: Graph, tools: GraphTools) -> Graph:
+        """With whatever holds the marked nodes in place, and without the marks."""
+        if not any(node.pinned for part in graph.walk() for node in part.nodes):
+            return graph
+        nodes = (node.with_graphs(lambda body: self.pinned(body, original, tools)) for node in graph.nodes)
+        return replace(graph, nodes=[replace(node, pinned=False) if node.pinned else node for node in nodes])
+
+    def listings(self, graph: Graph) -> list[Graph]:
+        """The ways to list the nodes that may make the runtime follow their order."""
+        return [graph]
+
+    def written(self, graph: Graph, tools: GraphTools) -> Graph:
+        """The form that goes into the file."""
+        names = tools.names_beside(graph)
+        graph = with_axes_from_front(with_slices_declared(graph, tools.opset), tools.opset, names)
+        return with_weights_at_top(graph, names)
+
+
+PLAIN = Target("plain")

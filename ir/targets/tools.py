@@ -1,0 +1,43 @@
+"""What it takes to add nodes to the graphs of one model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnx import TensorProto
+
+from eopt.ir.graph import Evaluator, Graph, Names, Op
+from eopt.ir.onnx.schemas import canonical
+from eopt.ir.ops.records import is_reviewed
+
+# The operators that plans add, each with the number of its integer operands.
+_PLUMBING = {
+    op.name: (canonical(op), settings)
+    for op, settings in (
+        (Op("Reshape"), 1),
+        (Op("Slice"), 3),
+        (Op("Transpose"), 0),
+        (Op.of("Concat", axis=0), 0),
+    )
+}
+
+
+@dataclass(kw_only=True, eq=False)
+class GraphTools:
+    evaluator: Evaluator
+    opset: int
+    names: Names
+
+    def names_beside(self, graph: Graph) -> Names:
+        """Names that are free in the model and in this plan for one of its graphs."""
+        names = self.names.copy()
+        names.reserve(graph)
+        return names
+
+    def can_run(self, kind: str, dtype: int) -> bool:
+        """Whether the runtime can move data of this type with Reshape, Slice, Concat or Transpose."""
+        op, settings = _PLUMBING[kind]
+        operands = [dtype, *[TensorProto.INT64] * settings]
+        return (
+            bool(dtype) and is_reviewed(kind, self.opset) and self.evaluator.supports(op, operands, [dtype])
+        )
