@@ -16,10 +16,10 @@ test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2
 
 conformance: $(VENV)/.installed
-	$(BIN)/python tests/conformance.py
+	$(BIN)/python tests/support/conformance.py
 
 fuzz: $(VENV)/.installed
-	$(BIN)/python tests/fuzz.py
+	$(BIN)/python tests/support/fuzz.py
 
 bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[bench]'

@@ -17,12 +17,15 @@ import numpy as np
 import onnx.parser
 import onnxruntime as ort
 
+from benchmarks.efforts import nanoseconds
 from eopt.cost_models import CostModel, FlopsCost
+from eopt.cost_models.meter import TRIP_NODES
 from eopt.cost_models.operators import Load, load_of
 from eopt.ir.graph import Op, TensorType
 from eopt.ir.onnx.schemas import canonical
 
-_WEIGHTS = "flops_per_ns", "bytes_per_ns", "ns_per_node"
+_WEIGHTS = "flops_per_ns", "bytes_per_ns", "miss_factor", "ns_per_node"
+_TRIPS = 5000
 _REPEATS = 8  # independent copies of the node in one run, so that the call itself counts for little
 _UNARY = "Relu", "Sqrt", "Sigmoid", "Tanh", "Exp", "Erf", "Log", "Sin", "Softmax", "Transpose"
 Shape = tuple[int, ...]
@@ -37,7 +40,7 @@ class Timing:
 
 def _nodes() -> Iterator[tuple[str, Shape, Sequence[Shape]]]:
     """Operators, with the shapes of their input and of their weights."""
-    for shape in ((4, 4), (256, 256), (1024, 1024)):
+    for shape in ((4, 4), (256, 256), (1024, 1024), (2048, 4096)):
         yield from ((kind, shape, []) for kind in _UNARY)
         yield from ((kind, shape, [shape[1:]]) for kind in ("Add", "Mul", "Div", "LayerNormalization"))
     for rows, width in itertools.product((1, 8, 64, 512), (64, 384, 2048)):
@@ -78,6 +81,21 @@ def timings() -> list[Timing]:
     return list(itertools.starmap(_timed, _nodes()))
 
 
+def nodes_in_a_trip() -> float:
+    """What a trip of a Loop takes beyond its nodes, in the time that one small node takes."""
+
+    def trip(nodes: int) -> float:
+        chain = " ".join(f"v{index + 1} = Neg(v{index})" for index in range(nodes))
+        model = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["" : 18]>
+            g (float[4] v0) => (y) <int64 trips = {{{_TRIPS}}}> {{
+                y = Loop(trips, "") <body = b (int64 i, bool go) => (bool on, float[4] v{nodes}) {{
+                    on = Identity(go) {chain} }}> }}""")
+        return nanoseconds(model, {"v0": np.zeros(4, np.float32)}) / _TRIPS
+
+    node = (trip(21) - (short := trip(1))) / 20
+    return short / node - 2
+
+
 def misses(cost: CostModel, measured: Sequence[Timing]) -> list[float]:
     """The factor by which each estimate is off, in either direction."""
     return [math.exp(abs(math.log(cost.work(timing.load) / timing.nanoseconds))) for timing in measured]
@@ -102,7 +120,7 @@ def rows() -> Iterator[list[str]]:
     measured = timings()
     for label, cost in (("default", FlopsCost()), ("fitted", fitted(measured))):
         quantiles = np.quantile(misses(cost, measured), [0.5, 0.9])
-        yield [label, *(f"{getattr(cost, name):.0f}" for name in _WEIGHTS), *(f"{q:.2f}×" for q in quantiles)]
+        yield [label, *(f"{getattr(cost, name):.4g}" for name in _WEIGHTS), *(f"{q:.2f}×" for q in quantiles)]
 
 
 if __name__ == "__main__":
@@ -112,6 +130,7 @@ if __name__ == "__main__":
             f"{one.label:32} estimated / measured {FlopsCost().work(one.load) / one.nanoseconds:.2f}",
             file=sys.stderr,
         )
+    print(f"a Loop's trip takes {nodes_in_a_trip():.1f} nodes; estimated {TRIP_NODES}", file=sys.stderr)
     print("format_version = 1")
     for key, value in fitted(found).model_dump(include=set(_WEIGHTS)).items():
         print(f"{key} = {value:.1f}")

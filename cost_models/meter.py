@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from eopt.cost_models.objectives import CostModel, Usage
-from eopt.cost_models.operators import load_of
-from eopt.ir.graph import Graph, Node
+from eopt.cost_models.operators import Load, load_of
+from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.liveness import Liveness, as_run, stacked_results
+from eopt.ir.ops.records import record_of
 from eopt.ir.shapes.dims import estimate
 from eopt.ir.targets.target import Target
+from eopt.ir.targets.widening import as_float32, is_converted
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,22 @@ class Meter:
     target: Target
 
     def node_work(self, node: Node, graph: Graph) -> float:
-        return self.cost.work(load_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs)))
+        return self.cost.work(self.load(node, graph))
+
+    def load(
+        self, node: Node, graph: Graph, tile: Sequence[TensorType] = (), slices_weight: bool = False
+    ) -> Load:
+        """With a `tile`, for operands and then results of those types."""
+        names, count = (*node.inputs, *node.outputs), len(node.inputs)
+        types, slot = tuple(tile) or graph.types_of(names), record_of(node.op.kind).weight_slot
+        is_stored = not slices_weight and (slot >= count or names[slot] in graph.constants)
+        if not self.target.widens(node, graph):
+            return load_of(node.op, types[:count], types[count:], is_stored)
+        load = load_of(node.op, as_float32(types[:count]), as_float32(types[count:]), is_stored)
+        converted = (
+            t for name, t in zip(names, types, strict=True) if is_converted(name, graph, self.target)
+        )
+        return load._replace(effort=load.effort + _CONVERSION_EFFORT * sum(t.elements for t in converted))
 
     def working_bytes(self, peak: float, scratch: float) -> int:
         return int(peak + self.target.arena_overhead * scratch)
@@ -55,7 +72,7 @@ class Meter:
         for node in loaded.nodes:
             if node.outputs in fused:
                 continue
-            load = load_of(node.op, loaded.types_of(node.inputs), loaded.types_of(node.outputs))
+            load = self.load(node, loaded)
             flops, work = flops + load.flops, work + self.cost.work(load)
             if bodies := [self._totals(self.target.loaded(body), body) for body in node.op.graphs]:
                 trips = trip_count(node, loaded)
@@ -68,7 +85,9 @@ class Meter:
 
 
 # Entering a subgraph takes about as long as dispatching this many nodes.
-TRIP_NODES = 4
+TRIP_NODES = 2
+# For each element that goes between float16 and float32.
+_CONVERSION_EFFORT = 50
 
 
 def trip_count(node: Node, graph: Graph) -> int:

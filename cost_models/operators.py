@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import NamedTuple
+
+from onnx import TensorProto
 
 from eopt.ir.graph import Op, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.ops import traits
-from eopt.ir.ops.records import record_of
+from eopt.ir.ops.records import UNFIT_OPERANDS, record_of, workspace_of
 
 
 class Load(NamedTuple):
@@ -21,11 +24,24 @@ class Load(NamedTuple):
 
 _FREE = Load(0, 0, 0)
 _DEFAULT_EFFORT = 10
+# Each weight of a product is fetched, or packed, however few rows use it.
 _EFFORT_PER_WEIGHT = 12
+# For one multiplication or addition, by the type of a product's weight.
+_PRODUCT_EFFORTS: dict[int, float] = {
+    TensorProto.DOUBLE: 3,
+    TensorProto.INT64: 40,
+    TensorProto.INT32: 12,
+    TensorProto.INT8: 0.45,
+    TensorProto.UINT8: 0.45,
+}
+# Most functions have no vectorized kernel for doubles.
+_DOUBLES_SLOWER, _SCALAR_EFFORT = 8, 1000
 
 
 @memoized
-def load_of(op: Op, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...]) -> Load:
+def load_of(
+    op: Op, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, ...], has_stored_weight: bool = True
+) -> Load:
     """Subgraphs are not included."""
     if op.kind in traits.VIEW or op.kind in traits.READS_SHAPE:
         return _FREE
@@ -33,13 +49,22 @@ def load_of(op: Op, inputs: tuple[TensorType, ...], outputs: tuple[TensorType, .
     if op.graphs:
         return Load(0, 0, 2 * written if op.kind == "Loop" else 0)
     read = written if op.kind in traits.PICK else sum(tensor.nbytes for tensor in inputs)
-    result = max((tensor.elements for tensor in outputs), default=0)
-    known = record_of(op.kind)
-    has_operands = len(inputs) > known.weight_slot and inputs[0].sizes
-    if has_operands and (products := known.multiply_adds(op, inputs, result)) is not None:
-        # Each weight is fetched, or packed, however few rows use it.
-        effort = 2 * products + _EFFORT_PER_WEIGHT * inputs[known.weight_slot].elements
-        return Load(2 * products, effort, read + written)
-    elements, copies = known.visits(op, inputs, result) if inputs else result, op.kind in traits.COPY
-    effort = elements * (known.effort or (0 if copies else _DEFAULT_EFFORT))
-    return Load(0 if copies else elements, effort, read + written)
+    moved = read + written + 2 * workspace_of(op, inputs, outputs)
+    known, elements = record_of(op.kind), max((tensor.elements for tensor in outputs), default=0)
+    effort, is_copy = known.effort, op.kind in traits.COPY
+    with suppress(*UNFIT_OPERANDS):
+        if (products := known.multiply_adds(op, inputs, elements)) is not None:
+            weight = inputs[known.weight_slot]
+            besides = _EFFORT_PER_WEIGHT * weight.elements + known.overhead(
+                op, inputs, outputs[0], has_stored_weight
+            )
+            return Load(
+                2 * products,
+                2 * products * (effort or _PRODUCT_EFFORTS.get(weight.dtype, 1)) + besides,
+                moved,
+            )
+    with suppress(*UNFIT_OPERANDS):
+        elements, effort = known.visits(op, inputs, elements), known.effort_on(op, inputs)
+        if inputs[0].dtype == TensorProto.DOUBLE and op.kind in traits.APPROXIMATED:
+            effort = max(effort, min(effort * _DOUBLES_SLOWER, _SCALAR_EFFORT))
+    return Load(0 if is_copy else elements, elements * (effort or (0 if is_copy else _DEFAULT_EFFORT)), moved)

@@ -72,7 +72,7 @@ class Fidelity:
         after = self._optimizer.answer(self._optimizer.submit(probe.model))
         if after.loading < before.loading or before.loading is Loading.PLAIN:
             return Deviation(is_refused=after.loading < before.loading)
-        old, new = self._probe.fates(before.nodes), probe.fates(after.nodes)
+        old, new = self._probe.fates(before.nodes, before.integers), probe.fates(after.nodes, after.integers)
         made = fates.rounding_nodes(result.graph, self._job.settings.exact).difference(self._types)
         gained, lost = fates.gained_and_lost(old, new, self._watched | made, fates.twins(self._job.whole))
         absorbed = frozenset(node.origin for node, fate in gained.items() if fate == fates.ABSORBED)

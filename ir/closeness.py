@@ -29,11 +29,15 @@ class Gap:
 
 @dataclass(frozen=True)
 class Standard:
-    """`tolerance` replaces the default of every float type, and `floor` is the least magnitude."""
+    """`tolerance` replaces the default of every float type.
+
+    Errors are relative to `magnitude`, or else to the result's own, which is at least `floor`.
+    """
 
     tolerance: float | None = None
     floor: float = 0.0
     signed_zeros: bool = False
+    magnitude: float | None = None
 
 
 _USUAL = Standard()
@@ -72,7 +76,7 @@ def _array_gap(wanted: Array, got: Array, standard: Standard, depth: Depth) -> G
     if wanted.dtype.kind != "f":
         unequal = np.count_nonzero(wanted != got)
         return Gap(math.inf, f"differs in {unequal} of {wanted.size} elements") if unequal else Gap()
-    error = _float_error(wanted, got, standard.floor)
+    error = _float_error(wanted, got, standard.magnitude or _magnitude(wanted, standard.floor))
     allowed = TOLERANCES[wanted.itemsize] if standard.tolerance is None else standard.tolerance
     if error is None:
         return Gap(math.inf, "has NaN or infinity in other places")
@@ -85,13 +89,15 @@ def _array_gap(wanted: Array, got: Array, standard: Standard, depth: Depth) -> G
     return Gap(error, f"is off by {error:.1e} of its magnitude (allowed: {allowed:.0e})" * (error > allowed))
 
 
-def _float_error(wanted: Array, got: Array, floor: float) -> float | None:
-    """None if the elements that are not finite differ."""
+def _magnitude(array: Array, floor: float) -> float:
     # Masks fill with a value near the type's limit, which says nothing of the other elements' scale.
-    fill = float(np.finfo(wanted.dtype).max) / 4
-    sizes = (np.abs(chunk) for chunk in _chunks(wanted))
-    magnitude = max((size.max(initial=0, where=size < fill) for size in sizes), default=0)
-    magnitude = max(magnitude, floor) or 1.0
+    fill = float(np.finfo(array.dtype).max) / 4
+    sizes = (np.abs(chunk) for chunk in _chunks(array))
+    return max([floor, *(float(size.max(initial=0, where=size < fill)) for size in sizes)]) or 1.0
+
+
+def _float_error(wanted: Array, got: Array, magnitude: float) -> float | None:
+    """None if the elements that are not finite differ."""
     error = 0.0
     for one, other in zip(_chunks(wanted), _chunks(got), strict=True):
         finite = np.isfinite(one) & np.isfinite(other)

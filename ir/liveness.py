@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.ops import traits
-from eopt.ir.ops.records import Operator, record_of
 from eopt.ir.targets.target import Target
+from eopt.ir.targets.widening import has_float16, stays_wide, widened_workspace
 
 
 @dataclass(slots=True)
@@ -64,14 +64,14 @@ class Liveness:
         return int(self.live.max(initial=0))
 
     def own_bytes(self, node: Node, with_outputs: bool = True) -> int:
-        """The buffers that a node reads and writes."""
+        """The buffers that a node reads and writes, and what it needs within."""
         buffers = {b.name: b for b in map(self.home.get, (*node.reads, *node.writes)) if b}
-        return sum(buffer.size for buffer in buffers.values() if with_outputs or not buffer.is_output)
+        held = sum(buffer.size for buffer in buffers.values() if with_outputs or not buffer.is_output)
+        return held + self.inside.get(self.position[node], 0)
 
     def floor(self, nodes: Iterable[Node], with_outputs: bool = True) -> int:
         """The largest single step among these: no order and no recomputation gets below it."""
-        steps = (self.own_bytes(n, with_outputs) + self.inside.get(self.position[n], 0) for n in nodes)
-        return max(steps, default=0)
+        return max((self.own_bytes(node, with_outputs) for node in nodes), default=0)
 
     @property
     def output_bytes(self) -> int:
@@ -107,7 +107,7 @@ def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> L
     buffers: list[Buffer] = []
     home: dict[str, Buffer] = {}
     inside: dict[int, int] = {}
-    outputs, steps = set(graph.outputs), len(graph.nodes)
+    outputs, steps, may_widen = set(graph.outputs), len(graph.nodes), has_float16(graph)
     for step, node in enumerate(graph.nodes):
         for name in node.reads:
             if (buffer := home.get(name)) and buffer.end <= step:
@@ -118,14 +118,17 @@ def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> L
             continue
         for name in node.writes:
             if name not in absent:
-                is_output = name in outputs
-                home[name] = Buffer(
-                    name, step, steps if is_output else step + 1, graph.type_of(name).nbytes, is_output
-                )
+                is_output, size = name in outputs, graph.type_of(name).nbytes
+                size *= 2 if may_widen and stays_wide(name, graph, target) else 1
+                home[name] = Buffer(name, step, steps if is_output else step + 1, size, is_output)
                 buffers.append(home[name])
         if node.op.graphs:
             inside[step] = _inside(node, graph, target)
-        elif size := _workspace(node, graph):
+        elif node.outputs and node.outputs[0] in absent:
+            continue
+        elif may_widen and target.widens(node, graph):
+            inside[step] = widened_workspace(node, graph, target)
+        elif size := target.workspace(node, graph):
             inside[step] = size
     return Liveness(graph, buffers, home, inside)
 
@@ -139,13 +142,6 @@ def as_run(graph: Graph, target: Target) -> Liveness:
 def stacked_results(loop: Node, graph: Graph) -> tuple[TensorType, ...]:
     """Those that have a row for each trip."""
     return graph.types_of(loop.outputs[max(len(loop.inputs) - 2, 0) :])
-
-
-def _workspace(node: Node, graph: Graph) -> int:
-    known = record_of(node.op.kind)
-    if type(known).workspace is Operator.workspace or not (node.inputs and node.outputs):  # most, quickly
-        return 0
-    return known.workspace(node.op, graph.types_of(node.inputs), graph.type_of(node.outputs[0]))
 
 
 def _inside(node: Node, graph: Graph, target: Target) -> int:

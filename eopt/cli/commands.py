@@ -15,7 +15,6 @@ from eopt.cli.flags import OPTIMIZING, SIZING, Json, ModelPath, Report, with_fla
 from eopt.destinations import outputs_for
 from eopt.ir.errors import EoptError, LimitError, OutputError
 from eopt.ir.host.outputs import Outputs, entry_of
-from eopt.pipeline import extract_to_file
 
 if TYPE_CHECKING:
     from eopt.options import Options, Settings
@@ -109,6 +108,8 @@ def extract(
         _recording_failure(progress, model, options, stats),
         _writing(model, options, stats, report) as outputs,
     ):
+        from eopt.pipeline import extract_to_file
+
         settings = _settings(options)
         extract_to_file(model, target, settings, progress, outputs, external_data, verify, measure, report)
         display.show_extraction(progress.stats)

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
-from eopt.inspection import Inspection
 from eopt.ir.errors import OutputError
 from eopt.ir.host.units import format_bytes, format_count
 
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from eopt.commands.explain import Explanation
     from eopt.commands.run import RunResult
     from eopt.frontier_rows import FrontierRow
+    from eopt.inspection import Inspection
     from eopt.stats import Stats
 
 _LARGEST_SHOWN = 5

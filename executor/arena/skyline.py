@@ -38,7 +38,7 @@ class _Waste(NamedTuple):
     height: float
 
 
-class _Decision(NamedTuple):
+class _Branching(NamedTuple):
     """The moves left at one floor, the one being tried last, and the sections that they depend on."""
 
     moves: list[int | _Waste]
@@ -97,7 +97,7 @@ class SkylineSearch:
         self.slack: list[float] = [capacity - load for load in self.load]
         self.unplaced = (1 << len(self.buffers)) - 1
         worst_first = sorted(range(len(self.load)), key=lambda s: (-self.trouble[s], -self.load[s]))
-        trail: list[_Decision] = []
+        trail: list[_Branching] = []
         dead_ends = finished = 0
         while self.unplaced:
             while self.skyline[worst_first[finished]] == math.inf:
@@ -130,7 +130,7 @@ class SkylineSearch:
             if skyline[section] > floor:
                 return start, end
 
-    def _decide(self, start: int, end: int) -> _Decision:
+    def _decide(self, start: int, end: int) -> _Branching:
         """Every way to fill the valley's most constrained section, the most promising last."""
         skyline, slack, live, buffers = self.skyline, self.slack, self.live, self.buffers
         floor, left, right = skyline[start], skyline[start - 1], skyline[end]
@@ -168,7 +168,7 @@ class SkylineSearch:
                 self.blame[index] += 1
                 self.work += 1
         self.work += WORK_PER_MOVE + 2 * (end - start + len(moves))
-        return _Decision(moves, floor, (1 << end + 1) - (1 << start - 1))
+        return _Branching(moves, floor, (1 << end + 1) - (1 << start - 1))
 
     def _apply(self, move: int | _Waste, floor: float) -> None:
         if isinstance(move, int):
@@ -181,7 +181,7 @@ class SkylineSearch:
                 self.skyline[s] = move.height
                 self.slack[s] -= move.height - floor
 
-    def _backjump(self, trail: list[_Decision], conflict: int) -> bool:
+    def _backjump(self, trail: list[_Branching], conflict: int) -> bool:
         """Undo moves back to the latest one that touched `conflict` and has an alternative."""
         while trail:
             moves, floor, sections = trail.pop()
@@ -199,6 +199,6 @@ class SkylineSearch:
             if touched & conflict:
                 conflict |= sections
                 if moves:
-                    trail.append(_Decision(moves, floor, conflict))
+                    trail.append(_Branching(moves, floor, conflict))
                     return True
         return False

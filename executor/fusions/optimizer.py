@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
 
 import psutil
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto, numpy_helper
 
 from eopt.ir.constants import Constant
 from eopt.ir.errors import OutputError
@@ -35,10 +35,11 @@ class Loading(IntEnum):
 
 @dataclass(frozen=True)
 class Loaded:
-    """`nodes` are those that would run, in subgraphs too."""
+    """`nodes` are those that would run, in subgraphs too. `integers` has the short lists that they read."""
 
     loading: Loading
     nodes: list[NodeProto]
+    integers: Mapping[str, list[int]] = field(default_factory=dict)
 
 
 class UnansweredError(Exception):
@@ -98,7 +99,12 @@ class RuntimeOptimizer:
             return Loaded(Loading.REFUSED, [])
         model, file = open_model(path.with_suffix(".loaded.onnx"))
         file.path.unlink()
-        return Loaded(found[0], list(parts_of(model.graph, NodeProto)))
+        integers = {
+            tensor.name: numpy_helper.to_array(tensor).ravel().tolist()
+            for tensor in parts_of(model.graph, TensorProto)
+            if tensor.data_type == TensorProto.INT64 and (tensor.raw_data or tensor.int64_data)
+        }
+        return Loaded(found[0], list(parts_of(model.graph, NodeProto)), integers)
 
     def _require_room(self) -> None:
         with suppress(psutil.Error):

@@ -21,7 +21,7 @@ from eopt.ir.host import children
 from eopt.ir.onnx.load import Source
 
 # Make the allocators of glibc and macOS return large blocks to the system as soon as they are freed.
-_EAGER_RELEASE = {"MALLOC_MMAP_THRESHOLD_": "65536", "MallocLargeCache": "0"}
+EAGER_RELEASE = {"MALLOC_MMAP_THRESHOLD_": "65536", "MallocLargeCache": "0"}
 
 # The element types that numpy has; the runtime hands no others to Python.
 _NUMPY_TENSOR = re.compile(r"tensor\((bool|string|float16|float|double|u?int(8|16|32|64))\)")
@@ -45,7 +45,7 @@ def measure(path: str | os.PathLike[str], feeds: Feeds, *, settings: SessionMode
     if settings not in get_args(SessionMode):
         raise OptionError(f"settings must be 'default' or 'plain', not {settings!r}")
     plain = settings == "plain"
-    script, variables = Path(__file__).with_name("child.py"), _EAGER_RELEASE if plain else {}
+    script, variables = Path(__file__).with_name("child.py"), EAGER_RELEASE if plain else {}
     with children.start(script, children.RUNTIME_PACKAGES, stderr=subprocess.PIPE, **variables) as child:
         try:
             printed, errors = child.communicate(pickle.dumps((os.fspath(path), dict(feeds), plain)))

@@ -150,7 +150,13 @@ class Recomputer:
         results = sum(
             b.size for b in map(liveness.home.get, graph.nodes[before].writes) if b and b.start == before
         )
-        extra = max(max(sum(sizes.values()) for sizes in own) - buffer.size - results, 0)
+        inside = (liveness.inside.get(liveness.position[node], 0) for node in recipe)
+        extra = max(
+            max(sum(sizes.values(), more) for sizes, more in zip(own, inside, strict=True))
+            - buffer.size
+            - results,
+            0,
+        )
         return Eviction(
             buffer, after, before, tuple(recipe), tuple(needs), extra, work + meter.cost.ns_per_node / 100
         )

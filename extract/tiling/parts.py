@@ -1,4 +1,4 @@
-"""The parts of a band that are worth tiling: those whose large tensors stay inside."""
+"""The parts of a band that are worth tiling: those whose large tensors and workspaces stay inside."""
 
 from __future__ import annotations
 
@@ -47,6 +47,13 @@ def parts_of(band: Band, scheduled: ScheduledGraph) -> list[tuple[Node, ...]]:
                     for node in graph.consumers[name] + [graph.producers[name]]
                 ]
                 found.update(dict.fromkeys([part, *crossings.around(part, core)]))
+    # Tiles of one node shrink its workspace, and hold its results twice.
+    liveness = scheduled.liveness
+    for node in band:
+        if liveness.inside.get(liveness.position[node], 0) > sum(
+            t.nbytes for t in graph.types_of(node.writes)
+        ):
+            found[node,] = None
     return list(found)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from eopt.cost_models.meter import TRIP_NODES
-from eopt.cost_models.operators import Load, load_of
+from eopt.cost_models.operators import Load
 from eopt.extract.prices import Prices
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.cuts import Cut
@@ -71,31 +71,36 @@ class RegionCost:
         """A weight that no kernel can slice is stored in pieces."""
         return not self._scheduled.context.can_run("Slice", self._graph.type_of(name).dtype)
 
-    @cached_property
-    def _loads(self) -> Counter[tuple[Load, Load]]:
+    def _loads(self, in_loop: bool) -> Counter[tuple[Load, Load]]:
         """Each node's load for an empty tile and for the whole; any other is in between."""
-        graph = self._graph
+        graph, meter = self._graph, self._scheduled.context.meter
 
         def emptied(name: str, cut: Cut | None) -> TensorType:
-            return resized(graph.type_of(name), cut.axis, 0) if cut else graph.type_of(name)
+            return resized(graph.type_of(name), cut.axis, 0) if cut and name else graph.type_of(name)
 
         loads = Counter[tuple[Load, Load]]()
         for node in (*self.region.companions, *self.region.members):
             if self._scheduled.absent.isdisjoint(node.writes):
-                empty = whole = load_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs))
-                if slicing := self.region.members.get(node):
-                    inputs = tuple(map(emptied, node.inputs, slicing.operands))
-                    empty = load_of(
-                        node.op, inputs, tuple(emptied(name, slicing.cut) for name in node.writes)
-                    )
-                loads[empty, whole] += 1
+                slicing = self.region.members.get(node)
+                cuts = (*slicing.operands, *[slicing.cut] * len(node.outputs)) if slicing else ()
+                empty = list(map(emptied, (*node.inputs, *node.outputs), cuts))
+                # Unrolled tiles store their pieces of a weight, but a Loop cuts them as it runs.
+                slot = record_of(node.op.kind).weight_slot
+                slices_weight = in_loop and any(cuts[slot : slot + 1])
+                loads[
+                    meter.load(node, graph, empty, slices_weight), meter.load(node, graph, (), slices_weight)
+                ] += 1
         return loads
 
-    def _work(self, share: float) -> float:
+    @cached_property
+    def _loads_by_form(self) -> dict[bool, Counter[tuple[Load, Load]]]:
+        return {in_loop: self._loads(in_loop) for in_loop in (False, True)}
+
+    def _work(self, share: float, in_loop: bool = False) -> float:
         work = self._scheduled.context.meter.cost.work
         return sum(
             count * work(Load(*(low + (high - low) * share for low, high in zip(empty, whole, strict=True))))
-            for (empty, whole), count in self._loads.items()
+            for (empty, whole), count in self._loads_by_form[in_loop].items()
         )
 
     @cached_property
@@ -130,7 +135,7 @@ class RegionCost:
             return cost.work(Load(0, 0, 2 * size))
 
         lost = [name for name, _ in (*region.inputs, *region.outputs) if name in self._scheduled.fused]
-        work = trips * self._work(share) - whole + sum(copying(graph.type_of(name).nbytes) for name in lost)
+        work = -whole + sum(copying(graph.type_of(name).nbytes) for name in lost)
         slices = {name: trips * copying(graph.type_of(name).nbytes * share) for name in inputs}
         crops = trips * copying(self.results / trips) if region.halo else 0
         peak = self.results + max(self._inner_peak * share, self.results)
@@ -147,13 +152,21 @@ class RegionCost:
             # An arena seldom finds a free block for the copy that cuts out what the last tile repeats.
             copies = 3 if is_ragged and not self._scheduled.with_outputs else 2
             padded = max(tiling.peak, copies * self.results * trips * size / units)
-            work_added = work + sum(slices.values()) + crops + joins + glue
+            work_added = (
+                work + trips * self._work(share, in_loop=True) + sum(slices.values()) + crops + joins + glue
+            )
             yield Tiling(size, trips, False, padded, work_added, nodes, self._unreleased)
         # Tiles of one size can share one buffer.
         is_even = not units % size or all(units % other for other in range(trips, 2 * trips))
         if trips <= MAX_UNROLLED and is_even and self._can_unroll:
             cut_at_run_time = [name for name in inputs if name not in graph.constants]
-            work_added = work + sum(slices[name] for name in cut_at_run_time) + crops + copying(self.results)
+            work_added = (
+                work
+                + trips * self._work(share)
+                + sum(slices[name] for name in cut_at_run_time)
+                + crops
+                + copying(self.results)
+            )
             nodes = trips * (len(region.members) + len(inputs)) - len(region.members)
             yield replace(tiling, unrolled=True, work_added=work_added, nodes_added=nodes)
 

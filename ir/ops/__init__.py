@@ -4,6 +4,7 @@ from eopt.ir.ops import (  # noqa: F401  (importing a family enters its records)
     attention,
     control,
     creation,
+    einsum,
     elementwise,
     indexing,
     layout,

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from eopt.ir.graph import Op, Shape
+import math
+
+import numpy as np
+from onnx import TensorProto
+
+from eopt.ir.elements import byte_size
+from eopt.ir.graph import UNKNOWN, Op, Shape, TensorType
 from eopt.ir.ops.drafts import Draft, Misfit, Request
 from eopt.ir.ops.elementwise import SameShape
+from eopt.ir.ops.normalizations import SOFTMAX_EFFORT
 from eopt.ir.ops.records import Operator, Shapes, Types, microsoft, record
 from eopt.ir.ops.site import Site, UnprovenError
 from eopt.ir.ops.traits import LAYER
@@ -15,6 +22,21 @@ from eopt.ir.shapes.dims import Dim
 def _by_head(shape: Shape, heads: int) -> Shape:
     """As batch, heads, sequence and head size."""
     return shape if len(shape) == 4 else (shape[0], heads, shape[1], dims.floordiv(shape[2], heads))
+
+
+def _operand(inputs: Types, slot: int) -> TensorType:
+    return inputs[slot] if slot < len(inputs) else UNKNOWN
+
+
+def _past(cache: TensorType) -> int:
+    return cache.sizes[-2] if cache.sizes else 0
+
+
+def _draw_heads(draft: Draft) -> tuple[int, int, int]:
+    """Sets the attributes that the runtime's own operators share, and gives the shape of the queries."""
+    batch, heads, length = sorted(size or 1 for size in draft.shape([3]))
+    draft.attribute("unidirectional", 0, 0, 1)
+    return batch, length, draft.attribute("num_heads", heads) * draft.choices.choice([16, 64])
 
 
 @record(
@@ -36,8 +58,27 @@ class Attention(Operator):
         caches: list[Shape | None] = [(batch, cache[1], total, cache[3]) for cache in (key, value)]
         return [result, *caches, (batch, heads, queries, total)]
 
+    def scores(self, op: Op, inputs: Types) -> tuple[int, int, int, int]:
+        """The shape of the attention weights: batch, heads, queries and keys."""
+        query = inputs[0].sizes
+        heads = query[1] if len(query) == 4 else op.get("q_num_heads")
+        return query[0], heads, query[-2], inputs[1].sizes[-2] + _past(_operand(inputs, 4))
+
     def multiply_adds(self, op: Op, inputs: Types, elements: int) -> float | None:
-        return 2 * inputs[0].elements * inputs[1].sizes[-2] if len(inputs[1].sizes) > 2 else None
+        return 2 * inputs[0].elements * self.scores(op, inputs)[3]
+
+    def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
+        return SOFTMAX_EFFORT * math.prod(self.scores(op, inputs))
+
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """All the weights, and a mask unless the one that is given can be added as it is."""
+        scores, mask = self.scores(op, inputs), _operand(inputs, 3)
+        is_made = op.get("is_causal") or mask.dtype == TensorProto.BOOL
+        masked = math.prod((*mask.sizes[:-2], *scores[2:])) if is_made else 0
+        widened_head = math.prod(scores[2:]) * (result.dtype == TensorProto.FLOAT16)
+        return byte_size(result.dtype, math.prod(scores) + masked) + byte_size(
+            TensorProto.FLOAT, widened_head
+        )
 
     def draw(self, draft: Draft) -> None:
         batch, heads, queries, keys, width = (size or 1 for size in draft.shape([5]))
@@ -52,19 +93,61 @@ class Attention(Operator):
             raise Misfit
         draft.required(1, q.like(shape))
         draft.required(2, q.like(shape))
+        draft.attribute("is_causal", 0, 0, 1)
         draft.operand(3, q.like((*draft.broadcast((batch, heads * groups), may_grow=False), queries, keys)))
 
 
 @record(microsoft("Attention"), LAYER)
 @record(microsoft("QAttention"), LAYER, dtypes=lambda site: [site.dtype(2)])
 class ProjectingAttention(Attention):
+    def scores(self, op: Op, inputs: Types) -> tuple[int, int, int, int]:
+        batch, length, _ = inputs[0].sizes
+        past = _operand(inputs, 8 if self.name == "QAttention" else 4)
+        return batch, op.get("num_heads"), length, length + _past(past)
+
+    def multiply_adds(self, op: Op, inputs: Types, elements: int) -> float | None:
+        return inputs[0].elements * inputs[1].sizes[1] + 2 * elements * self.scores(op, inputs)[3]
+
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """The queries, keys and values, the weights, a mask, and the result by head."""
+        batch, heads, queries, keys = self.scores(op, inputs)
+        is_masked = op.get("unidirectional") or _operand(inputs, 5 if self.name == "QAttention" else 3).dtype
+        rows = inputs[1].sizes[1] + keys * (heads + bool(is_masked))
+        return byte_size(result.dtype, batch * queries * rows) + result.nbytes
+
     def shape(self, site: Site) -> Shapes:
         sizes = site.op.get("qkv_hidden_sizes")
         return [(*site.shape()[:2], sizes[2] if sizes else dims.floordiv(site.shape(1)[1], 3))]
 
+    def draw(self, draft: Draft) -> None:
+        batch, length, width = _draw_heads(draft)
+        is_quantized, bias = self.name == "QAttention", Request(draft.dtype, (3 * width,))
+        x = draft.required(
+            0, Request(TensorProto.UINT8 if is_quantized else draft.dtype, (batch, length, width))
+        )
+        draft.all_of(
+            1, x.like((width, 3 * width)), bias, *[Request.of(0.5, draft.dtype)] * (2 * is_quantized)
+        )
+        draft.operand(5 if is_quantized else 3, Request.of(np.ones((batch, length)), TensorProto.INT32))
+
 
 @record(microsoft("MultiHeadAttention"), LAYER)
 class MultiHeadAttention(Attention):
+    def scores(self, op: Op, inputs: Types) -> tuple[int, int, int, int]:
+        batch, queries = inputs[0].sizes[:2]
+        key = _operand(inputs, 1).sizes
+        keys = key[2 if len(key) == 4 else 1] if key else queries
+        return batch, op.get("num_heads"), queries, keys + _past(_operand(inputs, 6))
+
+    def workspace_for(self, op: Op, inputs: Types, outputs: Types) -> int:
+        """The operands by head. Without a mask, a bias on the weights or a cache, it holds no weights."""
+        batch, heads, queries, keys = self.scores(op, inputs)
+        result, by_head = outputs[0], sum(tensor.nbytes for tensor in inputs[:3])
+        is_masked = bool(op.get("unidirectional") or _operand(inputs, 4).dtype)
+        if not is_masked and not any(tensor.dtype for tensor in (*inputs[5:], *outputs[1:])):
+            return by_head
+        return by_head + result.nbytes + byte_size(result.dtype, batch * queries * keys * (heads + is_masked))
+
     def shape(self, site: Site) -> Shapes:
         query, heads = site.shape(), site.op.get("num_heads")
         if len(query) != 3 or not site.has(2):
@@ -76,6 +159,12 @@ class MultiHeadAttention(Attention):
         caches: list[Shape | None] = [(query[0], heads, total, cache[3]) for cache in (key, value)]
         return [(*query[:2], heads * value[3]), *caches]
 
+    def draw(self, draft: Draft) -> None:
+        q = draft.first(shape=_draw_heads(draft))
+        draft.all_of(1, q.like(q.shape), q.like(q.shape))
+        draft.operand(3, q.like((3 * q.shape[2],)), chance=0.3)
+        draft.operand(4, Request.of(np.ones(q.shape[:2]), TensorProto.INT32), chance=0.3)
+
 
 @record(
     microsoft("GroupQueryAttention"),
@@ -83,6 +172,16 @@ class MultiHeadAttention(Attention):
     dtypes=lambda site: [site.dtype(0), *[site.dtype(3, site.dtype(0))] * 2],
 )
 class GroupQueryAttention(Attention):
+    def scores(self, op: Op, inputs: Types) -> tuple[int, int, int, int]:
+        batch, queries, _ = inputs[0].sizes
+        return batch, op.get("num_heads"), queries, queries + _past(inputs[3])
+
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """The operands by head. Only its plainest float32 form does without the weights."""
+        is_plain = not (op.get("softcap") or op.get("smooth_softmax", 0) > 0 or _operand(inputs, 11).dtype)
+        scores = 0 if is_plain and result.dtype == TensorProto.FLOAT else math.prod(self.scores(op, inputs))
+        return sum(tensor.nbytes for tensor in inputs[:3]) + byte_size(TensorProto.FLOAT, scores)
+
     def shape(self, site: Site) -> Shapes:
         batch, queries, width = site.shape()
         heads, shared = site.op.get("num_heads"), site.op.get("kv_num_heads")
@@ -91,10 +190,23 @@ class GroupQueryAttention(Attention):
         cache = (batch, shared, site.guess(past[2] + queries, follows=True), past[3])
         return [(batch, queries, heads * size), cache, cache]
 
+    def draw(self, draft: Draft) -> None:
+        batch, length, width = (q := draft.first(shape=_draw_heads(draft))).shape
+        heads = draft.attribute("num_heads", 1)
+        key = q.like((batch, length, width // heads * draft.attribute("kv_num_heads", 1, heads)))
+        draft.all_of(1, key, key)
+        draft.all_of(
+            5, Request.of([length - 1] * batch, TensorProto.INT32), Request.of(length, TensorProto.INT32)
+        )
+        draft.results = 3
+
 
 @record(microsoft("RotaryEmbedding"))
 class RotationByPosition(SameShape):
-    pass
+    def draw(self, draft: Draft) -> None:
+        batch, heads, length, half = (size or 1 for size in draft.shape([4]))
+        x = draft.first(shape=(batch, heads, length, 2 * half))
+        draft.all_of(1, Request.of([0]), *[x.like((length, half))] * 2)
 
 
 @record("RotaryEmbedding-23", attributes="interleaved num_heads rotary_embedding_dim")

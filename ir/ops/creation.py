@@ -9,14 +9,14 @@ import numpy as np
 from onnx import TensorProto
 
 from eopt.ir.constants import Array, Constant
-from eopt.ir.graph import Node
+from eopt.ir.graph import Node, Op, TensorType
 from eopt.ir.onnx.schemas import NEGATIVE_AXES_SINCE
 from eopt.ir.ops.contents import SmallResult, is_usable
 from eopt.ir.ops.conversion import Crossing, refuse_unless
 from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import SameShape
 from eopt.ir.ops.random_data import converted
-from eopt.ir.ops.records import Operator, Shapes, record
+from eopt.ir.ops.records import Operator, Shapes, Types, record
 from eopt.ir.ops.site import UNKNOWN_LENGTH, Site, as_size, axes_of, is_exact, product, require
 from eopt.ir.ops.traits import COPY, RANDOM, READS_SHAPE
 from eopt.ir.shapes import dims
@@ -121,6 +121,16 @@ class OneHot(Operator):
         [depth] = site.items(1, UNKNOWN_LENGTH) if array is None else [int(array.item())]
         return (*shape[:axis], as_size(depth), *shape[axis:])
 
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """The indices, counted from the front."""
+        return inputs[0].nbytes
+
+    def draw(self, draft: Draft) -> None:
+        [depth] = draft.shape([1])
+        draft.all_of(
+            0, draft.indices(draft.shape([1, 2]), depth), Request.of(depth), Request.of([0, 1], draft.dtype)
+        )
+
 
 def _like_operand(site: Site) -> list[int]:
     return [site.op.get("dtype") or site.dtype(0, TensorProto.FLOAT)]
@@ -129,10 +139,14 @@ def _like_operand(site: Site) -> list[int]:
 @record("EyeLike-22", dtypes=_like_operand)
 @record("Bernoulli-22 RandomNormalLike-22 RandomUniformLike-22", RANDOM, dtypes=_like_operand)
 class LikeOperand(SameShape):
-    pass
+    def draw(self, draft: Draft) -> None:
+        draft.first([2])
 
 
 @record("RandomNormal-22 RandomUniform-22", RANDOM, dtypes=_like_operand)
 class RandomOfShape(Operator):
     def shape(self, site: Site) -> Shapes:
         return tuple(site.op.get("shape"))
+
+    def draw(self, draft: Draft) -> None:
+        draft.attribute("shape", draft.shape())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,6 +69,15 @@ class Draft(ABC):
     request: Request
     dtype: int
     choices: random.Random
+    results = 1  # the least number that the node needs
+
+    def fill_in(self, draw: Callable[[Draft], None], attributes: Mapping[str, Attribute]) -> None:
+        try:
+            draw(self)
+        except (IndexError, TypeError, ValueError, ZeroDivisionError):  # a pattern forced another rank
+            raise Misfit from None
+        for name, value in attributes.items():
+            self.attribute(name, value)
 
     @abstractmethod
     def shape(self, ranks: Sequence[int] = USUAL_RANKS) -> tuple[int, ...]: ...
@@ -99,6 +108,21 @@ class Draft(ABC):
         if (tensor := self.operand(slot, request, chance=1)) is None:
             raise Misfit
         return tensor
+
+    def all_of(self, slot: int, *requests: Request) -> None:
+        """Required operands from this slot on."""
+        for offset, request in enumerate(requests):
+            self.required(slot + offset, request)
+
+    def scales(self, *slots: int) -> None:
+        """A scale in each of these slots, and a zero point of the requested type after it."""
+        for slot in slots:
+            scale = Request.of(self.choices.uniform(0.3, 1), TensorProto.FLOAT)
+            self.all_of(slot, scale, Request.of(0, self.request.dtype))
+
+    def of_bytes(self) -> None:
+        """Makes the node one on 8-bit integers."""
+        self.request = Request(self.choices.choice([TensorProto.UINT8, TensorProto.INT8]))
 
     def first(self, ranks: Sequence[int] = (), shape: Sequence[int] | None = None) -> DrawnTensor:
         """The first operand: like the requested result, unless that has none of these ranks."""

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from eopt.ir.constants import Array, Constant
 from eopt.ir.elements import byte_size, numpy_dtype
 from eopt.ir.graph import Node, Op, TensorType
+from eopt.ir.onnx.attributes import read_attribute
 from eopt.ir.ops import contents
 from eopt.ir.ops.contents import ITEM_RANGES, SmallResult
 from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
@@ -30,6 +31,7 @@ from eopt.ir.ops.traits import (
     ELEMENTWISE,
     EXACT_BINARY,
     EXACT_UNARY,
+    IN_PLACE,
     ORDER_TEST,
     PERIODIC,
     SATURATING,
@@ -46,6 +48,10 @@ _LABELS = {
 }
 
 
+def _lists(**lists: list[float]) -> Values:
+    return {name: read_attribute(helper.make_attribute(name, values)) for name, values in lists.items()}
+
+
 def _labels(op: Op) -> int:
     if (tensor := op.get("values_tensor")) is not None:
         return int(tensor.dtype)
@@ -55,33 +61,50 @@ def _labels(op: Op) -> int:
 @record("Abs-13", EXACT_UNARY, on_items=lambda item: dims.maximum(item, -item))
 @record("Neg-13", EXACT_UNARY, on_items=operator.neg)
 @record("Not-1", EXACT_UNARY, on_items=contents.negated)
-@record("Relu-14", EXACT_UNARY, on_items=lambda item: dims.maximum(item, 0))
-@record("BitwiseNot-18 Ceil-13 Floor-13 Round-22 Sign-13", EXACT_UNARY)
+@record("Relu-14", EXACT_UNARY, IN_PLACE, on_items=lambda item: dims.maximum(item, 0))
+@record("BitwiseNot-18 Ceil-13 Floor-13 Round-22", EXACT_UNARY)
+@record("Sign-13", EXACT_UNARY, effort=200)
 @record("IsInf-20", EXACT_UNARY, attributes="detect_negative detect_positive", effort=25)
 @record("IsNaN-20", EXACT_UNARY, effort=25)
-@record("Exp-13 Reciprocal-13 Sqrt-13 Tanh-13", APPROXIMATED, effort=25)
-@record("Sigmoid-13", APPROXIMATED, SATURATING, effort=25)
-@record("HardSigmoid-22", APPROXIMATED, SATURATING, attributes="alpha beta")
-@record("HardSwish-22 Softsign-22", APPROXIMATED)
-@record("LeakyRelu-16 Swish-24 ThresholdedRelu-22", APPROXIMATED, attributes="alpha")
-@record("Celu-28 Elu-22", APPROXIMATED, VECTORIZED, attributes="alpha")
-@record("Selu-22", APPROXIMATED, VECTORIZED, attributes="alpha gamma")
-@record("Shrink-9", APPROXIMATED, attributes="bias lambd")
-@record("Erf-13", APPROXIMATED, effort=60)
+@record("Exp-13 Reciprocal-13 Sqrt-13", APPROXIMATED, effort=25)
+@record("Tanh-13", APPROXIMATED, IN_PLACE, effort=40)
+@record("Sigmoid-13", APPROXIMATED, SATURATING, IN_PLACE, effort=25)
+@record("HardSigmoid-22", APPROXIMATED, SATURATING, IN_PLACE, attributes="alpha beta")
+@record("HardSwish-22", APPROXIMATED, copies=1)
+@record("Softsign-22", APPROXIMATED, IN_PLACE)
+@record("LeakyRelu-16 ThresholdedRelu-22", APPROXIMATED, IN_PLACE, attributes="alpha")
+@record("Swish-24", APPROXIMATED, attributes="alpha", copies=1, effort=60)
+@record("Celu-28 Elu-22", APPROXIMATED, VECTORIZED, IN_PLACE, attributes="alpha", effort=250)
+@record("Selu-22", APPROXIMATED, VECTORIZED, IN_PLACE, attributes="alpha gamma", effort=250)
+@record("Shrink-9", APPROXIMATED, attributes="bias lambd", effort=600)
+@record("Erf-13", APPROXIMATED, effort=70)
 @record(
-    "Gelu-20", APPROXIMATED, attributes="approximate", words={"approximate": since(0, "none tanh")}, effort=60
+    "Gelu-20",
+    APPROXIMATED,
+    attributes="approximate",
+    words={"approximate": since(0, "none tanh")},
+    effort=100,
+    float16_copies=1,
 )
-@record("Log-13", APPROXIMATED, VECTORIZED, effort=160)
-@record("Cos-22 Sin-22", APPROXIMATED, VECTORIZED, PERIODIC, effort=160)
-@record("Tan-22", APPROXIMATED, PERIODIC, effort=800)
-@record("Acos-22 Asin-22 Atan-22 Mish-22 Softplus-22", APPROXIMATED, VECTORIZED, effort=800)
-@record("Acosh-22 Asinh-22 Atanh-22 Cosh-22 Sinh-22", APPROXIMATED, effort=800)
+@record("Log-13", APPROXIMATED, VECTORIZED, effort=250)
+@record("Cos-22 Sin-22", APPROXIMATED, VECTORIZED, PERIODIC, effort=250)
+@record("Tan-22", APPROXIMATED, PERIODIC, effort=1000)
+@record("Acos-22 Asin-22 Atan-22", APPROXIMATED, VECTORIZED, effort=160)
+@record("Softplus-22", APPROXIMATED, VECTORIZED, IN_PLACE, effort=1300)
+@record("Mish-22", APPROXIMATED, VECTORIZED, copies=1, effort=1700)
+@record("Acosh-22 Cosh-22 Sinh-22", APPROXIMATED, effort=1000)
+@record("Asinh-22 Atanh-22", APPROXIMATED, effort=2500)
 @record("RegexFullMatch-20")
-@record(microsoft("Gelu"), effort=60)
-@record(microsoft("BiasAdd BiasGelu FastGelu QuickGelu"))
-@record(ml("Binarizer Imputer Scaler"))
+@record(microsoft("Gelu QuickGelu"), effort=100, float16_copies=1)
+@record(ml("Binarizer"), effort=120)
+@record(ml("Imputer"), valid_with=_lists(imputed_value_floats=[0.0]), effort=120)
+@record(ml("Scaler"), valid_with=_lists(offset=[0.5], scale=[2.0]), effort=200)
 @record(ml("CategoryMapper"), dtypes=lambda site: [_CATEGORIES.get(site.dtype(0), 0)])
-@record(ml("LabelEncoder"), dtypes=lambda site: [_labels(site.op)])
+@record(
+    ml("LabelEncoder"),
+    valid_with=_lists(keys_floats=[1.0], values_floats=[2.0]),
+    dtypes=lambda site: [_labels(site.op)],
+)
 class SameShape(Operator):
     def shape(self, site: Site) -> Shapes:
         return site.shape()
@@ -92,16 +115,24 @@ class SameShape(Operator):
         return [function(*row) if all(map(contents.is_usable, row)) else None for row in result.rows()]
 
 
+@record(microsoft("BiasAdd BiasGelu FastGelu"), effort=100)
+class Biased(SameShape):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        return result.nbytes if len(inputs) > 1 else 0
+
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([2, 3])
+        draft.operand(1, x.like(x.shape[-1:]))
+
+
 @record("Add-14", COMMUTATIVE, on_items=operator.add, on_floats=np.add)
 @record("Mul-14", COMMUTATIVE, on_items=operator.mul, on_floats=np.multiply)
 @record("Sub-14", EXACT_BINARY, on_items=operator.sub, on_floats=np.subtract)
 @record("Div-14", EXACT_BINARY, on_items=contents.truncated_quotient, on_floats=np.divide, effort=25)
-@record("Pow-15", BINARY, effort=60)
 @record("And-7", COMMUTATIVE, on_items=operator.and_)
 @record("Or-7", COMMUTATIVE, on_items=operator.or_)
 @record("Xor-7", COMMUTATIVE, on_items=operator.xor)
-@record("BitwiseAnd-18 BitwiseOr-18", COMMUTATIVE, effort=60)
-@record("BitwiseXor-18", COMMUTATIVE)
+@record("BitwiseAnd-18 BitwiseOr-18 BitwiseXor-18", COMMUTATIVE, effort=70)
 @record(
     "BitShift-28",
     EXACT_BINARY,
@@ -143,7 +174,15 @@ class Variadic(Broadcasting):
         return result.nbytes if len(inputs) > 2 else 0
 
 
-@record("Mod-28", EXACT_BINARY, attributes="fmod")
+@record("Pow-15", BINARY, effort=700)
+class Power(Broadcasting):
+    def effort_on(self, op: Op, inputs: Types) -> float:
+        """Squares and cubes are multiplied out."""
+        power = inputs[1].constant
+        return 25 if power and power.size == 1 and power.array().item() in (2, 3) else self.effort
+
+
+@record("Mod-28", EXACT_BINARY, attributes="fmod", effort=500)
 class Mod(Broadcasting):
     def convert(self, node: Node, crossing: Crossing) -> Node:
         dtype = crossing.operand(node, 0).dtype
@@ -156,6 +195,10 @@ class Mod(Broadcasting):
     def items(self, result: SmallResult) -> Sequence[Dim | None]:
         function = contents.truncated_remainder if result.site.op.get("fmod") else contents.floored_remainder
         return SameShape.items(replace(self, on_items=function), result)
+
+    def draw(self, draft: Draft) -> None:
+        super().draw(draft)
+        draft.attribute("fmod", 0, 1)
 
 
 @record("Where-16", ELEMENTWISE, effort=160)

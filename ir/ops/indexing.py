@@ -8,13 +8,13 @@ import numpy as np
 from onnx import TensorProto
 
 from eopt.ir.constants import Array
-from eopt.ir.graph import Node, Shape
+from eopt.ir.graph import Node, Op, Shape, TensorType
 from eopt.ir.onnx.schemas import NEGATIVE_AXES_SINCE
 from eopt.ir.ops.contents import SmallResult
 from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
 from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import SameShape
-from eopt.ir.ops.records import Operator, Shapes, microsoft, record, since
+from eopt.ir.ops.records import POSITION_BYTES, Operator, Shapes, Types, microsoft, record, since
 from eopt.ir.ops.site import Site, UnprovenError, axes_of, is_exact, product, require, with_dim
 from eopt.ir.ops.traits import KEEPS_ELEMENTS, LOOKUP, PICK, SELECTION
 from eopt.ir.shapes import dims
@@ -23,6 +23,7 @@ from eopt.ir.shapes.dims import Dim
 # Exporters write "to the end" as the largest int32 or int64. No axis is taken to be longer.
 ENDLESS = 2**31 - 1
 
+_TREE_ENTRY_BYTES, _SLICE_BYTES = 100, 60
 _END = (1 << 63) - 1
 
 _REDUCTIONS = {"reduction": since(0, "none add mul") | since(18, "max min") | since(29, "mean")}
@@ -137,8 +138,14 @@ class QuantizedGather(Operator):
             shape = (*shape[:-1], shape[-1] * (8 // site.op.get("bits", 4)))
         return (*shape[:axis], *site.shape(1), *shape[axis + 1 :])
 
+    def draw(self, draft: Draft) -> None:
+        rows, blocks = draft.shape([2])
+        draft.attribute("block_size", 32)
+        table, scales = Request(TensorProto.UINT8, (rows, 16 * blocks)), Request(draft.dtype, (rows, blocks))
+        draft.all_of(0, table, draft.indices(draft.shape([1, 2]), rows), scales)
 
-@record("GatherElements-13", PICK, KEEPS_ELEMENTS, LOOKUP, attributes="axis", index_slot=1, effort=160)
+
+@record("GatherElements-13", PICK, KEEPS_ELEMENTS, LOOKUP, attributes="axis", index_slot=1, effort=300)
 class GatherElements(Operator):
     def shape(self, site: Site) -> Shapes:
         if site.operand(0).shape is not None:
@@ -155,8 +162,12 @@ class GatherElements(Operator):
             draft.required(2, x.like(indices.shape))
 
 
-@record("GatherND-29", PICK, KEEPS_ELEMENTS, attributes="batch_dims", index_slot=1, effort=160)
+@record("GatherND-29", PICK, KEEPS_ELEMENTS, attributes="batch_dims", index_slot=1, effort=40)
 class GatherND(Operator):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """An offset for each slice."""
+        return POSITION_BYTES * math.prod(inputs[1].sizes[:-1])
+
     def shape(self, site: Site) -> Shapes:
         shape, indices = site.shape(0), site.shape(1)
         if not isinstance(depth := indices[-1], int):
@@ -167,16 +178,19 @@ class GatherND(Operator):
 
     def draw(self, draft: Draft) -> None:
         x = draft.first([1, 2, 3])
-        rows = draft.shape([1, 2]) if self.name == "GatherND" else (1,)
-        indices = draft.choices.choices(range(x.shape[0]), k=math.prod(rows))
-        draft.required(1, Request.of(np.reshape(indices, (*rows, 1))))
-        if self.name == "ScatterND":
-            draft.required(2, x.like((1, *x.shape[1:])))
+        draft.required(1, Request.of(draft.indices((*draft.shape([1, 2]), 1), x.shape[0]).value))
 
 
-@record("Scatter-11", index_slot=1)
-@record("ScatterElements-29", words=_REDUCTIONS, index_slot=1)
+@record("Scatter-11", index_slot=1, effort=500)
+@record("ScatterElements-29", words=_REDUCTIONS, index_slot=1, effort=500)
 class ScatterElements(SameShape, GatherElements):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """The indices, counted from the front."""
+        return POSITION_BYTES * inputs[1].elements
+
+    def visits(self, op: Op, inputs: Types, elements: int) -> int:
+        return inputs[1].elements
+
     def convert(self, node: Node, crossing: Crossing) -> Node:
         if crossing.target >= 11:
             return changed(node, "ScatterElements")
@@ -184,17 +198,22 @@ class ScatterElements(SameShape, GatherElements):
         return changed(node, "Scatter", reduction=None)
 
 
-@record("ScatterND-29", words=_REDUCTIONS, index_slot=1, effort=800)
+@record("ScatterND-29", words=_REDUCTIONS, index_slot=1, effort=40)
 class ScatterND(SameShape, GatherND):
-    pass
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([1, 2, 3])
+        rows = np.arange(x.shape[0])[::-2, None]
+        draft.all_of(1, Request.of(rows), x.like((len(rows), *x.shape[1:])))
 
 
 @record("TensorScatter-24", index_slot=2)
 class TensorScatter(SameShape):
-    pass
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([3, 4])
+        draft.required(1, x.like((*x.shape[:-2], 1, x.shape[-1])))
 
 
-@record("NonZero-13", SELECTION, sizing_slots=(0,))
+@record("NonZero-13", SELECTION, sizing_slots=(0,), copies=1, effort=800)
 class NonZero(Operator):
     def shape(self, site: Site) -> Shapes:
         # For a scalar the specification has no rows and ONNX Runtime has one.
@@ -208,9 +227,19 @@ class Compress(Operator):
             return (site.guess(site.operand(0).elements),)
         return with_dim(site.shape(), site.axis(), site.guess(site.shape()[site.axis()]))
 
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([1, 2, 3])
+        draft.required(1, Request(TensorProto.BOOL, (x.shape[draft.axis(x.rank)],)))
 
-@record("Unique-28", SELECTION, sizing_slots=(0,))
+
+@record("Unique-28", SELECTION, sizing_slots=(0,), effort=3000)
 class Unique(Operator):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """A tree with an entry for each distinct item, and the places where each occurs."""
+        if (axis := op.get("axis")) is None:
+            return _TREE_ENTRY_BYTES * result.elements + 2 * POSITION_BYTES * inputs[0].elements
+        return (_TREE_ENTRY_BYTES + _SLICE_BYTES) * result.sizes[axis] + result.nbytes  # type: ignore[no-any-return]
+
     def shape(self, site: Site) -> Shapes:
         whole: Shape = (product(site.shape()),)
         axis = 0
@@ -220,9 +249,14 @@ class Unique(Operator):
         return [with_dim(whole, axis, count), (count,), (whole[axis],), (count,)]
 
 
-@record("NonMaxSuppression-11", sizing_slots=(0, 1, 2, 3, 4))
+@record("NonMaxSuppression-11", sizing_slots=(0, 1, 2, 3, 4), copies=1, effort=3000)
 class NonMaxSuppression(Operator):
     def shape(self, site: Site) -> Shapes:
         batch, classes, boxes = map(dims.estimate, site.shape(1))
         [limit] = (site.ints(2) or [boxes]) if site.has(2) else [0]
         return site.guess(batch * classes * max(min(boxes, limit), 0)), 3
+
+    def draw(self, draft: Draft) -> None:
+        batch, classes, boxes = draft.shape([3])
+        x = draft.first(shape=(batch, boxes, 4))
+        draft.all_of(1, x.like((batch, classes, boxes)), Request.of([2]))

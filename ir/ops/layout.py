@@ -14,7 +14,7 @@ from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import HadFloatAttributes, SameShape
 from eopt.ir.ops.records import Operator, Shapes, Types, Values, record, since
 from eopt.ir.ops.site import Site, as_size, axes_of, broadcast, is_exact, require, same, with_dim
-from eopt.ir.ops.traits import COPY, KEEPS_ELEMENTS, PER_SAMPLE
+from eopt.ir.ops.traits import COPY, IN_PLACE, KEEPS_ELEMENTS, PER_SAMPLE
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
@@ -202,26 +202,26 @@ class Pad(HadFloatAttributes):
 _in_blocks = partial(record, attributes="blocksize mode", words={"mode": since(0, "DCR CRD")})
 
 
-@_in_blocks("DepthToSpace-28", COPY, PER_SAMPLE)
+@_in_blocks("DepthToSpace-28", COPY, PER_SAMPLE, effort=250)
 class DepthToSpace(Operator):
     def shape(self, site: Site) -> Shapes:
         (batch, channels, height, width), block = site.shape(), site.op.get("blocksize")
         return batch, dims.floordiv(channels, block * block), height * block, width * block
 
     def draw(self, draft: Draft) -> None:
-        draft.first(shape=(*draft.shape([1]), 8, 2, 4))
+        draft.first(shape=(*draft.shape([1]), 8, *(2 * size for size in draft.shape([2]))))
         draft.attribute("blocksize", 2)
         draft.attribute("mode", "DCR", "CRD")
 
 
-@_in_blocks("SpaceToDepth-28", COPY, PER_SAMPLE)
+@_in_blocks("SpaceToDepth-28", COPY, PER_SAMPLE, effort=80)
 class SpaceToDepth(DepthToSpace):
     def shape(self, site: Site) -> Shapes:
         (batch, channels, height, width), block = site.shape(), site.op.get("blocksize")
         return batch, channels * block * block, dims.floordiv(height, block), dims.floordiv(width, block)
 
 
-@record("Trilu-14", COPY, attributes="upper", index_slot=1)
+@record("Trilu-14", COPY, IN_PLACE, attributes="upper", index_slot=1)
 class Triangle(Operator):
     def shape(self, site: Site) -> Shapes:
         require(len(site.shape()) >= 2)
@@ -234,4 +234,6 @@ class Triangle(Operator):
 
 @record("ReverseSequence-28", length_slot=1)
 class ReverseSequence(SameShape):
-    pass
+    def draw(self, draft: Draft) -> None:
+        steps, batch = draft.first([2, 3]).shape[:2]
+        draft.required(1, Request.of(draft.choices.choices(range(steps + 1), k=batch)))

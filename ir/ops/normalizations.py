@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from eopt.ir.builder import ALLOWZERO_SINCE
+from eopt.ir.elements import byte_size
 from eopt.ir.graph import Node, Op, TensorType
 from eopt.ir.onnx.schemas import LEGACY, canonical
 from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
@@ -17,20 +19,22 @@ from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import SameShape
 from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, ml, record
 from eopt.ir.ops.site import Site, require_stretches
-from eopt.ir.ops.traits import LAYER, PER_SAMPLE, RANKING
+from eopt.ir.ops.traits import IN_PLACE, LAYER, PER_SAMPLE, RANKING
 from eopt.ir.shapes import dims
 
+SOFTMAX_EFFORT = 70
 _softmax = partial(record, attributes="axis", meaning_since=13, always_took_last_axis=True)
 
 
-@record("LpNormalization-22", LAYER, attributes="axis p")
+@record("LpNormalization-22", LAYER, attributes="axis p", effort=240)
 class AlongAxis(Operator):
     def shape(self, site: Site) -> Shapes:
         site.axis(-1)
         return site.shape()
 
 
-@_softmax("Hardmax-13", RANKING)
+@_softmax("Hardmax-13", RANKING, effort=250)
+@_softmax("Softmax-13 LogSoftmax-13", effort=SOFTMAX_EFFORT, float16_copies=0)
 class Flattening(AlongAxis):
     """It used to work on all the axes from `axis` on, as one."""
 
@@ -66,30 +70,33 @@ class Flattening(AlongAxis):
         result = builder.add(kind, [moved], like, axis=last, legacy=1)
         return replace(node, op=Op.of("Transpose", perm=tuple(order)), inputs=(result,))
 
-
-@_softmax("Softmax-13 LogSoftmax-13", effort=25)
-class Softmax(Flattening):
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         """Any axis but the last is transposed there and back."""
         is_last = op.get("legacy") or result.shape is None or op.get("axis") in (-1, len(result.shape) - 1)
         return 0 if is_last else 2 * result.nbytes
 
 
-@record("MeanVarianceNormalization-29", LAYER)
+@record("MeanVarianceNormalization-29", LAYER, copies=2, effort=150)
 @record(microsoft("BiasSoftmax GroupNorm"))
-@record(ml("Normalizer"))
+@record(ml("Normalizer"), effort=160)
 class WholeNormalization(SameShape):
-    pass
+    def draw(self, draft: Draft) -> None:
+        draft.first([2] if self.name == "Normalizer" else [4])
 
 
-@record("LRN-13", LAYER, PER_SAMPLE, attributes="alpha beta bias size")
+@record("LRN-13", LAYER, PER_SAMPLE, attributes="alpha beta bias size", effort=3000)
 class LocalResponse(SameShape):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """Each element's scale, and the padded squares of one image."""
+        squares = (result.sizes[1] + op.get("size") - 1) * math.prod(result.sizes[2:])
+        return result.nbytes + byte_size(result.dtype, squares)
+
     def draw(self, draft: Draft) -> None:
         draft.image()
         draft.attribute("size", 1, 3)
 
 
-@record("InstanceNormalization-22", LAYER, PER_SAMPLE, attributes="epsilon")
+@record("InstanceNormalization-22", LAYER, PER_SAMPLE, attributes="epsilon", effort=80)
 class ByChannel(SameShape):
     def draw(self, draft: Draft) -> None:
         x = draft.image()
@@ -99,7 +106,14 @@ class ByChannel(SameShape):
 
 
 @record(
-    "GroupNormalization-21", LAYER, PER_SAMPLE, attributes="epsilon num_groups stash_type", meaning_since=21
+    "GroupNormalization-21",
+    LAYER,
+    PER_SAMPLE,
+    IN_PLACE,
+    attributes="epsilon num_groups stash_type",
+    meaning_since=21,
+    copies=2,
+    effort=200,
 )
 class GroupNormalization(ByChannel):
     """It used to have a scale and a bias for each group, not each channel."""
@@ -155,9 +169,14 @@ def _with_statistics(slot: int) -> Callable[[Site], list[int]]:
     return lambda site: [site.dtype(slot), *[site.op.get("stash_type", TensorProto.FLOAT)] * 2]
 
 
-@record("RMSNormalization-23", LAYER, attributes="axis epsilon stash_type", effort=60)
-@record("SimplifiedLayerNormalization", LAYER, dtypes=_with_statistics(1))
+@record("RMSNormalization-23", LAYER, attributes="axis epsilon stash_type", effort=80)
+@record("SimplifiedLayerNormalization", LAYER, dtypes=_with_statistics(1), effort=100)
 class OverLastAxes(Operator):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """The kernel for float16 widens the scale and the bias."""
+        rows = sum(tensor.nbytes for tensor in inputs[1:]) * (result.dtype == TensorProto.FLOAT16)
+        return 2 * rows
+
     def shape(self, site: Site) -> Shapes:
         shape, axis = site.shape(), site.axis(-1)
         for slot in (1, 2):
@@ -182,7 +201,7 @@ class OverLastAxes(Operator):
     LAYER,
     attributes="axis epsilon stash_type",
     dtypes=_with_statistics(0),
-    effort=60,
+    effort=100,
 )
 class LayerNormalization(OverLastAxes):
     def convert(self, node: Node, crossing: Crossing) -> Node:
@@ -194,18 +213,37 @@ class LayerNormalization(OverLastAxes):
     microsoft("SkipLayerNormalization SkipSimplifiedLayerNormalization"),
     LAYER,
     dtypes=lambda site: [site.dtype(0), 0, 0],
+    effort=100,
 )
 class SkipNormalization(Operator):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """The kernel for float16 widens both operands and the result."""
+        return (
+            2 * (inputs[0].nbytes + inputs[1].nbytes + result.nbytes) * (result.dtype == TensorProto.FLOAT16)
+        )
+
     def shape(self, site: Site) -> Shapes:
         return [site.shape(), None, None, site.shape()]
+
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([3])
+        draft.all_of(1, x.like(x.shape), x.like(x.shape[-1:]))
 
 
 @record(
     microsoft("EmbedLayerNormalization"),
     LAYER,
     dtypes=lambda site: [site.dtype(2), TensorProto.INT32, site.dtype(2)],
+    effort=100,
 )
 class EmbedNormalization(Operator):
     def shape(self, site: Site) -> Shapes:
         shape = (*site.shape(0), site.shape(2)[1])
         return [shape, shape[:1], shape]
+
+    def draw(self, draft: Draft) -> None:
+        batch, length, words, width = draft.shape([4])
+        draft.required(0, Request.of(draft.indices((batch, length), words).value, TensorProto.INT32))
+        draft.all_of(2, Request(draft.dtype, (words, width)), Request(draft.dtype, (length, width)))
+        draft.all_of(5, *[Request(draft.dtype, (width,))] * 2)
+        draft.results = 2

@@ -8,25 +8,16 @@ import numpy as np
 from onnx import TensorProto
 
 from eopt.ir.constants import Constant
-from eopt.ir.elements import numpy_dtype
-from eopt.ir.graph import Node, Op, Shape
+from eopt.ir.elements import BITS, byte_size, numpy_dtype
+from eopt.ir.graph import Node, Op, Shape, TensorType
 from eopt.ir.ops.conversion import Crossing, refuse_unless
 from eopt.ir.ops.drafts import Draft, Request
-from eopt.ir.ops.quantization import draw_scales
 from eopt.ir.ops.records import Operator, Shapes, Types, microsoft, record
 from eopt.ir.ops.site import Site, axis_of, broadcast, require, require_stretches, same
 from eopt.ir.ops.traits import LAYER, MATRIX_PRODUCT, QUANTIZES_INSIDE
-from eopt.ir.shapes.dims import Dim
 
-_EQUATIONS = (
-    "ij,jk->ik",
-    "bij,bjk->bik",
-    "bhqd,bhkd->bhqk",
-    "ij->ji",
-    "bij->bi",
-    "ii->i",
-    "...ij,...jk->...ik",
-)
+# What the runtime spends on each product of a batch, however small.
+EFFORT_PER_MATRIX, _BYTES_PER_MATRIX = 7000, 88
 
 
 def _product(site: Site, left: Shape, right: Shape) -> Shape:
@@ -39,8 +30,6 @@ def _product(site: Site, left: Shape, right: Shape) -> Shape:
 
 @record("MatMul-13", MATRIX_PRODUCT)
 @record("MatMulInteger-10", LAYER)
-@record(microsoft("DynamicQuantizeMatMul"), QUANTIZES_INSIDE)
-@record(microsoft("MatMulIntegerToFloat"), LAYER, dtypes=lambda site: [site.dtype(2)])
 class MatMul(Operator):
     def shape(self, site: Site) -> Shapes:
         return _product(site, site.shape(0), site.shape(self.weight_slot))
@@ -48,6 +37,19 @@ class MatMul(Operator):
     def multiply_adds(self, op: Op, inputs: Types, elements: int) -> float | None:
         first = inputs[0].sizes
         return elements * first[-2 if op.get("transA") and len(first) > 1 else -1]
+
+    def _matrices(self, inputs: Types, result: TensorType) -> int:
+        """How many products the kernel starts. Against one matrix, a batch counts as more rows."""
+        rank = len(inputs[self.weight_slot].sizes)
+        return 1 if rank == 2 else math.prod(result.sizes[:-2]) if rank > 2 else result.elements
+
+    def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
+        return EFFORT_PER_MATRIX * self._matrices(inputs, result)
+
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """An integer result is summed in 32 bits first."""
+        sums = 4 * result.elements if BITS.get(result.dtype) == 8 else 0
+        return sums + _BYTES_PER_MATRIX * max(self._matrices(inputs, result) - 1, 0)
 
     def draw(self, draft: Draft) -> None:
         requested = draft.request.shape
@@ -62,14 +64,29 @@ class MatMul(Operator):
             draft.operand(3, b.like(draft.choices.choice([(), b.shape[-1:]])))
 
 
+@record(microsoft("DynamicQuantizeMatMul"), QUANTIZES_INSIDE)
+@record(microsoft("MatMulIntegerToFloat"), LAYER, dtypes=lambda site: [site.dtype(2)])
+class ScaledMatMul(MatMul):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        return inputs[0].elements if self.kind in QUANTIZES_INSIDE else 0
+
+    def draw(self, draft: Draft) -> None:
+        is_dynamic, scale = self.kind in QUANTIZES_INSIDE, Request.of(0.5, TensorProto.FLOAT)
+        x = draft.required(
+            0, Request(TensorProto.FLOAT if is_dynamic else TensorProto.UINT8, draft.shape([2, 3]))
+        )
+        weight = Request(TensorProto.INT8, (x.shape[-1], *draft.shape([1])))
+        draft.all_of(1, weight, *[scale] * (2 - is_dynamic))
+
+
 @record("QLinearMatMul-21", weight_slot=3)
 class QLinearMatMul(MatMul):
     def draw(self, draft: Draft) -> None:
-        draft.request = Request(draft.choices.choice([TensorProto.UINT8, TensorProto.INT8]))
+        draft.of_bytes()
         x = draft.first([2, 3, 4])
         batch = draft.choices.choice([(), draft.broadcast(x.shape[:-2])])
         draft.required(3, x.like((*batch, x.shape[-1], *draft.shape([1]))))
-        draw_scales(draft, 1, 4, 6)
+        draft.scales(1, 4, 6)
 
 
 @record(microsoft("FusedMatMul"))
@@ -83,17 +100,34 @@ class FusedMatMul(MatMul):
         return _product(site, arranged(site.shape(0), "A"), arranged(site.shape(1), "B"))
 
 
-@record(microsoft("MatMulNBits"), QUANTIZES_INSIDE)
-@record(microsoft("MatMulBnb4"))
+@record(microsoft("MatMulNBits"), QUANTIZES_INSIDE, effort=1)
+@record(microsoft("MatMulBnb4"), effort=1)
 class PackedMatMul(MatMul):
+    overhead = Operator.overhead
+
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        return 0 if self.name == "MatMulNBits" else self.widened_weight(op)
+
+    @staticmethod
+    def widened_weight(op: Op) -> int:
+        return byte_size(TensorProto.FLOAT, op.get("K", 0) * op.get("N", 0))
+
     def shape(self, site: Site) -> Shapes:
         return _product(site, site.shape(), (site.op.get("K"), site.op.get("N")))
+
+    def draw(self, draft: Draft) -> None:
+        rows, blocks, columns = draft.shape([3])
+        x = draft.first(shape=(rows, blocks * 32))
+        for name, value in {"K": blocks * 32, "N": columns, "block_size": 32, "quant_type": 1}.items():
+            draft.attribute(name, value)
+        draft.attribute("accuracy_level", 0, 4)
+        packed = (columns, blocks, 16) if self.name == "MatMulNBits" else (columns * blocks * 16,)
+        draft.all_of(1, Request(TensorProto.UINT8, packed), x.like((columns * blocks,)))
 
 
 # From opset 29 its first operand may have any rank.
 @record("Gemm-13", MATRIX_PRODUCT, declined_from=29, attributes="alpha beta transA transB")
-@record(microsoft("FusedGemm"))
-@record(microsoft("QGemm"), weight_slot=3, dtypes=lambda site: [site.dtype(8, TensorProto.FLOAT)])
+@record(microsoft("FusedGemm"), valid_with={"activation": "Relu"})
 class Gemm(MatMul):
     def convert(self, node: Node, crossing: Crossing) -> Node:
         refuse_unless(
@@ -126,35 +160,10 @@ class Gemm(MatMul):
         draft.operand(2, a.like(draft.broadcast((rows, b.shape[::way_b][1]), may_grow=False)))
 
 
-@record("Einsum-28", attributes="equation")
-class Einsum(Operator):
-    def shape(self, site: Site) -> Shapes:
-        operands, arrow, result = site.op.get("equation").replace(" ", "").replace("...", ".").partition("->")
-        sizes: dict[str, Shape] = {}
-        for labels, shape in zip(operands.split(","), site.shapes(), strict=True):
-            spare = len(shape) - len(labels.replace(".", ""))
-            require(spare == 0 or (spare > 0 and "." in labels))
-            for label in labels:
-                width = spare if label == "." else 1
-                sizes[label], shape = broadcast(sizes.get(label, ()), shape[:width]), shape[width:]
-        if not arrow:
-            result = "".join(sorted(label for label in sizes if label == "." or operands.count(label) == 1))
-        found: list[Dim] = [dim for label in result for dim in ({".": ()} | sizes)[label]]
-        return tuple(found)
-
-    def multiply_adds(self, op: Op, inputs: Types, elements: int) -> float | None:
-        terms = str(op.get("equation")).replace(" ", "").partition("->")[0].split(",")
-        pairs = (
-            zip(reversed(t), reversed(i.sizes), strict=False) for t, i in zip(terms, inputs, strict=False)
-        )
-        return max(math.prod(dict(pair for some in pairs for pair in some).values()), elements)
-
+@record(microsoft("QGemm"), weight_slot=3, dtypes=lambda site: [site.dtype(8, TensorProto.FLOAT)])
+class QuantizedGemm(Gemm):
     def draw(self, draft: Draft) -> None:
-        members = draft.members()
-        equation = draft.attribute("equation", *(e for e in _EQUATIONS if e.count(",") + 1 == len(members)))
-        sizes: dict[str, int] = {}
-        for member, letters in zip(
-            members, equation.replace(" ", "").partition("->")[0].split(","), strict=True
-        ):
-            shape = [sizes.setdefault(letter, draft.shape([1])[0]) for letter in letters.replace("...", ".")]
-            member(Request(draft.dtype, tuple(draft.choices.choice([s] * 9 + [1]) for s in shape)))
+        draft.of_bytes()
+        x = draft.first([2])
+        draft.required(3, x.like((x.shape[1], *draft.shape([1]))))
+        draft.scales(1, 4, *[7] * draft.choices.randrange(2))

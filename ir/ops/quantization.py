@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from eopt.ir.graph import Node
+from eopt.ir.elements import BITS
+from eopt.ir.graph import Node, Op
 from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
 from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import SameShape
-from eopt.ir.ops.records import Operator, Shapes, microsoft, record
+from eopt.ir.ops.records import Operator, Shapes, Types, microsoft, record
 from eopt.ir.ops.site import Site, broadcast, require, same
 from eopt.ir.ops.traits import QUANTIZES_INSIDE
-
-
-def draw_scales(draft: Draft, *slots: int) -> None:
-    """A scale in each of these slots, and a zero point of the requested type after it."""
-    for slot in slots:
-        draft.required(slot, Request.of(draft.choices.uniform(0.3, 1), TensorProto.FLOAT))
-        draft.required(slot + 1, Request.of(0, draft.request.dtype))
 
 
 @record(
@@ -30,9 +24,13 @@ def draw_scales(draft: Draft, *slots: int) -> None:
     "DequantizeLinear-28",
     attributes="axis block_size output_dtype",
     dtypes=lambda site: [site.op.get("output_dtype") or site.dtype(1)],
-    effort=160,
+    effort=30,
 )
 class Quantization(Operator):
+    def effort_on(self, op: Op, inputs: Types) -> float:
+        """Packed types and blocks have no vectorized kernel."""
+        return 170 if op.get("block_size") or BITS.get(inputs[0].dtype, 8) < 8 else self.effort
+
     def convert(self, node: Node, crossing: Crossing) -> Node:
         if not crossing.falls_below(13):
             return node
@@ -73,7 +71,7 @@ class Quantization(Operator):
         draft.operand(2, Request(narrow if is_quantizer else x.type.dtype, scale.shape))
 
 
-@record("DynamicQuantizeLinear-11", QUANTIZES_INSIDE, effort=160)
+@record("DynamicQuantizeLinear-11", QUANTIZES_INSIDE, effort=40)
 class DynamicQuantization(Operator):
     def shape(self, site: Site) -> Shapes:
         return [site.operand(0).shape, (), ()]
@@ -85,13 +83,26 @@ class DynamicQuantization(Operator):
     dtypes=lambda site: [site.dtype(2, TensorProto.UINT8)],
     effort=60,
 )
-@record(microsoft("DequantizeLinear"), dtypes=lambda site: [site.dtype(1)], effort=160)
-@record(microsoft("QLinearLeakyRelu QLinearSigmoid QLinearSoftmax"))
+@record(microsoft("DequantizeLinear"), dtypes=lambda site: [site.dtype(1)], effort=30)
+@record(microsoft("QLinearLeakyRelu QLinearSigmoid"))
+@record(microsoft("QLinearSoftmax"), valid_with={"opset": 13})
 class QuantizedUnary(SameShape):
-    pass
+    def draw(self, draft: Draft) -> None:
+        draft.of_bytes()
+        draft.required(
+            0,
+            Request(draft.dtype if self.name == "QuantizeLinear" else draft.request.dtype, draft.shape([2])),
+        )
+        draft.scales(*range(1, draft.arity, 2))
 
 
 @record(microsoft("QLinearAdd QLinearMul"))
 class QuantizedBinary(Operator):
     def shape(self, site: Site) -> Shapes:
         return broadcast(site.shape(0), site.shape(3))
+
+    def draw(self, draft: Draft) -> None:
+        draft.of_bytes()
+        x = draft.first()
+        draft.required(3, x.like(draft.broadcast(x.shape)))
+        draft.scales(1, 4, 6)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
@@ -68,7 +69,10 @@ class Operator:
     dtypes: Callable[[Site], list[int]] | None = None  # of the first results, where the schema does not say
     on_items: Callable[..., Dim | None] | None = None  # what it does to symbolic integers
     on_floats: np.ufunc | None = None  # if that gives the runtime's bits
+    valid_with: Values = field(default_factory=dict)  # attributes for a drawn node, where no default will do
     effort: float = 0  # for each element, in the FLOPs that a matrix product does in that time
+    copies: int = 0  # of its result, that the runtime holds while it runs
+    float16_copies: int | None = None  # in place of the workspace, if the runtime spells it out for that type
 
     @property
     def name(self) -> str:
@@ -128,9 +132,21 @@ class Operator:
         """How many elements any other operator works on."""
         return elements if self.kind in traits.COPY else max(elements, inputs[0].elements)
 
+    def effort_on(self, op: Op, inputs: Types) -> float:
+        """`effort`, where that depends on the operands."""
+        return self.effort
+
+    def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
+        """A product's effort besides its arithmetic."""
+        return 0
+
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         """The bytes that the kernel takes on top of its results."""
-        return 0
+        return self.copies * result.nbytes
+
+    def workspace_for(self, op: Op, inputs: Types, outputs: Types) -> int:
+        """`workspace`, where that depends on the other results too."""
+        return self.workspace(op, inputs, outputs[0])
 
     def draw(self, draft: Draft) -> None:
         """Proposes operands and attributes that are likely to be valid. By default operands broadcast."""
@@ -148,6 +164,10 @@ class Operator:
             if x.rank and draft.has_attribute("axis"):
                 draft.axis(x.rank)
 
+
+POSITION_BYTES = 8
+# What a record's formulas raise where a rank or an attribute is not as the operator needs it.
+UNFIT_OPERANDS = IndexError, KeyError, TypeError, ValueError, ZeroDivisionError
 
 RECORDS: dict[str, Operator] = {}
 _UNKNOWN = Operator("", opaque="it has no record")
@@ -195,3 +215,9 @@ def is_reviewed(kind: str, opset: int) -> bool:
         return False
     schema = schema_at("", kind, opset)
     return schema is None or schema.since_version <= known.version
+
+
+def workspace_of(op: Op, inputs: Types, outputs: Types) -> int:
+    with suppress(*UNFIT_OPERANDS):
+        return record_of(op.kind).workspace_for(op, inputs, outputs)
+    return 0

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import math
 
-from eopt.ir.graph import Op
+from onnx import TensorProto
+
+from eopt.ir.elements import byte_size
+from eopt.ir.graph import Op, TensorType
 from eopt.ir.ops import traits
+from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.records import Operator, Shapes, Types, microsoft, record
 from eopt.ir.ops.site import Site
+
+_EFFORT_PER_GATE, _EFFORT_PER_WEIGHT = 60, 10
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, "DynamicQuantizeLSTM": 4}
 
 
 @record("GRU-22 LSTM-22 RNN-22", length_slot=4)
@@ -23,3 +30,35 @@ class Recurrent(Operator):
 
     def multiply_adds(self, op: Op, inputs: Types, elements: int) -> float | None:
         return math.prod(inputs[0].sizes[:2]) * sum(weight.elements for weight in inputs[1:3])
+
+    def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
+        """The gates' activations, and the recurrent weight that each step reads again."""
+        gates = math.prod(inputs[0].sizes[:2]) * inputs[2].elements // op.get("hidden_size")
+        return float(_EFFORT_PER_GATE * gates + _EFFORT_PER_WEIGHT * inputs[0].sizes[0] * inputs[2].elements)
+
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """The gates of all steps, a few states, and the operand and result backwards."""
+        (steps, batch, width), hidden, direction = inputs[0].sizes, op.get("hidden_size"), op.get("direction")
+        if (gates := _GATES[self.name]) == 1:  # both directions share one buffer
+            return byte_size(inputs[0].dtype, steps * batch * hidden)
+        one_way = batch * hidden * (steps * gates + gates + 1)
+        backwards = 0 if direction in (None, "forward") else steps * batch * (width + hidden)
+        floats = one_way * (1 + (direction == "bidirectional")) + backwards
+        return byte_size(inputs[0].dtype, floats) + inputs[0].elements * (
+            self.kind in traits.QUANTIZES_INSIDE
+        )
+
+    def draw(self, draft: Draft) -> None:
+        x, [hidden] = draft.first([3]), draft.shape([1])
+        ways = 1 + (draft.attribute("direction", "forward", "reverse", "bidirectional") == "bidirectional")
+        width = draft.attribute("hidden_size", hidden) * _GATES[self.name]
+        if self.kind in traits.QUANTIZES_INSIDE:
+            draft.all_of(
+                1, *(Request(TensorProto.INT8, (ways, size, width)) for size in (x.shape[2], hidden))
+            )
+            draft.all_of(
+                8,
+                *[Request.of([0.01] * ways, TensorProto.FLOAT), Request.of([0] * ways, TensorProto.INT8)] * 2,
+            )
+        else:
+            draft.all_of(1, x.like((ways, width, x.shape[2])), x.like((ways, width, hidden)))

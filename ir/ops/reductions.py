@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from eopt.ir.graph import Node, Shape
+from eopt.ir.graph import Node, Op, Shape, TensorType
 from eopt.ir.ops.contents import SmallResult, greatest, is_usable, least
 from eopt.ir.ops.conversion import Crossing, changed
 from eopt.ir.ops.drafts import Draft, Request
-from eopt.ir.ops.records import Operator, Shapes, record
+from eopt.ir.ops.records import POSITION_BYTES, Operator, Shapes, Types, record
 from eopt.ir.ops.site import Site, UnprovenError, axes_of, is_exact, product, with_dim
 from eopt.ir.ops.traits import RANKING, REDUCTION, SUMMING
 from eopt.ir.shapes.dims import Dim
@@ -32,7 +32,8 @@ _reduction = partial(
 @_reduction("ReduceProd-18", REDUCTION, SUMMING, on_items=lambda *items: product(items))
 @_reduction("ReduceSum-13", REDUCTION, SUMMING, on_items=lambda *items: sum(items))
 @_reduction("ReduceL1-18 ReduceL2-18 ReduceMean-18 ReduceSumSquare-18", REDUCTION, SUMMING)
-@_reduction("ReduceLogSum-28 ReduceLogSumExp-28", REDUCTION, SUMMING)
+@_reduction("ReduceLogSum-28", REDUCTION, SUMMING, effort=60)
+@_reduction("ReduceLogSumExp-28", REDUCTION, SUMMING, effort=570)
 class Reduction(Operator):
     def convert(self, node: Node, crossing: Crossing) -> Node:
         return changed(node, noop_with_empty_axes=0) if crossing.operand(node, 1).items else node
@@ -63,14 +64,14 @@ class Reduction(Operator):
         draft.attribute("noop_with_empty_axes", 0, 0, 0, 1)
 
 
-@record("ArgMax-13 ArgMin-13", RANKING, attributes="axis keepdims select_last_index")
+@record("ArgMax-13 ArgMin-13", RANKING, attributes="axis keepdims select_last_index", effort=180)
 class ArgReduction(Operator):
     def shape(self, site: Site) -> Shapes:
         return _reduced(site, [site.axis()])
 
 
-@record("CumSum-14", attributes="exclusive reverse", index_slot=1, effort=800)
-@record("CumProd-26", index_slot=1)
+@record("CumSum-14", attributes="exclusive reverse", index_slot=1, effort=80)
+@record("CumProd-26", index_slot=1, effort=80)
 class RunningTotal(Operator):
     def shape(self, site: Site) -> Shapes:
         axes_of(site.ints(1) or (), len(site.shape()))
@@ -88,8 +89,13 @@ class RunningTotal(Operator):
     became_operands=("k",),
     always_took_last_axis=True,
     sizing_slots=(1,),
+    effort=2400,
 )
 class TopK(Operator):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """It sorts the positions along one line at a time."""
+        return POSITION_BYTES * int(inputs[0].sizes[op.get("axis")])
+
     def shape(self, site: Site) -> Shapes:
         shape, axis = site.shape(), site.axis(-1)
         [count] = site.operand(1).items or [site.guess(shape[axis])]

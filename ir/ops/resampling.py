@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
 from onnx import TensorProto
 
 from eopt.ir.constants import Constant
-from eopt.ir.graph import Attribute, Node, Op
+from eopt.ir.elements import byte_size
+from eopt.ir.graph import Attribute, Node, Op, TensorType
 from eopt.ir.onnx.schemas import canonical
 from eopt.ir.ops.conversion import Crossing, refuse_unless
 from eopt.ir.ops.drafts import Draft, Request
-from eopt.ir.ops.records import Operator, Shapes, Values, record, since
+from eopt.ir.ops.records import Operator, Shapes, Types, Values, record, since
 from eopt.ir.ops.site import Site, as_size, axes_of, is_exact, require
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
@@ -84,7 +86,7 @@ def _resize_by_scales(node: Node, crossing: Crossing) -> Node:
     former_defaults={"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
     meaning_since=_ROUNDING_SINCE,
     sizing_slots=(1, 2, 3),
-    effort=800,
+    effort=100,
 )
 @record(
     "Upsample-10",
@@ -92,6 +94,7 @@ def _resize_by_scales(node: Node, crossing: Crossing) -> Node:
     words={"mode": since(0, "nearest linear")},
     became_operands=("scales",),
     sizing_slots=(1,),
+    effort=100,
 )
 class Resize(Operator):
     def convert(self, node: Node, crossing: Crossing) -> Node:
@@ -127,6 +130,11 @@ class Resize(Operator):
             shape[axis] = size
         return tuple(shape)
 
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """With `antialias` it resizes the last axis first, into a tensor of its own."""
+        half_done = math.prod(inputs[0].sizes[:-1]) * result.sizes[-1]
+        return byte_size(result.dtype, half_done) if op.get("antialias") else 0
+
     def draw(self, draft: Draft) -> None:
         x, choices = draft.image(), draft.choices
         scales = [*choices.choices([1, 1, 1, 1, 1.25, 2], k=2), *choices.choices([1, 1.5, 2], k=x.rank - 2)]
@@ -142,6 +150,7 @@ class Resize(Operator):
 @record(
     "GridSample-22",
     words={"mode": since(0, "linear nearest cubic"), "padding_mode": since(0, "zeros border reflection")},
+    effort=1200,
 )
 class GridSample(Operator):
     def read(self, values: Values) -> Values:
@@ -161,8 +170,12 @@ class GridSample(Operator):
     def shape(self, site: Site) -> Shapes:
         return (*site.shape(0)[:2], *site.shape(1)[1:-1])
 
+    def draw(self, draft: Draft) -> None:
+        x = draft.first([4])
+        draft.required(1, x.like((x.shape[0], *draft.shape([2]), 2)))
 
-@record("STFT-17", sizing_slots=(1, 3))
+
+@record("STFT-17", sizing_slots=(1, 3), effort=2700)
 class ShortTimeFourier(Operator):
     def shape(self, site: Site) -> Shapes:
         batch, samples = site.shape()[:2]
@@ -173,3 +186,8 @@ class ShortTimeFourier(Operator):
         bins = dims.floordiv(length, 2) + 1 if site.op.get("onesided", 1) else length
         site.at_least.append((samples - length, 0))
         return batch, dims.floordiv(samples - length, step) + 1, bins, 2
+
+    def draw(self, draft: Draft) -> None:
+        batch, frames, step = (size or 1 for size in draft.shape([3]))
+        x = draft.first(shape=(batch, (frames + 1) * step, 1))
+        draft.all_of(1, Request.of(step), x.like((2 * step,)))

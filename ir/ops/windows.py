@@ -12,7 +12,6 @@ from eopt.ir.elements import byte_size
 from eopt.ir.graph import Node, Op, Shape, TensorType
 from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
 from eopt.ir.ops.drafts import Draft, DrawnTensor, Request
-from eopt.ir.ops.quantization import draw_scales
 from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, record
 from eopt.ir.ops.site import Site, UnprovenError, require, same
 from eopt.ir.ops.traits import CONVOLUTION, LAYER, PER_SAMPLE, RANKING, SLIDING
@@ -20,10 +19,11 @@ from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
 _CONV = "auto_pad dilations group kernel_shape pads strides"
+_EFFORT_PER_PATCH_ROW, _EFFORT_PER_PATCH_ITEM = 300, 40
 _POOL = "auto_pad ceil_mode dilations kernel_shape pads strides"
 
 
-class _Window(NamedTuple):
+class _Slide(NamedTuple):
     size: Dim
     reach: Dim
     stride: int
@@ -31,7 +31,7 @@ class _Window(NamedTuple):
     after: int
 
 
-def _windows(site: Site, sizes: Shape, kernel: Shape) -> Iterator[_Window]:
+def _windows(site: Site, sizes: Shape, kernel: Shape) -> Iterator[_Slide]:
     op, rank = site.op, len(sizes)
     require(rank > 0)
     explicit = op.get("auto_pad", "NOTSET") == "NOTSET"
@@ -40,7 +40,7 @@ def _windows(site: Site, sizes: Shape, kernel: Shape) -> Iterator[_Window]:
     columns = zip(sizes, kernel, dilations, strides, pads[:rank], pads[rank:], strict=True)
     for size, taps, dilation, stride, before, after in columns:
         require(stride > 0 and dilation > 0)
-        yield _Window(size, (taps - 1) * dilation + 1, stride, before, after)
+        yield _Slide(size, (taps - 1) * dilation + 1, stride, before, after)
 
 
 def _pads_to_same(site: Site) -> bool:
@@ -53,7 +53,7 @@ def _positive(site: Site, sizes: list[Dim]) -> list[Dim]:
     return sizes
 
 
-def _pooled(site: Site, window: _Window) -> Dim:
+def _pooled(site: Site, window: _Slide) -> Dim:
     size, reach, stride, before, after = window
     if _pads_to_same(site):
         count = dims.ceildiv(size, stride)
@@ -84,6 +84,13 @@ def _window(draft: Draft, x: DrawnTensor) -> tuple[int, ...]:
     return kernel
 
 
+def _pooled_image(draft: Draft) -> DrawnTensor:
+    if draft.arity > 1:  # the others are scales and zero points
+        draft.of_bytes()
+        draft.scales(1, 3)
+    return draft.image()
+
+
 def _patches(weight: TensorType, image: TensorType, dtype: int) -> int:
     """One group of one image, laid out as a matrix with a column for each position."""
     return byte_size(dtype, math.prod(weight.sizes[1:]) * math.prod(image.sizes[2:])) if weight.sizes else 0
@@ -100,7 +107,7 @@ class Windowed(Operator):
 
 
 @record("Conv-22", CONVOLUTION, SLIDING, PER_SAMPLE, attributes=_CONV)
-@record(microsoft("FusedConv"), LAYER)
+@record(microsoft("FusedConv"), LAYER, valid_with={"activation": "Relu"})
 class Conv(Windowed):
     def shape(self, site: Site) -> Shapes:
         shape, weights = site.shape(), site.shape(self.weight_slot)
@@ -118,6 +125,20 @@ class Conv(Windowed):
 
     def multiply_adds(self, op: Op, inputs: Types, elements: int) -> float | None:
         return elements * math.prod(inputs[self.weight_slot].sizes[1:])
+
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """It lays out a few columns of patches at a time, unless there are more filters than positions."""
+        weight = inputs[1].sizes
+        is_whole = math.prod(weight[2:]) > 1 and weight[0] // op.get("group", 1) > math.prod(result.sizes[2:])
+        return _patches(inputs[1], result, result.dtype) if is_whole else 0
+
+    def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
+        """Only a stored weight gets the direct kernel. Any other takes patches, copied a row at a time."""
+        weight = inputs[self.weight_slot].sizes
+        if has_stored_weight or math.prod(weight[2:]) == 1:
+            return 0
+        rows = math.prod(weight[1:]) * op.get("group", 1) * result.sizes[0] * math.prod(result.sizes[2:-1])
+        return float(rows * (_EFFORT_PER_PATCH_ROW + _EFFORT_PER_PATCH_ITEM * result.sizes[-1]))
 
     def draw(self, draft: Draft) -> None:
         x = draft.image()
@@ -144,16 +165,28 @@ class ConvInteger(Conv):
 
 @record("QLinearConv-10", SLIDING, PER_SAMPLE, attributes=_CONV, weight_slot=3)
 class QLinearConv(Conv):
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """For one image: operand and result with their channels last, 32-bit sums, and the patches."""
+        is_pointwise = (
+            math.prod(inputs[3].sizes[2:]) == 1
+            and set(op.get("strides", ())) <= {1}
+            and not any(op.get("pads", ()))
+        )
+        patches = 0 if is_pointwise else _patches(inputs[3], result, result.dtype)
+        return (inputs[0].nbytes + 5 * result.nbytes) // result.sizes[0] + patches
+
     def draw(self, draft: Draft) -> None:
-        draft.request = Request(draft.choices.choice([TensorProto.UINT8, TensorProto.INT8]))
+        draft.of_bytes()
         x = draft.image()
         weight = draft.required(3, x.like((*draft.shape([1]), x.shape[1], *_window(draft, x))))
         draft.operand(8, Request(TensorProto.INT32, weight.shape[:1]))
-        draw_scales(draft, 1, 4, 6)
+        draft.scales(1, 4, 6)
 
 
 @record("ConvTranspose-22", CONVOLUTION, PER_SAMPLE, attributes=f"{_CONV} output_padding output_shape")
 class ConvTranspose(Conv):
+    overhead = Operator.overhead
+
     def shape(self, site: Site) -> Shapes:
         shape, weights = site.shape(0), site.shape(1)
         same(shape[1], weights[0])
@@ -175,9 +208,9 @@ class ConvTranspose(Conv):
         return _patches(inputs[1], inputs[0], result.dtype) if len(inputs) > 1 else 0
 
 
-@record("AveragePool-22", SLIDING, PER_SAMPLE, attributes=f"{_POOL} count_include_pad")
-@record("LpPool-22", SLIDING, PER_SAMPLE, attributes=f"{_POOL} p")
-@record("MaxPool-22", SLIDING, PER_SAMPLE, RANKING, attributes=f"{_POOL} storage_order")
+@record("AveragePool-22", SLIDING, PER_SAMPLE, attributes=f"{_POOL} count_include_pad", effort=50)
+@record("LpPool-22", SLIDING, PER_SAMPLE, attributes=f"{_POOL} p", effort=2000)
+@record("MaxPool-22", SLIDING, PER_SAMPLE, RANKING, attributes=f"{_POOL} storage_order", effort=25)
 @record(microsoft("QLinearAveragePool"), LAYER)
 class Pooling(Windowed):
     def read(self, values: Values) -> Values:
@@ -193,11 +226,18 @@ class Pooling(Windowed):
                 all(stride <= size for stride, size in zip(op.get("strides", ()), kernel, strict=False)),
                 "may need a negative padding, which the runtime refuses there",
             )
-        if op.get("ceil_mode"):
-            refuse_unless(
-                not (op.get("count_include_pad") and crossing.crosses(19)),
-                "divides its last window by another count there",
+        if op.get("count_include_pad") and crossing.crosses(19):
+            image = crossing.operand(node, 0).shape
+            windows = (
+                _windows(Site(op, (), ()), image[2:], kernel)
+                if image and not op.get("auto_pad").startswith("SAME")
+                else ()
             )
+            overhangs = any(dims.at_most(w.size + w.before + w.after + 1, w.reach) for w in windows)
+            refuse_unless(
+                not (op.get("ceil_mode") or overhangs), "divides its last window by another count there"
+            )
+        if op.get("ceil_mode"):
             ends, strides = (
                 op.get("pads", (0, 0) * len(kernel))[len(kernel) :],
                 op.get("strides", (1,) * len(kernel)),
@@ -217,12 +257,16 @@ class Pooling(Windowed):
         windows = _windows(site, shape[2:], site.op.get("kernel_shape"))
         return (*shape[:2], *(_pooled(site, window) for window in windows))
 
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """A quantized pool takes its operand to float32 first."""
+        return byte_size(TensorProto.FLOAT, inputs[0].elements) if len(inputs) > 1 else 0
+
     def visits(self, op: Op, inputs: Types, elements: int) -> int:
         window = math.prod(map(min, op.get("kernel_shape", ()), inputs[0].sizes[2:]))
         return max(inputs[0].elements, elements, elements * window)
 
     def draw(self, draft: Draft) -> None:
-        draft.attribute("kernel_shape", _window(draft, draft.image()))
+        draft.attribute("kernel_shape", _window(draft, _pooled_image(draft)))
         draft.attribute("ceil_mode", 0, 0, 1)
 
 
@@ -238,4 +282,4 @@ class GlobalPooling(Operator):
         return (shape[0], *ones, shape[-1]) if site.op.get("channels_last") else (*shape[:2], *ones)
 
     def draw(self, draft: Draft) -> None:
-        draft.image()
+        _pooled_image(draft)

@@ -15,7 +15,7 @@ from eopt.ir.ops.site import Site, require
 _DTYPES = {f"tensor({name.lower()})": dtype for name, dtype in TensorProto.DataType.items()}
 
 
-class _Parameter(NamedTuple):
+class _TypeConstraint(NamedTuple):
     """Parameters with one `variable` have one type; it is empty where each may have its own."""
 
     variable: str
@@ -23,17 +23,17 @@ class _Parameter(NamedTuple):
     required: bool
 
 
-class _Signature(NamedTuple):
-    inputs: tuple[_Parameter, ...]
-    outputs: tuple[_Parameter, ...]
+class _TypedSchema(NamedTuple):
+    inputs: tuple[_TypeConstraint, ...]
+    outputs: tuple[_TypeConstraint, ...]
     schema: defs.OpSchema
 
 
 @memoized
-def _signature(domain: str, name: str) -> _Signature | None:
-    def parameters(formals: Sequence[defs.OpSchema.FormalParameter]) -> tuple[_Parameter, ...]:
+def _signature(domain: str, name: str) -> _TypedSchema | None:
+    def parameters(formals: Sequence[defs.OpSchema.FormalParameter]) -> tuple[_TypeConstraint, ...]:
         return tuple(
-            _Parameter(
+            _TypeConstraint(
                 formal.type_str if formal.is_homogeneous else "",
                 frozenset(_DTYPES.get(text, 0) for text in formal.types),
                 formal.option != defs.OpSchema.FormalParameterOption.Optional,
@@ -42,7 +42,7 @@ def _signature(domain: str, name: str) -> _Signature | None:
         )
 
     schema = schema_at(domain, name, NEWEST)
-    return _Signature(parameters(schema.inputs), parameters(schema.outputs), schema) if schema else None
+    return _TypedSchema(parameters(schema.inputs), parameters(schema.outputs), schema) if schema else None
 
 
 def result_dtypes(site: Site) -> list[int]:
@@ -58,7 +58,7 @@ def result_dtypes(site: Site) -> list[int]:
     return dtypes
 
 
-def _from_signature(site: Site, signature: _Signature) -> list[int]:
+def _from_signature(site: Site, signature: _TypedSchema) -> list[int]:
     inputs, outputs, schema = signature
     # An old operator keeps operands of its own: Pad has a float32 value for data of any type.
     legacy = site.op.get("legacy")

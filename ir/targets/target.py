@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from eopt.ir.graph import Graph, Model, Node, Op
+from eopt.ir.ops.records import workspace_of
 from eopt.ir.targets.declarations import with_axes_from_front, with_slices_declared
 from eopt.ir.targets.ownership import with_weights_at_top
 from eopt.ir.targets.quantized import quantized_groups
@@ -61,6 +62,13 @@ class Target:
     def fused(self, graph: Graph) -> set[str]:
         """Tensors that probably exist only inside a fused kernel."""
         return set()
+
+    def workspace(self, node: Node, graph: Graph) -> int:
+        return workspace_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs))
+
+    def widens(self, node: Node, graph: Graph) -> bool:
+        """Whether the node is on float16, and is computed in float32."""
+        return False
 
     def prepacks(self, op: Op) -> bool:
         """Whether each such node gets a copy of its weight, laid out for the kernel."""

@@ -1,4 +1,4 @@
-"""Whether two results count as equal under each contract."""
+"""What each contract asks of two results. `eopt.ir.closeness` compares them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from eopt.ir.closeness import Standard, gap
 from eopt.ir.constants import Array
 from eopt.ir.ops.random_data import is_float
 
@@ -15,19 +16,20 @@ _TOLERANCES = {1: 0.25, 2: 2e-2, 4: 1e-4, 8: 1e-6}
 _SENSITIVITY_MARGIN = 8
 
 
+_TINY = float(np.finfo(np.float64).smallest_subnormal)
+
+
 def layout_difference(wanted: Array, got: Array) -> str:
-    if wanted.dtype != got.dtype:
-        return f"the type is {got.dtype} instead of {wanted.dtype}"
-    return f"the shape is {list(got.shape)} instead of {list(wanted.shape)}" * (wanted.shape != got.shape)
+    return (problem := gap(wanted, got, depth="shapes").problem) and f"the result {problem}"
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(np.float64) if is_float(array) else array
 
 
 def same_bits(wanted: Array, got: Array) -> bool:
     """Any NaN equals any other, but 0.0 is not -0.0."""
-    if not is_float(wanted):
-        return bool(np.array_equal(wanted, got))
-    first, second = wanted.astype(np.float64), got.astype(np.float64)
-    same = (first == second) & (np.signbit(first) == np.signbit(second))
-    return bool((same | (np.isnan(first) & np.isnan(second))).all())
+    return not gap(_widened(wanted), _widened(got), Standard(0, signed_zeros=True, magnitude=_TINY)).problem
 
 
 def tolerance(arrays: Iterable[Array]) -> float:
@@ -41,20 +43,21 @@ def same_but_rounding(
 
     Reordering a sum can turn an infinity into NaN, so all that is not finite counts as one value.
     """
-    if not is_float(wanted):
-        unsteady = np.any([other != wanted for other in nudged], axis=0)
-        return bool(((wanted == got) | unsteady).all())
-    first, second = wanted.astype(np.float64), got.astype(np.float64)
-    sizes = [np.abs(array.astype(np.float64)) for array in (wanted, *operands) if is_float(array)]
-    # A mask's huge fill says nothing of the other elements.
-    scale = max(size.max(initial=0, where=size < 1e4) for size in sizes)
+    first, second = _widened(wanted), _widened(got)
     with np.errstate(all="ignore"):
-        allowed = tolerance([wanted, *operands]) * np.maximum(np.abs(first), scale)
-        for other in nudged:
-            moved = np.abs(other.astype(np.float64) - first)
-            allowed = np.maximum(allowed, _SENSITIVITY_MARGIN * np.nan_to_num(moved, nan=0))
-        finite = np.isfinite(first)
-        return bool(np.where(finite, np.abs(first - second) <= allowed, ~np.isfinite(second)).all())
+        excused = ~np.isfinite(first) & ~np.isfinite(second) if is_float(wanted) else np.False_
+        for other in map(_widened, nudged):
+            if is_float(wanted):
+                excused |= np.isfinite(first) & (
+                    abs(second - first) <= _SENSITIVITY_MARGIN * abs(other - first)
+                )
+            else:
+                excused |= other != first
+    sizes = [np.abs(_widened(array)) for array in (wanted, *operands) if is_float(array)]
+    # A mask's huge fill says nothing of the other elements.
+    scale = max([_TINY, *(float(size.max(initial=0, where=size < 1e4)) for size in sizes)])
+    standard = Standard(tolerance([wanted, *operands]), magnitude=scale)
+    return not gap(np.asarray(first), np.where(excused, first, second), standard).problem
 
 
 def nudge(array: Array, random: np.random.Generator) -> Array:

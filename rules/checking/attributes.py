@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from eopt.ir.graph import Attribute
 from eopt.ir.onnx.attribute_values import FLAGS, words_of
+from eopt.ir.onnx.schemas import NEWEST
 from eopt.ir.ops.random_data import DTYPES, USUAL_DTYPES
 from eopt.ir.ops.records import record_of
 from eopt.rules.checking.cases import Case
@@ -33,7 +34,8 @@ def proposals(kind: str, parameter: Parameter) -> Sequence[Attribute | None]:
         return default, 0, 1
     if parameter.kind is Kind.INT and parameter.required:
         return 1, 2
-    return (*record_of(kind).words.get(name, ()), *[default] * (not parameter.required)) or (None,)
+    current = (word for word, opsets in record_of(kind).words.get(name, {}).items() if NEWEST in opsets)
+    return (*current, *[default] * (not parameter.required)) or (None,)
 
 
 def with_other_attributes(case: Case, book: Rulebook) -> Iterator[Case]:

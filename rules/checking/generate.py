@@ -244,10 +244,8 @@ class _PatternDraft(Draft):
 
     def completed(self) -> tuple[Op, list[DrawnTensor | None]]:
         """Lets the record draw the node, and fills in what that leaves open."""
-        try:
-            record_of(self.op.kind).draw(self)
-        except (IndexError, TypeError, ValueError, ZeroDivisionError):  # the pattern forced another rank
-            raise Misfit from None
+        known = record_of(self.op.kind)
+        self.fill_in(known.draw, known.valid_with)
         for slot, parameter in enumerate(self.signature.parameters):
             if not parameter.is_operand:
                 self.attribute(parameter.name, *proposals(self.op.kind, parameter))

@@ -27,7 +27,7 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
-class _Slice:
+class _SlicedOperands:
     """A slice's operands, the span of the result that they give, and the part of it that must be right."""
 
     operands: list[Array | None]
@@ -91,7 +91,7 @@ def _cut(array: Array, axis: int, start: int, stop: int) -> Array:
     return array[(slice(None),) * axis + (slice(start, stop),)]
 
 
-def _shares(operands: Sequence[Array | None], tiled: TiledAxis, length: int) -> Iterator[_Slice]:
+def _shares(operands: Sequence[Array | None], tiled: TiledAxis, length: int) -> Iterator[_SlicedOperands]:
     pairs = list(zip(operands, tiled.axes, strict=True))
     common = math.gcd(length, *(x.shape[a] for x, a in pairs if x is not None and a is not None))
     counts = [count for count in range(2, common + 1) if common % count == 0]
@@ -99,12 +99,12 @@ def _shares(operands: Sequence[Array | None], tiled: TiledAxis, length: int) -> 
         for index in dict.fromkeys([0, 1, count - 1]):
             cut = [x if x is None or a is None else np.split(x, count, a)[index] for x, a in pairs]
             share = length // count
-            yield _Slice(cut, index * share, (index + 1) * share, slice(0, share))
+            yield _SlicedOperands(cut, index * share, (index + 1) * share, slice(0, share))
 
 
 def _windows(
     operands: Sequence[Array | None], tiled: TiledAxis, window: Window, length: int
-) -> Iterator[_Slice]:
+) -> Iterator[_SlicedOperands]:
     reads, writes = window.stride.numerator, window.stride.denominator
     for front, back, spoiled in _DROPS:
         start, stop = front * writes, length - back * writes
@@ -119,4 +119,4 @@ def _windows(
                 _cut(piece, axis, max(size - spoiled * bool(back), 0), size)[...] = wrong
         # A tile's overlap is wider than the padding, so its operands are never empty.
         if trusted.start < trusted.stop and all(x is None or x.size for x in cut):
-            yield _Slice(cut, start, stop, trusted)
+            yield _SlicedOperands(cut, start, stop, trusted)

@@ -21,6 +21,8 @@ from eopt.ir.ops import traits
 from eopt.ir.targets.ort.target import ONNXRUNTIME
 
 KEPT, ABSORBED = "kept", "absorbed"
+# The runtime has moved a Transpose past a sum, which then adds in another order.
+_TRANSPOSED = "transposed"
 
 # These change no bit, so the runtime may move or drop them. Where it fuses one, its neighbour shows that.
 _PICKING = traits.VIEW | {"Dropout", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose"}
@@ -35,10 +37,14 @@ _LABEL = re.compile(r"eopt([0-9]+)node(_token_[0-9]+)*$")  # the runtime adds to
 
 @dataclass(frozen=True)
 class Probe:
-    """A model to hand to the runtime, in which the names of nodes point into `nodes`."""
+    """A model to hand to the runtime, in which the names of nodes point into `nodes`.
+
+    `axes` has those of each sum.
+    """
 
     model: Model
     nodes: list[Node]
+    axes: Mapping[Node, list[int]]
 
     @staticmethod
     def of(model: Model, known: Mapping[str, TensorType], hides_quantized: bool) -> Probe:
@@ -48,6 +54,7 @@ class Probe:
         inputs, which it does not repack.
         """
         nodes: list[Node] = []
+        axes: dict[Node, list[int]] = {}
 
         def labelled(graph: Graph) -> Graph:
             folded = {name: known.get(name) or graph.type_of(name) for name in ONNXRUNTIME.folded(graph)}
@@ -66,29 +73,48 @@ class Probe:
                     if _rounds(node, graph):
                         name = f"eopt{len(nodes)}node"
                         nodes.append(node)
+                    if (
+                        node.op.kind in traits.SUMMING
+                        and node.inputs[1:]
+                        and (given := _value(node.inputs[1], graph))
+                    ):
+                        axes[node] = given.array().ravel().tolist()
                     named.append(replace(node, name=name).with_graphs(labelled))
             return replace(graph, nodes=named, constants={**graph.constants, **large})
 
         graph = labelled(model.graph)
-        return Probe(replace(model, graph=_without_quantized(graph) if hides_quantized else graph), nodes)
+        return Probe(
+            replace(model, graph=_without_quantized(graph) if hides_quantized else graph), nodes, axes
+        )
 
-    def fates(self, loaded: Iterable[NodeProto]) -> dict[Node, str]:
+    def fates(self, loaded: Iterable[NodeProto], integers: Mapping[str, list[int]]) -> dict[Node, str]:
         """`KEPT`, the operator that gives the node's result now, or else `ABSORBED`."""
-        kept, makers = set[Node](), dict[str, str]()
+        kept, makers = dict[Node, NodeProto](), dict[str, str]()
         for proto in loaded:
             makers.update(dict.fromkeys(proto.output, _kernel(proto)))
             if (label := _LABEL.search(proto.name)) and (
                 node := self.nodes[int(label[1])]
             ).op.name == proto.op_type:
-                kept.add(node)
+                kept[node] = proto
 
         def fate(node: Node) -> str:
+            if (
+                node in kept
+                and node in self.axes
+                and _axes(kept[node], integers) not in (None, self.axes[node])
+            ):
+                return _TRANSPOSED
             if node in kept:  # a rule may have formed what the runtime otherwise would
                 return node.op.name if node.op.domain else KEPT
             maker = makers.get(next(iter(node.writes), ""), ABSORBED)
             return ABSORBED if maker in _MOVING else _SAME_BITS.get(maker, maker)
 
         return {node: fate(node) for node in self.nodes}
+
+
+def _axes(reduction: NodeProto, integers: Mapping[str, list[int]]) -> list[int] | None:
+    written = (list(attribute.ints) for attribute in reduction.attribute if attribute.name == "axes")
+    return next(written, integers.get(reduction.input[-1]))
 
 
 def _kernel(fused: NodeProto) -> str:

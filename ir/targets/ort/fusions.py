@@ -15,6 +15,7 @@ from eopt.ir.ops import traits
 from eopt.ir.targets.quantized import DEQUANTIZE, PASS_QUANTIZATION, QUANTIZE
 
 _MERGED_ELEMENTS = 8
+_SCALING = "Mul", "Div"
 _ONCE_TOOK_ATTRIBUTES = {"Clip", "Pad"}
 # The pieces of normalizations and activations, and the kernels that take them as an epilogue.
 _POINTWISE = {
@@ -137,7 +138,7 @@ def fused_tensors(graph: Graph) -> set[str]:
 
     def scales(node: Node) -> bool:
         factors = (graph.constants.get(name) for name in node.inputs)
-        return node.op.name in ("Mul", "Div") and any(c is not None and c.size == 1 for c in factors)
+        return node.op.name in _SCALING and any(c is not None and c.size == 1 for c in factors)
 
     def fuses(producer: Node, readers: list[Node]) -> bool:
         kinds = [reader.op.name for reader in readers]
@@ -169,7 +170,7 @@ def computed_scales(graph: Graph, ask_for_kept_bits: Callable[[], set[str]]) -> 
             before = filter(None, map(graph.producers.get, product.inputs))
             for node in (*before, *graph.consumers.get(product.outputs[0], ())):
                 scales = [name for name in node.inputs if name in graph.producers]
-                if node.op.kind in ("Mul", "Div"):
+                if node.op.kind in _SCALING:
                     pending += [(node, name) for name in scales if _is_known_scalar(graph.type_of(name))]
     if not pending:
         return set()

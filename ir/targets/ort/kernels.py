@@ -9,6 +9,7 @@ from eopt.ir.graph import Op
 from eopt.ir.onnx import forms
 from eopt.ir.onnx.operand_types import Uses, uses_of
 from eopt.ir.onnx.schemas import NEWEST
+from eopt.ir.ops import traits
 
 PROVIDER = "CPUExecutionProvider"
 
@@ -21,6 +22,19 @@ def has_kernel(op: Op, inputs: Sequence[int], outputs: Sequence[int], opsets: Ma
     return any(
         (first == version or first < version <= last < NEWEST) and _fits_kernel(uses, allowed)
         for (first, last), allowed in _kernels().get((op.domain, op.name), ())
+    )
+
+
+@cache
+def lacks_float16(domain: str, name: str) -> bool:
+    """Going by the newest kernels. An operator without any is spelled out, mostly in ones that lack it."""
+    kernels = _kernels().get((domain, name), ())
+    if name in traits.RANDOM:  # some read float16, and none gives it
+        return True
+    newest = (allowed for (_, last), allowed in kernels if last >= NEWEST)
+    is_known = bool(kernels) or (not domain and name != "CastLike")
+    return is_known and not any(
+        "tensor(float16)" in types for allowed in newest for types in allowed.values()
     )
 
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from onnx import TensorProto
+
 from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.graph import Graph, Model, Node, Op
+from eopt.ir.ops.products import PackedMatMul
 from eopt.ir.order import depth_first
 from eopt.ir.targets.ort.fusions import (
     beside_packing,
@@ -15,6 +18,7 @@ from eopt.ir.targets.ort.fusions import (
     half_precision,
     packed_products,
 )
+from eopt.ir.targets.ort.kernels import lacks_float16
 from eopt.ir.targets.ort.loading import (
     folded_tensors,
     merged_and_folded,
@@ -37,6 +41,17 @@ class UnoptimizedRuntime(Target):
 
     def loaded(self, graph: Graph) -> Graph:
         return self.ordered(with_own_dequantizations(graph))
+
+    def workspace(self, node: Node, graph: Graph) -> int:
+        """Only with its weight packed at load does MatMulNBits not widen all of it."""
+        is_unpacked = not self.optimizes and node.op.kind == "com.microsoft.MatMulNBits"
+        return PackedMatMul.widened_weight(node.op) if is_unpacked else super().workspace(node, graph)
+
+    def widens(self, node: Node, graph: Graph) -> bool:
+        tensors = graph.types_of((*node.inputs, *node.outputs))
+        return any(t.dtype == TensorProto.FLOAT16 for t in tensors) and lacks_float16(
+            node.op.domain, node.op.name
+        )
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ def test_a_change_of_meaning_is_crossed(source, target, constants, nodes):
         (19, 18, "", 'y = AveragePool<auto_pad = "SAME_LOWER", kernel_shape = [1, 1], strides = [3, 3]>(x)'),
         (19, 18, "int64[8] p = {0, 0, 1, 1, 0, 0, 1, 1}", 'y = Pad<mode = "wrap">(x, p)'),
         (18, 19, "", "y = AveragePool<kernel_shape = [2, 2], ceil_mode = 1, count_include_pad = 1>(x)"),
+        (19, 18, "", "y = AveragePool<kernel_shape = [99, 2], strides = [99, 1], count_include_pad = 1>(x)"),
     ],
 )
 def test_a_node_without_an_equal_is_named(source, target, constants, nodes):

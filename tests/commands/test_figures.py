@@ -40,6 +40,6 @@ def test_a_guess_that_sets_the_peak_is_in_the_summary(command):
     assert (done.code, "guess" in done.out, "the budget may not hold" in done.err) == (0, True, True)
 
 
-@pytest.mark.parametrize(("inputs", "guessed"), [(None, ["i", "f"]), ({"x": np.ones(8, np.float32)}, [])])
+@pytest.mark.parametrize(("inputs", "guessed"), [(None, ["i"]), ({"x": np.ones(8, np.float32)}, [])])
 def test_real_inputs_replace_a_guess(inputs, guessed):
     assert eopt.optimize_with_stats(model_of(SPARSE), inputs=inputs)[1].guessed[:2] == guessed

@@ -1,4 +1,7 @@
-"""ONNX's node tests, with inputs as given and again as constants: `python tests/conformance.py [PATTERN]`."""
+"""ONNX's node tests, with inputs as given and again as constants.
+
+python tests/support/conformance.py [PATTERN]
+"""
 
 from __future__ import annotations
 

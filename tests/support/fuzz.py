@@ -1,6 +1,6 @@
 """Optimizes random graphs under random options, and compares each result with its original.
 
-`python tests/fuzz.py [FIRST [COUNT]]` tries a range of seeds. With a count of 1 it prints both models.
+`python tests/support/fuzz.py [FIRST [COUNT]]` tries a range of seeds. A count of 1 prints both models.
 """
 
 from __future__ import annotations
@@ -24,12 +24,14 @@ import onnx
 import random_control  # noqa: F401  (registers its steps)
 import random_layers  # noqa: F401
 import random_oddities  # noqa: F401
+import random_records  # noqa: F401
 from case_checks import interface, session
 from random_graphs import OPSETS, ROUNDING, Draft, Value
 from random_steps import DTYPES, grow, narrow, widen
 
 import eopt
 from eopt.cost_models import FlopsCost, MemoryCost, SizeCost
+from eopt.ir.closeness import Standard, gap
 from eopt.ir.onnx.load import load
 from eopt.ir.targets.ort.fusions import packed_products
 
@@ -185,21 +187,12 @@ def differences(
     run = session(model, defaults=defaults).run
     for feed, results in runs:
         for output, wanted, got in zip(trial.outputs, results, run(None, feed), strict=True):
-            if not (found := _difference(wanted, got, max(output.noise, noise * (wanted.dtype.kind == "f")))):
+            if not (found := gap(wanted, got, Standard(max(output.noise, noise), floor=1)).problem):
                 continue
             if _copies_for_a_computed_zero(trial.model, feed):
                 trial.excuses.add("a computed size of 0 in a Reshape copies another axis")
             else:
                 yield f"{output.name!r} at {[x.shape for x in feed.values()]}, defaults={defaults}: {found}"
-
-
-def _difference(wanted: np.ndarray, got: np.ndarray, noise: float) -> str | None:
-    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
-        return f"{got.dtype}{got.shape} instead of {wanted.dtype}{wanted.shape}"
-    scale = np.abs(wanted.astype(float)).max(initial=1, where=np.isfinite(wanted))
-    if np.allclose(got, wanted, 0, noise * scale, equal_nan=True):
-        return None
-    return f"off by {np.abs(got.astype(float) - wanted).max():.2g} of {scale:.2g}"
 
 
 def _copies_for_a_computed_zero(model: onnx.ModelProto, feed: dict) -> bool:

@@ -1,6 +1,6 @@
 """The best possible plan for a small random graph, by trying everything.
 
-    python tests/oracle.py FIRST_SEED LAST_SEED
+    python tests/support/oracle.py FIRST_SEED LAST_SEED
 
 It shares only the cost model with eopt. It finds the equal forms of each tensor by itself, tries
 every way to pick among them and to store constants, and for each plays the pebble game forward over
@@ -260,7 +260,7 @@ def score_as_written(puzzle, model):
 def optimized(puzzle, folder):
     """eopt's result with the oracle's rules, and none that the oracle does not know."""
     (rules := Path(folder, "oracle.egg")).write_text(RULES)
-    files = {path.stem for path in Path(__file__).parents[1].glob("rules/*.egg")}
+    files = {path.stem for path in Path(__file__).parents[2].glob("rules/*.egg")}
     return eopt.optimize(
         model_of(puzzle),
         cost=puzzle.cost,

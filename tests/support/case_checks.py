@@ -17,7 +17,7 @@ import onnx
 import onnx.parser
 import onnxruntime as ort
 
-CASES = sorted((Path(__file__).parent / "cases").glob("*.onnxtxt"))
+CASES = sorted((Path(__file__).parents[1] / "cases").glob("*.onnxtxt"))
 COSTS = "memory", "flops", "size"
 
 

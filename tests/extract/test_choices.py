@@ -177,7 +177,10 @@ for model, options in [(sys.argv[1], {}), *puzzles]:
 """
 
     def digests(seed):
-        environment = os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": str(Path(__file__).parent)}
+        environment = os.environ | {
+            "PYTHONHASHSEED": seed,
+            "PYTHONPATH": str(Path(__file__).parents[1] / "support"),
+        }
         command = [sys.executable, "-c", script, decoder(4, 256, unpack=True)]
         return subprocess.run(command, env=environment, capture_output=True, check=True, cwd=tmp_path).stdout
 

@@ -98,3 +98,22 @@ def test_a_quantizer_that_undoes_a_dequantizer_may_be_fused(step, watched):
         a = QuantizeLinear(x, half)  d = DequantizeLinear(a, half)  t = Transpose(d)
         y = QuantizeLinear(t, step) }}"""
     assert fates.rounding_nodes(load(model_of(text)).graph, exact=False) == watched
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.filterwarnings("ignore:ONNX Runtime would fuse")
+def test_a_sum_keeps_its_order_where_the_runtime_moves_a_transpose_past_it(opset):
+    total = "ReduceSum<axes = [0], keepdims = 0>(e)" if opset < 13 else "ReduceSum<keepdims = 0>(e, first)"
+    peak = "ReduceMax<axes = [1, 2], keepdims = 0>(m)" if opset < 18 else "ReduceMax<keepdims = 0>(m, rest)"
+    model = model_of(
+        f"""g (float[6,n,1] x) => (float[n] y, float z) <int64[1] first = {{0}}, int64[2] rest = {{1, 2}}> {{
+        wide = Mul(x, gain)  t = Transpose<perm = [1, 0, 2]>(wide)  u = Tanh(t)  e = Exp(u)  s = {total}
+        d = Div(e, s)  back = Transpose<perm = [1, 0, 2]>(d)  h = HardSigmoid(d)  m = Mul(d, h)
+        z = ReduceMax<keepdims = 0>(back)  y = {peak} }}""",
+        opset,
+        gain=WEIGHTS["gain"],
+    )
+    feeds = {"x": RANDOM.standard_normal((6, 290, 1), np.float32)}
+    result = eopt.optimize(model, exact=True, dims={"n": 2900}, cost=eopt.MemoryCost(work_weight=0))
+    wanted, got = (session(one, defaults=True).run(None, feeds)[0] for one in (model, result))
+    assert np.array_equal(wanted, got)
