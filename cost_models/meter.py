@@ -68,9 +68,9 @@ class Meter:
     def _totals(self, loaded: Graph, written: Graph) -> tuple[float, float, int, int]:
         """FLOPs, work, bytes of weights and nodes, subgraphs included."""
         flops, work, weights, nodes = 0.0, 0.0, _weight_bytes(loaded), len(loaded.nodes)
-        fused = {weight.outputs for weight, _ in self.target.packed(written)}
+        absorbed = self.target.absorbed(written)
         for node in loaded.nodes:
-            if node.outputs in fused:
+            if not absorbed.isdisjoint(node.writes):
                 continue
             load = self.load(node, loaded)
             flops, work = flops + load.flops, work + self.cost.work(load)

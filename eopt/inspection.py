@@ -101,9 +101,9 @@ class Inspection:
 
 
 def _work(written: Graph, liveness: Liveness, meter: Meter) -> Iterator[float]:
-    fused = {weight.outputs for weight, _ in meter.target.packed(written)}
+    absorbed = meter.target.absorbed(written)
     for node in liveness.graph.nodes:
-        work = 0.0 if node.outputs in fused else meter.node_work(node, liveness.graph)
+        work = meter.node_work(node, liveness.graph) if absorbed.isdisjoint(node.writes) else 0.0
         if node.op.graphs:
             work += trip_count(node, liveness.graph) * max(meter.usage(body).work for body in node.op.graphs)
         yield round(work, 1)

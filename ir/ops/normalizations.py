@@ -156,6 +156,10 @@ class BatchNormalization(Operator):
     def shape(self, site: Site) -> Shapes:
         return [site.shape(), *[site.operand(3).shape] * 4]
 
+    def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
+        """Each channel's inverse deviation, and its scale and bias with the statistics folded in."""
+        return 3 * inputs[1].nbytes
+
     def draw(self, draft: Draft) -> None:
         x = draft.first([2, 3, 4])
         for slot in (1, 2, 3):

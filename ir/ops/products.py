@@ -17,7 +17,8 @@ from eopt.ir.ops.site import Site, axis_of, broadcast, require, require_stretche
 from eopt.ir.ops.traits import LAYER, MATRIX_PRODUCT, QUANTIZES_INSIDE
 
 # What the runtime spends on each product of a batch, however small.
-EFFORT_PER_MATRIX, _BYTES_PER_MATRIX = 7000, 88
+EFFORT_PER_MATRIX = 7000
+_BYTES_PER_MATRIX, _BYTES_PER_INTEGER_MATRIX = 88, 120
 
 
 def _product(site: Site, left: Shape, right: Shape) -> Shape:
@@ -49,7 +50,8 @@ class MatMul(Operator):
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         """An integer result is summed in 32 bits first."""
         sums = 4 * result.elements if BITS.get(result.dtype) == 8 else 0
-        return sums + _BYTES_PER_MATRIX * max(self._matrices(inputs, result) - 1, 0)
+        each = _BYTES_PER_INTEGER_MATRIX if BITS.get(inputs[0].dtype) == 8 else _BYTES_PER_MATRIX
+        return sums + each * max(self._matrices(inputs, result) - 1, 0)
 
     def draw(self, draft: Draft) -> None:
         requested = draft.request.shape

@@ -59,6 +59,10 @@ class Target:
         """Computed tensors that take no memory during a run."""
         return self.folded(graph) | {weight.outputs[0] for weight, _ in self.packed(graph)}
 
+    def absorbed(self, graph: Graph) -> set[str]:
+        """Tensors whose nodes are no work, as a product reads their operands instead."""
+        return set()
+
     def fused(self, graph: Graph) -> set[str]:
         """Tensors that probably exist only inside a fused kernel."""
         return set()

@@ -77,6 +77,16 @@ def _packs(dequantize: Node, product: Node, graph: Graph) -> bool:
     )
 
 
+def transposes_in_products(graph: Graph) -> Iterator[Node]:
+    """Those that swap the last two axes for products alone, which then read the operand as it lies."""
+    for node in graph.nodes:
+        if node.op.kind == "Transpose" and len(order := node.op.get("perm", ())) > 1:
+            is_swap = order == (*range(len(order) - 2), len(order) - 1, len(order) - 2)
+            readers = graph.consumers.get(node.outputs[0], [node])
+            if is_swap and all(reader.op.kind in traits.MATRIX_PRODUCT for reader in readers):
+                yield node
+
+
 def misfused(graph: Graph) -> Iterator[Node]:
     """The last nodes of patterns that the runtime fuses although the result then fails."""
     for node in graph.nodes:

@@ -17,6 +17,7 @@ from eopt.ir.targets.ort.fusions import (
     fused_tensors,
     half_precision,
     packed_products,
+    transposes_in_products,
 )
 from eopt.ir.targets.ort.kernels import lacks_float16
 from eopt.ir.targets.ort.loading import (
@@ -71,6 +72,10 @@ class OnnxRuntime(UnoptimizedRuntime):
 
     def packed(self, graph: Graph) -> list[tuple[Node, Node]]:
         return list(packed_products(graph))
+
+    def absorbed(self, graph: Graph) -> set[str]:
+        nodes = (*(weight for weight, _ in packed_products(graph)), *transposes_in_products(graph))
+        return {node.outputs[0] for node in nodes}
 
     def fused(self, graph: Graph) -> set[str]:
         return fused_tensors(graph)
