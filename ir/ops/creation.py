@@ -103,7 +103,9 @@ class Range(Operator):
 
     def draw(self, draft: Draft) -> None:
         dtype = draft.allowed_dtype(0, draft.request.dtype or TensorProto.INT64)
-        for slot, values in enumerate([(0, 0, 1), draft.request.shape or draft.shape([1]), (1, 1, 2)]):
+        for slot, values in enumerate(
+            [(0, 0, 1), draft.request.shape or [math.prod(draft.shape([1, 2]))], (1, 1, 2)]
+        ):
             draft.required(slot, Request.of(draft.choices.choice(values), dtype))
 
 
