@@ -68,7 +68,10 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         if settings.opset not in (None, model.opsets.get("", settings.opset)):
             typed, services = _typed(model, sizes, book, watchdog)
             model = with_opset(
-                typed, settings.opset or 0, RuntimeEvaluator if settings.target.optimizes else None
+                typed,
+                settings.opset or 0,
+                RuntimeEvaluator if settings.target.optimizes else None,
+                settings.exact,
             )
         model, services = _typed(model, sizes, book, watchdog)
     inference = services.inference

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from typing import TypeAlias
 
 from onnx import NodeProto, defs, helper
 
@@ -26,8 +27,10 @@ from eopt.ir.ops.conversion import Crossing, NoEqualError, changed
 from eopt.ir.ops.records import NEWEST_REVIEWED_OPSET, record_of
 from eopt.ir.shapes import dims
 
+_EvaluatorFor: TypeAlias = Callable[[Mapping[str, int]], Evaluator]
 
-def with_opset(model: Model, opset: int, target: Callable[[Mapping[str, int]], Evaluator] | None) -> Model:
+
+def with_opset(model: Model, opset: int, runtime: _EvaluatorFor | None, exact: bool) -> Model:
     """`model` is typed. A node that the `runtime` could run must stay one that it can."""
     if not MIN_OPSET <= opset <= defs.onnx_opset_version():
         raise OptionError(f"the opset must be from {MIN_OPSET} to {defs.onnx_opset_version()}, not {opset}")
@@ -35,7 +38,7 @@ def with_opset(model: Model, opset: int, target: Callable[[Mapping[str, int]], E
         raise OptionError(
             f"the opset cannot change, as the function {model.functions[0].shell.name} is not inlined"
         )
-    converter = _Converter(model, opset, target)
+    converter = _Converter(model, opset, runtime, exact)
     shell = deepcopy(model.shell)
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", opset)], ignore_unknown=True)
     shell.ir_version = max(shell.ir_version, needed)
@@ -43,12 +46,10 @@ def with_opset(model: Model, opset: int, target: Callable[[Mapping[str, int]], E
 
 
 class _Converter:
-    def __init__(
-        self, model: Model, opset: int, target: Callable[[Mapping[str, int]], Evaluator] | None
-    ) -> None:
+    def __init__(self, model: Model, opset: int, runtime: _EvaluatorFor | None, exact: bool) -> None:
         self._source, self._target, self._names = model.opsets[""], opset, model.names()
         self.opsets = {**model.opsets, "": opset}
-        self._runtimes = target and (target(model.opsets), target(self.opsets))
+        self._runtimes, self._exact = runtime and (runtime(model.opsets), runtime(self.opsets)), exact
         declared = (info.type for graph in model.walk() for info in graph.declared.values())
         kinds = {node.op.kind for graph in model.walk() for node in graph.nodes}
         self._has_containers = any(
@@ -82,7 +83,7 @@ class _Converter:
         if max(self._source, self._target) > NEWEST_REVIEWED_OPSET:
             raise NoEqualError(f"changed after opset {NEWEST_REVIEWED_OPSET}, and eopt does not know how")
         first = len(builder.nodes)
-        crossing = Crossing(self._source, self._target, builder, self._has_containers)
+        crossing = Crossing(self._source, self._target, builder, self._has_containers, self._exact)
         last = record_of(node.op.kind).convert(node, crossing)
         last = _with_axes_from_front(last, crossing) if crossing.falls_below(NEGATIVE_AXES_SINCE) else last
         notes, schema = NodeProto.FromString(last.notes), forms.schema_of(last.op, self.opsets)

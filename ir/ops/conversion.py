@@ -21,6 +21,7 @@ class Crossing:
     target: int
     builder: Builder
     has_containers: bool
+    keeps_bits: bool
 
     def rises_to(self, opset: int) -> bool:
         return self.source < opset <= self.target

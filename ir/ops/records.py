@@ -72,7 +72,7 @@ class Operator:
     valid_with: Values = field(default_factory=dict)  # attributes for a drawn node, where no default will do
     effort: float = 0  # for each element, in the FLOPs that a matrix product does in that time
     copies: int = 0  # of its result, that the runtime holds while it runs
-    float16_copies: int | None = None  # in place of the workspace, if the runtime spells it out for that type
+    float16_copies: int | None = None  # of its operand, if the runtime spells it out for that type
 
     @property
     def name(self) -> str:

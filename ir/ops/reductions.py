@@ -31,7 +31,8 @@ _reduction = partial(
 @_reduction("ReduceMin-20", REDUCTION, RANKING, on_items=least)
 @_reduction("ReduceProd-18", REDUCTION, SUMMING, on_items=lambda *items: product(items))
 @_reduction("ReduceSum-13", REDUCTION, SUMMING, on_items=lambda *items: sum(items))
-@_reduction("ReduceL1-18 ReduceL2-18 ReduceMean-18 ReduceSumSquare-18", REDUCTION, SUMMING)
+@_reduction("ReduceL2-18 ReduceMean-18", REDUCTION, SUMMING)
+@_reduction("ReduceL1-18 ReduceSumSquare-18", REDUCTION, SUMMING, float16_copies=1, effort=80)
 @_reduction("ReduceLogSum-28", REDUCTION, SUMMING, effort=60)
 @_reduction("ReduceLogSumExp-28", REDUCTION, SUMMING, effort=570)
 class Reduction(Operator):

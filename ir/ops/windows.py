@@ -226,6 +226,10 @@ class Pooling(Windowed):
                 all(stride <= size for stride, size in zip(op.get("strides", ()), kernel, strict=False)),
                 "may need a negative padding, which the runtime refuses there",
             )
+        refuse_unless(
+            not (op.kind == "AveragePool" and crossing.keeps_bits and crossing.crosses(19)),
+            "takes a kernel that rounds differently there, which --exact forbids",
+        )
         if op.get("count_include_pad") and crossing.crosses(19):
             image = crossing.operand(node, 0).shape
             windows = (

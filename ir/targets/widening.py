@@ -44,5 +44,5 @@ def widened_workspace(node: Node, graph: Graph, target: Target) -> int:
     )
     inputs, outputs = (as_float32(graph.types_of(names)) for names in (node.inputs, node.outputs))
     copies = record_of(node.op.kind).float16_copies
-    own = workspace_of(node.op, inputs, outputs) if copies is None else copies * outputs[0].nbytes
+    own = workspace_of(node.op, inputs, outputs) if copies is None else copies * inputs[0].nbytes
     return max(2 * operands + own + results, 2 * results)

@@ -109,3 +109,11 @@ def test_a_sample_of_node_tests_passes_at_other_opsets():
                 wrong += [(case.name, opset)] * (not conformance.passes(case, result, feeds))
     assert not wrong
     assert converted > 25
+
+
+def test_exact_refuses_an_opset_at_which_the_runtime_rounds_otherwise():
+    model = on_an_image(18, "", "y = AveragePool<kernel_shape = [2, 3], strides = [2, 2]>(x)")
+    assert eopt.optimize(model, opset=19).opset_import[0].version == 19
+    assert eopt.optimize(model, opset=17, exact=True).opset_import[0].version == 17
+    with pytest.raises(eopt.OptionError, match="rounds differently"):
+        eopt.optimize(model, opset=19, exact=True)

@@ -31,7 +31,8 @@ def lacks_float16(domain: str, name: str) -> bool:
     kernels = _kernels().get((domain, name), ())
     if name in traits.RANDOM:  # some read float16, and none gives it
         return True
-    newest = (allowed for (_, last), allowed in kernels if last >= NEWEST)
+    latest = max((last for (_, last), _ in kernels), default=0)
+    newest = (allowed for (_, last), allowed in kernels if last == latest)
     is_known = bool(kernels) or (not domain and name != "CastLike")
     return is_known and not any(
         "tensor(float16)" in types for allowed in newest for types in allowed.values()
