@@ -24,7 +24,7 @@ from eopt.cost_models.operators import Load, load_of
 from eopt.ir.graph import Op, TensorType
 from eopt.ir.onnx.schemas import canonical
 
-_WEIGHTS = "flops_per_ns", "bytes_per_ns", "miss_factor", "ns_per_node"
+_WEIGHTS = "flops_per_ns", "bytes_per_ns", "uncached_traffic_charge", "ns_per_node"
 _TRIPS = 5000
 _REPEATS = 8  # independent copies of the node in one run, so that the call itself counts for little
 _UNARY = "Relu", "Sqrt", "Sigmoid", "Tanh", "Exp", "Erf", "Log", "Sin", "Softmax", "Transpose"

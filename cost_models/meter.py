@@ -12,7 +12,7 @@ from eopt.ir.liveness import Liveness, as_run, stacked_results
 from eopt.ir.ops.records import record_of
 from eopt.ir.shapes.dims import estimate
 from eopt.ir.targets.target import Target
-from eopt.ir.targets.widening import as_float32, is_converted
+from eopt.ir.targets.widening import as_float32, widening_of
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,17 @@ class Meter:
     def load(
         self, node: Node, graph: Graph, tile: Sequence[TensorType] = (), slices_weight: bool = False
     ) -> Load:
-        """With a `tile`, for operands and then results of those types."""
+        """`tile` has other types for the operands and then the results, to price a slice of the node.
+
+        With `slices_weight` its weight is cut as it runs, and so is no longer a stored one.
+        """
         names, count = (*node.inputs, *node.outputs), len(node.inputs)
         types, slot = tuple(tile) or graph.types_of(names), record_of(node.op.kind).weight_slot
         is_stored = not slices_weight and (slot >= count or names[slot] in graph.constants)
-        if not self.target.widens(node, graph):
+        if node not in (widening := widening_of(graph, self.target)).nodes:
             return load_of(node.op, types[:count], types[count:], is_stored)
         load = load_of(node.op, as_float32(types[:count]), as_float32(types[count:]), is_stored)
-        converted = (
-            t for name, t in zip(names, types, strict=True) if is_converted(name, graph, self.target)
-        )
+        converted = (t for name, t in zip(names, types, strict=True) if name in widening.converted)
         return load._replace(effort=load.effort + _CONVERSION_EFFORT * sum(t.elements for t in converted))
 
     def working_bytes(self, peak: float, scratch: float) -> int:
@@ -68,9 +69,9 @@ class Meter:
     def _totals(self, loaded: Graph, written: Graph) -> tuple[float, float, int, int]:
         """FLOPs, work, bytes of weights and nodes, subgraphs included."""
         flops, work, weights, nodes = 0.0, 0.0, _weight_bytes(loaded), len(loaded.nodes)
-        absorbed = self.target.absorbed(written)
+        free = self.target.read_through(written)
         for node in loaded.nodes:
-            if not absorbed.isdisjoint(node.writes):
+            if not free.isdisjoint(node.writes):
                 continue
             load = self.load(node, loaded)
             flops, work = flops + load.flops, work + self.cost.work(load)

@@ -44,9 +44,11 @@ class CostModel(BaseModel):
 
     flops_per_ns: float = Field(default=70, gt=0, description="Speed of a large matrix product")
     bytes_per_ns: float = Field(default=18, gt=0, description="Memory bandwidth")
-    cache_bytes: float = Field(default=8 << 20, ge=0, description="What one node moves at that bandwidth")
-    miss_factor: float = Field(
-        default=1.5, ge=0, description="How many times longer a further byte takes on top"
+    cached_traffic_bytes: float = Field(
+        default=8 << 20, ge=0, description="How much of one node's memory traffic the cache serves"
+    )
+    uncached_traffic_charge: float = Field(
+        default=1.5, ge=0, description="Extra time for each byte beyond that, in the times of a cached byte"
     )
     ns_per_node: float = Field(default=1200, ge=0, description="Time to dispatch one node")
     file_bytes_per_node: float = Field(
@@ -59,8 +61,8 @@ class CostModel(BaseModel):
     def work(self, load: Load) -> float:
         """Nanoseconds for one node: a roofline with a rounded corner, and the wait for cache misses."""
         roofline = math.hypot(load.effort / self.flops_per_ns, load.bytes_moved / self.bytes_per_ns)
-        missed = max(load.bytes_moved - self.cache_bytes, 0)
-        return self.ns_per_node + roofline + self.miss_factor * missed / self.bytes_per_ns
+        missed = max(load.bytes_moved - self.cached_traffic_bytes, 0)
+        return self.ns_per_node + roofline + self.uncached_traffic_charge * missed / self.bytes_per_ns
 
     def file_bytes(self, usage: Usage) -> float:
         return usage.stored_bytes + self.file_bytes_per_node * usage.nodes

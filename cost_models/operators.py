@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from eopt.ir.graph import Op, TensorType
+from eopt.ir.graph import MOST_COUNTED, UNKNOWN, Op, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.ops import traits
 from eopt.ir.ops.records import UNFIT_OPERANDS, record_of, workspace_of
@@ -54,17 +54,27 @@ def load_of(
     effort, is_copy = known.effort, op.kind in traits.COPY
     with suppress(*UNFIT_OPERANDS):
         if (products := known.multiply_adds(op, inputs, elements)) is not None:
-            weight = inputs[known.weight_slot]
-            besides = _EFFORT_PER_WEIGHT * weight.elements + known.overhead(
-                op, inputs, outputs[0], has_stored_weight
-            )
-            return Load(
-                2 * products,
-                2 * products * (effort or _PRODUCT_EFFORTS.get(weight.dtype, 1)) + besides,
-                moved,
+            return _product_load(
+                op, inputs, outputs[0], has_stored_weight, min(products, MOST_COUNTED), moved
             )
     with suppress(*UNFIT_OPERANDS):
-        elements, effort = known.visits(op, inputs, elements), known.effort_on(op, inputs)
+        elements, effort = min(known.visits(op, inputs, elements), MOST_COUNTED), known.effort_on(op, inputs)
         if inputs[0].dtype == TensorProto.DOUBLE and op.kind in traits.APPROXIMATED:
             effort = max(effort, min(effort * _DOUBLES_SLOWER, _SCALAR_EFFORT))
     return Load(0 if is_copy else elements, elements * (effort or (0 if is_copy else _DEFAULT_EFFORT)), moved)
+
+
+def _product_load(
+    op: Op,
+    inputs: tuple[TensorType, ...],
+    result: TensorType,
+    is_stored: bool,
+    multiply_adds: float,
+    moved: int,
+) -> Load:
+    known = record_of(op.kind)
+    weight = inputs[known.weight_slot] if known.weight_slot < len(inputs) else UNKNOWN
+    effort = 2 * multiply_adds * (known.effort or _PRODUCT_EFFORTS.get(weight.dtype, 1))
+    with suppress(*UNFIT_OPERANDS):
+        effort += min(known.overhead(op, inputs, result, is_stored), MOST_COUNTED)
+    return Load(2 * multiply_adds, effort + _EFFORT_PER_WEIGHT * weight.elements, moved)

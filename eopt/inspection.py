@@ -101,9 +101,9 @@ class Inspection:
 
 
 def _work(written: Graph, liveness: Liveness, meter: Meter) -> Iterator[float]:
-    absorbed = meter.target.absorbed(written)
+    free = meter.target.read_through(written)
     for node in liveness.graph.nodes:
-        work = meter.node_work(node, liveness.graph) if absorbed.isdisjoint(node.writes) else 0.0
+        work = meter.node_work(node, liveness.graph) if free.isdisjoint(node.writes) else 0.0
         if node.op.graphs:
             work += trip_count(node, liveness.graph) * max(meter.usage(body).work for body in node.op.graphs)
         yield round(work, 1)

@@ -23,6 +23,8 @@ from eopt.ir.shapes.dims import Dim, estimate, symbols
 Shape: TypeAlias = tuple[Dim, ...]
 
 _FEW_PORTS = 16
+# Counts of elements and of work stop here, far beyond any machine, so that floats can hold them.
+MOST_COUNTED = 1 << 200
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,10 @@ class TensorType:
 
     @cached_property
     def elements(self) -> int:
-        return self.guessed_bytes // byte_size(self.dtype, 1) if self.shape is None else math.prod(self.sizes)
+        count = (
+            self.guessed_bytes // byte_size(self.dtype, 1) if self.shape is None else math.prod(self.sizes)
+        )
+        return min(count, MOST_COUNTED)
 
     @cached_property
     def nbytes(self) -> int:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.ops import traits
 from eopt.ir.targets.target import Target
-from eopt.ir.targets.widening import has_float16, stays_wide, widened_workspace
+from eopt.ir.targets.widening import widening_of
 
 
 @dataclass(slots=True)
@@ -107,7 +107,7 @@ def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> L
     buffers: list[Buffer] = []
     home: dict[str, Buffer] = {}
     inside: dict[int, int] = {}
-    outputs, steps, may_widen = set(graph.outputs), len(graph.nodes), has_float16(graph)
+    outputs, steps, widening = set(graph.outputs), len(graph.nodes), widening_of(graph, target)
     for step, node in enumerate(graph.nodes):
         for name in node.reads:
             if (buffer := home.get(name)) and buffer.end <= step:
@@ -119,15 +119,15 @@ def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> L
         for name in node.writes:
             if name not in absent:
                 is_output, size = name in outputs, graph.type_of(name).nbytes
-                size *= 2 if may_widen and stays_wide(name, graph, target) else 1
+                size *= 2 if name in widening.wide else 1
                 home[name] = Buffer(name, step, steps if is_output else step + 1, size, is_output)
                 buffers.append(home[name])
         if node.op.graphs:
             inside[step] = _inside(node, graph, target)
         elif node.outputs and node.outputs[0] in absent:
             continue
-        elif may_widen and target.widens(node, graph):
-            inside[step] = widened_workspace(node, graph, target)
+        elif node in widening.nodes:
+            inside[step] = widening.workspace(node, graph)
         elif size := target.workspace(node, graph):
             inside[step] = size
     return Liveness(graph, buffers, home, inside)

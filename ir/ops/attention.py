@@ -65,7 +65,8 @@ class Attention(Operator):
         return query[0], heads, query[-2], inputs[1].sizes[-2] + _past(_operand(inputs, 4))
 
     def multiply_adds(self, op: Op, inputs: Types, elements: int) -> float | None:
-        return 2 * inputs[0].elements * self.scores(op, inputs)[3]
+        packed = 3 if len(inputs[0].sizes) == 5 else 1  # the keys and values may come with the queries
+        return 2 * inputs[0].elements // packed * self.scores(op, inputs)[3]
 
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
         return SOFTMAX_EFFORT * math.prod(self.scores(op, inputs))

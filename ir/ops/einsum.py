@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import string
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -54,7 +55,9 @@ def _lettered(equation: str, inputs: Types) -> tuple[list[dict[str, int]], str]:
         dict(zip(term.replace("...", dots[len(dots) - count :]), tensor.sizes, strict=True))
         for term, tensor, count in zip(terms, inputs, spare, strict=True)
     ]
-    once = "".join(sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1))
+    once = "".join(
+        sorted(letter for letter, count in Counter(given).items() if letter.isalpha() and count == 1)
+    )
     return operands, result.replace("...", dots) if arrow else dots + once
 
 
@@ -68,12 +71,14 @@ def _steps(op: Op, inputs: Types) -> _Steps:
         return 0 if letters == [letter for letter in into if letter in letters] else math.prod(sizes.values())
 
     kept = sum(copied(sizes, sizes) for sizes in operands)
-    left = {k: size for k, size in operands[0].items() if k in wanted or any(k in o for o in operands[1:])}
+    last_use = {letter: index for index, sizes in enumerate(operands, 1) for letter in sizes}
+    left = {k: size for k, size in operands[0].items() if k in wanted or last_use[k] > 1}
     own = math.prod(left.values()) if left != operands[0] else 0
     held, multiply_adds, matrices, letters = own, 0, 0, order
-    for index, right in enumerate(operands[1:], 2):
-        needed = set(wanted).union(*operands[index:])
-        summed = [k for k in order if k not in needed and (k in left or k in right)]
+    for index, given in enumerate(operands[1:], 2):
+        summed = [k for k in order if k not in wanted and last_use[k] == index]
+        # What only this operand has is summed first.
+        right = {k: size for k, size in given.items() if k in left or k not in summed}
         both = [k for k in order if k not in summed and left.get(k, 1) > 1 and right.get(k, 1) > 1]
         rows = [k for k in order if k not in summed + both and left.get(k, 1) > 1]
         columns = [k for k in order if k not in summed + both + rows]

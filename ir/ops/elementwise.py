@@ -31,8 +31,8 @@ from eopt.ir.ops.traits import (
     ELEMENTWISE,
     EXACT_BINARY,
     EXACT_UNARY,
-    IN_PLACE,
     ORDER_TEST,
+    OVERWRITES_WIDENED,
     PERIODIC,
     SATURATING,
     VECTORIZED,
@@ -61,21 +61,21 @@ def _labels(op: Op) -> int:
 @record("Abs-13", EXACT_UNARY, on_items=lambda item: dims.maximum(item, -item))
 @record("Neg-13", EXACT_UNARY, on_items=operator.neg)
 @record("Not-1", EXACT_UNARY, on_items=contents.negated)
-@record("Relu-14", EXACT_UNARY, IN_PLACE, on_items=lambda item: dims.maximum(item, 0))
+@record("Relu-14", EXACT_UNARY, OVERWRITES_WIDENED, on_items=lambda item: dims.maximum(item, 0))
 @record("BitwiseNot-18 Ceil-13 Floor-13 Round-22", EXACT_UNARY)
 @record("Sign-13", EXACT_UNARY, effort=200)
 @record("IsInf-20", EXACT_UNARY, attributes="detect_negative detect_positive", effort=25)
 @record("IsNaN-20", EXACT_UNARY, effort=25)
 @record("Exp-13 Reciprocal-13 Sqrt-13", APPROXIMATED, effort=25)
-@record("Tanh-13", APPROXIMATED, IN_PLACE, effort=40)
-@record("Sigmoid-13", APPROXIMATED, SATURATING, IN_PLACE, effort=25)
-@record("HardSigmoid-22", APPROXIMATED, SATURATING, IN_PLACE, attributes="alpha beta")
+@record("Tanh-13", APPROXIMATED, OVERWRITES_WIDENED, effort=40)
+@record("Sigmoid-13", APPROXIMATED, SATURATING, OVERWRITES_WIDENED, effort=25)
+@record("HardSigmoid-22", APPROXIMATED, SATURATING, OVERWRITES_WIDENED, attributes="alpha beta")
 @record("HardSwish-22", APPROXIMATED, copies=1)
-@record("Softsign-22", APPROXIMATED, IN_PLACE)
-@record("LeakyRelu-16 ThresholdedRelu-22", APPROXIMATED, IN_PLACE, attributes="alpha")
+@record("Softsign-22", APPROXIMATED, OVERWRITES_WIDENED)
+@record("LeakyRelu-16 ThresholdedRelu-22", APPROXIMATED, OVERWRITES_WIDENED, attributes="alpha")
 @record("Swish-24", APPROXIMATED, attributes="alpha", copies=1, effort=60)
-@record("Celu-28 Elu-22", APPROXIMATED, VECTORIZED, IN_PLACE, attributes="alpha", effort=250)
-@record("Selu-22", APPROXIMATED, VECTORIZED, IN_PLACE, attributes="alpha gamma", effort=250)
+@record("Celu-28 Elu-22", APPROXIMATED, VECTORIZED, OVERWRITES_WIDENED, attributes="alpha", effort=250)
+@record("Selu-22", APPROXIMATED, VECTORIZED, OVERWRITES_WIDENED, attributes="alpha gamma", effort=250)
 @record("Shrink-9", APPROXIMATED, attributes="bias lambd", effort=600)
 @record("Erf-13", APPROXIMATED, effort=70)
 @record(
@@ -90,7 +90,7 @@ def _labels(op: Op) -> int:
 @record("Cos-22 Sin-22", APPROXIMATED, VECTORIZED, PERIODIC, effort=250)
 @record("Tan-22", APPROXIMATED, PERIODIC, effort=1000)
 @record("Acos-22 Asin-22 Atan-22", APPROXIMATED, VECTORIZED, effort=160)
-@record("Softplus-22", APPROXIMATED, VECTORIZED, IN_PLACE, effort=1300)
+@record("Softplus-22", APPROXIMATED, VECTORIZED, OVERWRITES_WIDENED, effort=1300)
 @record("Mish-22", APPROXIMATED, VECTORIZED, copies=1, effort=1700)
 @record("Acosh-22 Cosh-22 Sinh-22", APPROXIMATED, effort=1000)
 @record("Asinh-22 Atanh-22", APPROXIMATED, effort=2500)
@@ -118,7 +118,7 @@ class SameShape(Operator):
 @record(microsoft("BiasAdd BiasGelu FastGelu"), effort=100)
 class Biased(SameShape):
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
-        return result.nbytes if len(inputs) > 1 else 0
+        return result.nbytes if inputs[1].dtype else 0
 
     def draw(self, draft: Draft) -> None:
         x = draft.first([2, 3])

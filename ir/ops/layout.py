@@ -14,7 +14,7 @@ from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import HadFloatAttributes, SameShape
 from eopt.ir.ops.records import Operator, Shapes, Types, Values, record, since
 from eopt.ir.ops.site import Site, as_size, axes_of, broadcast, is_exact, require, same, with_dim
-from eopt.ir.ops.traits import COPY, IN_PLACE, KEEPS_ELEMENTS, PER_SAMPLE
+from eopt.ir.ops.traits import COPY, KEEPS_ELEMENTS, OVERWRITES_WIDENED, PER_SAMPLE
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
@@ -221,7 +221,7 @@ class SpaceToDepth(DepthToSpace):
         return batch, channels * block * block, dims.floordiv(height, block), dims.floordiv(width, block)
 
 
-@record("Trilu-14", COPY, IN_PLACE, attributes="upper", index_slot=1)
+@record("Trilu-14", COPY, OVERWRITES_WIDENED, attributes="upper", index_slot=1)
 class Triangle(Operator):
     def shape(self, site: Site) -> Shapes:
         require(len(site.shape()) >= 2)

@@ -19,7 +19,7 @@ from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import SameShape
 from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, ml, record
 from eopt.ir.ops.site import Site, require_stretches
-from eopt.ir.ops.traits import IN_PLACE, LAYER, PER_SAMPLE, RANKING
+from eopt.ir.ops.traits import LAYER, OVERWRITES_WIDENED, PER_SAMPLE, RANKING
 from eopt.ir.shapes import dims
 
 SOFTMAX_EFFORT = 70
@@ -109,7 +109,7 @@ class ByChannel(SameShape):
     "GroupNormalization-21",
     LAYER,
     PER_SAMPLE,
-    IN_PLACE,
+    OVERWRITES_WIDENED,
     attributes="epsilon num_groups stash_type",
     meaning_since=21,
     copies=2,

@@ -41,8 +41,11 @@ class MatMul(Operator):
 
     def _matrices(self, inputs: Types, result: TensorType) -> int:
         """How many products the kernel starts. Against one matrix, a batch counts as more rows."""
-        rank = len(inputs[self.weight_slot].sizes)
-        return 1 if rank == 2 else math.prod(result.sizes[:-2]) if rank > 2 else result.elements
+        weight = inputs[self.weight_slot].sizes
+        if len(weight) < 2:
+            return result.elements
+        is_one = math.prod(weight[:-2]) == 1 and len(weight) <= max(len(inputs[0].sizes), 2)
+        return 1 if is_one else math.prod(result.sizes[:-2])
 
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
         return EFFORT_PER_MATRIX * self._matrices(inputs, result)
@@ -108,11 +111,7 @@ class PackedMatMul(MatMul):
     overhead = Operator.overhead
 
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
-        return 0 if self.name == "MatMulNBits" else self.widened_weight(op)
-
-    @staticmethod
-    def widened_weight(op: Op) -> int:
-        return byte_size(TensorProto.FLOAT, op.get("K", 0) * op.get("N", 0))
+        return 0 if self.name == "MatMulNBits" else byte_size(TensorProto.FLOAT, op.get("K") * op.get("N"))
 
     def shape(self, site: Site) -> Shapes:
         return _product(site, site.shape(), (site.op.get("K"), site.op.get("N")))

@@ -16,7 +16,7 @@ import numpy as np
 from onnx import defs
 
 from eopt.ir.constants import Array
-from eopt.ir.graph import Attribute, Node, Op, Shape, TensorType
+from eopt.ir.graph import MOST_COUNTED, Attribute, Node, Op, Shape, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.onnx.schemas import schema_at
 from eopt.ir.ops import traits
@@ -72,7 +72,7 @@ class Operator:
     valid_with: Values = field(default_factory=dict)  # attributes for a drawn node, where no default will do
     effort: float = 0  # for each element, in the FLOPs that a matrix product does in that time
     copies: int = 0  # of its result, that the runtime holds while it runs
-    float16_copies: int | None = None  # of its operand, if the runtime spells it out for that type
+    float16_copies: int | None = None  # of its operand, as its whole workspace, if it is spelled out
 
     @property
     def name(self) -> str:
@@ -137,7 +137,7 @@ class Operator:
         return self.effort
 
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
-        """A product's effort besides its arithmetic."""
+        """A product's effort besides its arithmetic. A stored weight is a constant of the same graph."""
         return 0
 
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
@@ -167,7 +167,7 @@ class Operator:
 
 POSITION_BYTES = 8
 # What a record's formulas raise where a rank or an attribute is not as the operator needs it.
-UNFIT_OPERANDS = IndexError, KeyError, TypeError, ValueError, ZeroDivisionError
+UNFIT_OPERANDS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 RECORDS: dict[str, Operator] = {}
 _UNKNOWN = Operator("", opaque="it has no record")
@@ -219,5 +219,5 @@ def is_reviewed(kind: str, opset: int) -> bool:
 
 def workspace_of(op: Op, inputs: Types, outputs: Types) -> int:
     with suppress(*UNFIT_OPERANDS):
-        return record_of(op.kind).workspace_for(op, inputs, outputs)
+        return min(max(int(record_of(op.kind).workspace_for(op, inputs, outputs)), 0), MOST_COUNTED)
     return 0

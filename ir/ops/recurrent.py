@@ -17,6 +17,11 @@ _EFFORT_PER_GATE, _EFFORT_PER_WEIGHT = 60, 10
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, "DynamicQuantizeLSTM": 4}
 
 
+def _hidden_size(op: Op, inputs: Types) -> int:
+    """The recurrent weight's other axis is a multiple of it."""
+    return int(op.get("hidden_size") or min(inputs[2].sizes[1:]))
+
+
 @record("GRU-22 LSTM-22 RNN-22", length_slot=4)
 @record(microsoft("DynamicQuantizeLSTM"), traits.QUANTIZES_INSIDE, length_slot=4)
 class Recurrent(Operator):
@@ -33,12 +38,16 @@ class Recurrent(Operator):
 
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
         """The gates' activations, and the recurrent weight that each step reads again."""
-        gates = math.prod(inputs[0].sizes[:2]) * inputs[2].elements // op.get("hidden_size")
+        gates = math.prod(inputs[0].sizes[:2]) * inputs[2].elements // _hidden_size(op, inputs)
         return float(_EFFORT_PER_GATE * gates + _EFFORT_PER_WEIGHT * inputs[0].sizes[0] * inputs[2].elements)
 
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         """The gates of all steps, a few states, and the operand and result backwards."""
-        (steps, batch, width), hidden, direction = inputs[0].sizes, op.get("hidden_size"), op.get("direction")
+        (steps, batch, width), hidden, direction = (
+            inputs[0].sizes,
+            _hidden_size(op, inputs),
+            op.get("direction"),
+        )
         if (gates := _GATES[self.name]) == 1:  # both directions share one buffer
             return byte_size(inputs[0].dtype, steps * batch * hidden)
         one_way = batch * hidden * (steps * gates + gates + 1)

@@ -93,6 +93,10 @@ class RunningTotal(Operator):
     effort=2400,
 )
 class TopK(Operator):
+    def effort_on(self, op: Op, inputs: Types) -> float:
+        """Finding the one largest takes no sorting."""
+        return 100 if inputs[1].items == (1,) else self.effort
+
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         """It sorts the positions along one line at a time."""
         return POSITION_BYTES * int(inputs[0].sizes[op.get("axis")])

@@ -22,7 +22,7 @@ APPROXIMATED = Trait("approximated-unary", UNARY)
 VECTORIZED = Trait("vectorized")  # rounds a float32 element by where it lies in its tensor
 PERIODIC = Trait()
 SATURATING = Trait()  # right to a few units in the last place of 1, however small the result
-IN_PLACE = Trait()  # the runtime does not hold a float32 copy of a float16 operand beside the result
+OVERWRITES_WIDENED = Trait()  # the runtime does not keep a float16 operand's float32 copy beside the result
 COMPARISON = Trait()
 ORDER_TEST = Trait(within=COMPARISON)
 

@@ -59,7 +59,7 @@ class Target:
         """Computed tensors that take no memory during a run."""
         return self.folded(graph) | {weight.outputs[0] for weight, _ in self.packed(graph)}
 
-    def absorbed(self, graph: Graph) -> set[str]:
+    def read_through(self, graph: Graph) -> set[str]:
         """Tensors whose nodes are no work, as a product reads their operands instead."""
         return set()
 
@@ -68,10 +68,11 @@ class Target:
         return set()
 
     def workspace(self, node: Node, graph: Graph) -> int:
+        """The bytes that the node's kernel takes beside its results."""
         return workspace_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs))
 
-    def widens(self, node: Node, graph: Graph) -> bool:
-        """Whether the node is on float16, and is computed in float32."""
+    def lacks_float16(self, op: Op) -> bool:
+        """Whether it computes such a node on float16 in float32."""
         return False
 
     def prepacks(self, op: Op) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from onnx import TensorProto
 
@@ -15,34 +17,49 @@ from eopt.ir.targets.target import Target
 _WIDE, _NARROW = TensorProto.FLOAT, TensorProto.FLOAT16
 
 
-def has_float16(graph: Graph) -> bool:
-    return any(tensor.dtype == _NARROW for tensor in graph.types.values())
+class Widening(NamedTuple):
+    """The `nodes` that run in float32. Of their float16 tensors, the `wide` ones exist only as float32."""
+
+    nodes: set[Node]
+    wide: set[str]
+    converted: set[str]
+
+    def workspace(self, node: Node, graph: Graph) -> int:
+        """The kernel's own with the float32 copies, beyond the float16 results that are made afterwards."""
+        copied = node.inputs[node.op.kind in traits.OVERWRITES_WIDENED :]
+        operands, results = (
+            sum(tensor.nbytes for tensor in graph.types_of(self.converted.intersection(names)))
+            for names in (copied, node.writes)
+        )
+        inputs, outputs = (as_float32(graph.types_of(names)) for names in (node.inputs, node.outputs))
+        copies = record_of(node.op.kind).float16_copies
+        own = (
+            workspace_of(node.op, inputs, outputs)
+            if copies is None
+            else copies * sum(t.nbytes for t in inputs[:1])
+        )
+        return max(2 * operands + own + results, 2 * results)
+
+
+_KNOWN: WeakKeyDictionary[Graph, dict[Target, Widening]] = WeakKeyDictionary()
+
+
+def widening_of(graph: Graph, target: Target) -> Widening:
+    if target not in (known := _KNOWN.setdefault(graph, {})):
+        narrow = {
+            node: names
+            for node in graph.nodes
+            if (names := [n for n in (*node.inputs, *node.outputs) if graph.type_of(n).dtype == _NARROW])
+        }
+        nodes = {node for node in narrow if target.lacks_float16(node.op)}
+        touched = {name for node in nodes for name in narrow[node]}
+        made = (
+            name for node in nodes for name in node.writes if name in touched and name not in graph.outputs
+        )
+        wide = {name for name in made if nodes.issuperset(graph.consumers.get(name, ()))}
+        known[target] = Widening(nodes, wide, touched - wide)
+    return known[target]
 
 
 def as_float32(tensors: Iterable[TensorType]) -> tuple[TensorType, ...]:
     return tuple(replace(tensor, dtype=_WIDE) if tensor.dtype == _NARROW else tensor for tensor in tensors)
-
-
-def stays_wide(name: str, graph: Graph, target: Target) -> bool:
-    """Whether a float16 tensor only ever exists as float32."""
-    if graph.type_of(name).dtype != _NARROW or name not in graph.producers or name in graph.outputs:
-        return False
-    return all(target.widens(node, graph) for node in (graph.producers[name], *graph.consumers.get(name, ())))
-
-
-def is_converted(name: str, graph: Graph, target: Target) -> bool:
-    """For an operand or a result of a node that is widened."""
-    return graph.type_of(name).dtype == _NARROW and not stays_wide(name, graph, target)
-
-
-def widened_workspace(node: Node, graph: Graph, target: Target) -> int:
-    """The kernel's workspace with the float32 copies, beyond the float16 results that are made afterwards."""
-    copied = node.inputs[node.op.kind in traits.IN_PLACE :]
-    operands, results = (
-        sum(graph.type_of(name).nbytes for name in set(names) if is_converted(name, graph, target))
-        for names in (copied, node.writes)
-    )
-    inputs, outputs = (as_float32(graph.types_of(names)) for names in (node.inputs, node.outputs))
-    copies = record_of(node.op.kind).float16_copies
-    own = workspace_of(node.op, inputs, outputs) if copies is None else copies * inputs[0].nbytes
-    return max(2 * operands + own + results, 2 * results)

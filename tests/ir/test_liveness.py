@@ -1,5 +1,8 @@
 """What the predicted peak rests on: kernels' workspaces, and shapes seen through loops."""
 
+import string
+import time
+
 import onnx.parser
 import pytest
 
@@ -64,3 +67,48 @@ def test_a_tensor_of_unknown_type_gets_no_symbol_for_each_element():
         }""")
     )
     assert found.tensors[0].shape == ("1048576", "1048576")
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Einsum(x, x)",
+        "Einsum<equation = 1>(x, x)",
+        "Transpose<perm = 1>(x)",
+        "LRN<size = -100>(x)",
+        "LRN<size = 1e38>(x)",
+        f'Einsum<equation = "{",".join(2 * string.ascii_letters)}->">({", ".join(["v"] * 104)})',
+    ],
+    ids=lambda node: node[:24],
+)
+def test_a_node_that_fits_no_formula_still_has_figures(node):
+    found = inspected(f"g (float[1,2,4,4] x, float[1000000] v) => (y) {{ y = {node} }}")
+    assert found.peak_bytes > 0 and found.flops >= 0
+
+
+def test_a_weight_whose_batch_is_one_is_one_matrix():
+    assert inspected("g (float[9000,1,4] x, float[1,4,1] w) => (y) { y = MatMul(x, w) }").peak_bytes == 36000
+
+
+def test_a_recurrent_layer_need_not_state_its_size():
+    text = "g (float[100,8,64] x, float[1,256,64] w) => (y) { y = LSTM%s(x, w, w) }"
+    stated, implied = inspected(text % "<hidden_size = 64>"), inspected(text % "")
+    assert (implied.flops, implied.peak_bytes) == (2 * 800 * 2 * 256 * 64, stated.peak_bytes)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ports", "is_free"), [("float", "y", True), ("int32", "y", False), ("float", "y, t", False)]
+)
+def test_a_transpose_is_free_only_where_a_product_reads_through_it(kind, ports, is_free):
+    found = inspected(f"g ({kind}[64,32] x) => ({ports}) {{ t = Transpose(x)  y = MatMul(x, t) }}")
+    assert (found.timeline.work[0] == 0) == is_free
+
+
+def test_many_readers_of_a_float16_tensor_cost_no_more_than_those_of_another():
+    def seconds(kind):
+        nodes = " ".join(f"v{i + 1} = Div(a, v{i})" for i in range(2000))
+        began = time.process_time()
+        inspected(f"g ({kind}[4] v0) => (v2000) {{ a = Sigmoid(v0) {nodes} }}")
+        return time.process_time() - began
+
+    assert seconds("float16") < 1 + 10 * seconds("float")

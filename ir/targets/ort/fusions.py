@@ -80,10 +80,16 @@ def _packs(dequantize: Node, product: Node, graph: Graph) -> bool:
 def transposes_in_products(graph: Graph) -> Iterator[Node]:
     """Those that swap the last two axes for products alone, which then read the operand as it lies."""
     for node in graph.nodes:
-        if node.op.kind == "Transpose" and len(order := node.op.get("perm", ())) > 1:
-            is_swap = order == (*range(len(order) - 2), len(order) - 1, len(order) - 2)
-            readers = graph.consumers.get(node.outputs[0], [node])
-            if is_swap and all(reader.op.kind in traits.MATRIX_PRODUCT for reader in readers):
+        if node.op.kind != "Transpose" or not node.writes or (name := node.writes[0]) in graph.outputs:
+            continue
+        axes = tuple(range(len((result := graph.type_of(name)).sizes)))
+        is_swap = len(axes) > 1 and node.op.get("perm", axes[::-1]) == (*axes[:-2], *axes[:-3:-1])
+        if is_swap and result.dtype in (TensorProto.FLOAT, TensorProto.DOUBLE):
+            readers = graph.consumers.get(name, [node])
+            if all(
+                reader.op.kind in traits.MATRIX_PRODUCT and name not in reader.inputs[2:]
+                for reader in readers
+            ):
                 yield node
 
 

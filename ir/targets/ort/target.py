@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from onnx import TensorProto
-
 from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.graph import Graph, Model, Node, Op
-from eopt.ir.ops.products import PackedMatMul
+from eopt.ir.ops.records import workspace_of
 from eopt.ir.order import depth_first
 from eopt.ir.targets.ort.fusions import (
     beside_packing,
@@ -46,13 +44,12 @@ class UnoptimizedRuntime(Target):
     def workspace(self, node: Node, graph: Graph) -> int:
         """Only with its weight packed at load does MatMulNBits not widen all of it."""
         is_unpacked = not self.optimizes and node.op.kind == "com.microsoft.MatMulNBits"
-        return PackedMatMul.widened_weight(node.op) if is_unpacked else super().workspace(node, graph)
+        # MatMulBnb4 always does, and spells its weight's shape in the same way.
+        op = replace(node.op, name="MatMulBnb4") if is_unpacked else node.op
+        return workspace_of(op, graph.types_of(node.inputs), graph.types_of(node.outputs))
 
-    def widens(self, node: Node, graph: Graph) -> bool:
-        tensors = graph.types_of((*node.inputs, *node.outputs))
-        return any(t.dtype == TensorProto.FLOAT16 for t in tensors) and lacks_float16(
-            node.op.domain, node.op.name
-        )
+    def lacks_float16(self, op: Op) -> bool:
+        return lacks_float16(op.domain, op.name)
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,7 @@ class OnnxRuntime(UnoptimizedRuntime):
     def packed(self, graph: Graph) -> list[tuple[Node, Node]]:
         return list(packed_products(graph))
 
-    def absorbed(self, graph: Graph) -> set[str]:
+    def read_through(self, graph: Graph) -> set[str]:
         nodes = (*(weight for weight, _ in packed_products(graph)), *transposes_in_products(graph))
         return {node.outputs[0] for node in nodes}
 
