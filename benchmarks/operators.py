@@ -38,6 +38,7 @@ from eopt.stats import Progress
 MIB = 1 << 20
 SHARE_ALLOWED, BYTES_ALLOWED = 0.15, 4 * MIB
 DRAWS: Mapping[int, int] = {TensorProto.FLOAT: 4, TensorProto.FLOAT16: 1}
+_ON_STRINGS = "RegexFullMatch", "StringConcat", "ai.onnx.ml.CategoryMapper"
 _BYTES = 24 * MIB, 96 * MIB
 _MOST_PREDICTED = 1024 * MIB
 _MOST_REFUSALS = 12
@@ -66,7 +67,9 @@ def why_unmeasured(kind: str) -> str:
     """Empty for an operator that can run alone."""
     if kind in traits.CONTROL_FLOW or kind in traits.ON_CONTAINERS:
         return "it takes subgraphs or sequences; benchmarks.prediction measures them in whole models"
-    return record_of(kind).opaque
+    return record_of(kind).opaque or (
+        "Python's copies of strings hide the runtime's" if kind in _ON_STRINGS else ""
+    )
 
 
 @cache
@@ -123,7 +126,9 @@ def main(kinds: Sequence[str]) -> int:
     print("     predicted and measured")
     for kind in kinds or sorted(kind for kind in RECORDS if not why_unmeasured(kind)):
         found[kind] = list(readings(kind))
-        print(*[*map(str, found[kind])] or [f"none {kind}"], sep="\n", flush=True)
+        print(
+            *[*map(str, found[kind])] or [f"none {kind}: the runtime ran no node of it"], sep="\n", flush=True
+        )
     every = [reading for some in found.values() for reading in some]
     misses = [kind for kind, some in found.items() if not all(reading.holds for reading in some)]
     print(
