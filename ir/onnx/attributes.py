@@ -9,7 +9,7 @@ from onnx import AttributeProto
 
 from eopt.ir.constants import KNOWN_ELEMENTS, Constant
 from eopt.ir.errors import ModelError
-from eopt.ir.graph import Attribute, Graph, RawAttribute
+from eopt.ir.graph import Attribute, Graph, Op, RawAttribute
 from eopt.ir.host.memo import memoized
 
 
@@ -54,9 +54,10 @@ def write_attribute(name: str, value: Attribute) -> AttributeProto:
     return AttributeProto(name=name, type=AttributeProto.INT, i=int(value))
 
 
-def is_reference(value: Attribute) -> bool:
-    """Whether the value stands for an attribute of the enclosing function."""
-    return isinstance(value, RawAttribute) and bool(value.proto().ref_attr_name)
+@memoized
+def has_reference(op: Op) -> bool:
+    """Whether one of its values stands for an attribute of the enclosing function."""
+    return any(isinstance(value, RawAttribute) and value.proto().ref_attr_name for _, value in op.attributes)
 
 
 def single(value: float) -> float:

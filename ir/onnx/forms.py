@@ -24,7 +24,7 @@ from eopt.ir.errors import OutputError
 from eopt.ir.graph import Attribute, Graph, Op, TensorType, domain_of
 from eopt.ir.host.memo import memoized
 from eopt.ir.onnx.attribute_values import are_odd, plainly_spelled
-from eopt.ir.onnx.attributes import check_text, is_reference, read_attribute, shared, write_attribute
+from eopt.ir.onnx.attributes import check_text, has_reference, read_attribute, shared, write_attribute
 from eopt.ir.onnx.schemas import LEGACY, NEWEST, ODD, canonical, defaults_of, prototypes, schema_at
 from eopt.ir.ops import traits
 from eopt.ir.ops.records import Operator, record_of
@@ -87,7 +87,7 @@ def lift(
 
 def modernized(op: Op, inputs: Sequence[TensorType]) -> Op:
     """The operator without its `legacy` mark, if these operand types give it the newest meaning."""
-    if op.domain or not op.get(LEGACY) or not inputs or _has_reference(op):
+    if op.domain or not op.get(LEGACY) or not inputs or has_reference(op):
         return op
     modern = replace(op, attributes=tuple(item for item in op.attributes if item[0] != LEGACY))
     return record_of(op.kind).modernized(modern, inputs[0]) or op
@@ -99,7 +99,7 @@ def is_pure(op: Op, inputs: Sequence[object] = (), outputs: Sequence[object] = (
         return False
     if (op.kind == "Dropout" and any(inputs[2:])) or (op.kind == "BatchNormalization" and any(outputs[1:])):
         return False
-    return _form(op, NEWEST) is not None and not (op.get(LEGACY) and _has_reference(op))
+    return _form(op, NEWEST) is not None and not (op.get(LEGACY) and has_reference(op))
 
 
 def schema_of(op: Op, opsets: Mapping[str, int]) -> defs.OpSchema | None:
@@ -190,15 +190,10 @@ def _form(op: Op, version: int) -> OpsetForm | None:
     return None if op.overload else form_at(op.domain, op.name, version)
 
 
-@memoized
-def _has_reference(op: Op) -> bool:
-    return any(is_reference(value) for _, value in op.attributes)
-
-
 def _rewritten_form(op: Op, version: int) -> OpsetForm | None:
     """None for an operator that stays as written."""
     form = _form(op, version)
-    return None if form is None or (op.get(LEGACY) and not op.graphs and _has_reference(op)) else form
+    return None if form is None or (op.get(LEGACY) and not op.graphs and has_reference(op)) else form
 
 
 def _lacking_slot(op: Op, version: int) -> int | None:

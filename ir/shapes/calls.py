@@ -10,7 +10,7 @@ from onnx import helper
 from eopt.ir.constants import Constant
 from eopt.ir.graph import UNKNOWN, Attribute, Function, Graph, Model, Names, Node, Op, RawAttribute
 from eopt.ir.onnx import forms
-from eopt.ir.onnx.attributes import is_reference, read_attribute, write_attribute
+from eopt.ir.onnx.attributes import has_reference, read_attribute, write_attribute
 from eopt.ir.onnx.schemas import LEGACY
 from eopt.ir.shapes.control import Body, through_subgraphs
 from eopt.ir.shapes.nodes import Operands, Outcome
@@ -46,11 +46,7 @@ class Calls:
         op = body.site.op
         key = op, tuple(body.site.inputs), tuple(body.site.outputs)
         if key not in self._outcomes:
-            if (
-                self._depth == CALL_DEPTH
-                or op.graphs
-                or any(is_reference(value) for _, value in op.attributes)
-            ):
+            if self._depth == CALL_DEPTH or op.graphs or has_reference(op):
                 return None
             defaults = {proto.name: read_attribute(proto) for proto in function.shell.attribute_proto}
             omitted = {name: "" for slot, name in enumerate(function.body.inputs) if not body.site.has(slot)}
@@ -68,7 +64,7 @@ def _bound(graph: Graph, values: Mapping[str, Attribute], opsets: Mapping[str, i
     names = Names([*graph.inputs, *constants, *graph.producers, *graph.captures])
     for node in graph.nodes:
         graphs = {k: _bound(v, values, opsets) for k, v in node.op.attributes if isinstance(v, Graph)}
-        if not any(is_reference(value) for _, value in node.op.attributes):
+        if not has_reference(node.op):
             nodes.append(replace(node, op=node.op.with_attributes(**graphs)) if graphs else node)
             continue
         proto = helper.make_node(node.op.name, node.inputs, node.outputs, domain=node.op.domain)

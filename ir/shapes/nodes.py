@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +12,7 @@ from eopt.ir.constants import KNOWN_ELEMENTS, Constant, Pool
 from eopt.ir.elements import numpy_dtype
 from eopt.ir.graph import UNKNOWN, Evaluator, Op, Shape, TensorType
 from eopt.ir.onnx import forms
-from eopt.ir.onnx.attributes import is_reference
+from eopt.ir.onnx.attributes import has_reference
 from eopt.ir.onnx.schemas import LEGACY, ODD
 from eopt.ir.ops import traits
 from eopt.ir.ops.contents import ITEM_RANGES, SIZE_TYPES
@@ -110,7 +109,7 @@ class NodeTyper:
         if site.op.kind in self._like and (model := site.inputs[self._like[site.op.kind]]):
             result = replace(model, items=None, constant=None)
             return Outcome((result, *[UNKNOWN] * (len(site.outputs) - 1)))
-        if site.op.get(LEGACY) and any(is_reference(value) for _, value in site.op.attributes):
+        if site.op.get(LEGACY) and has_reference(site.op):
             return Outcome((TensorType(guessed_bytes=guess_bytes(site.inputs)),) * len(site.outputs))
         is_known = not site.op.get(ODD) and is_reviewed(site.op.kind, self._opset)
         found = _dtypes_and_shapes(site) if is_known else [(dtype, None) for dtype in result_dtypes(site)]
@@ -187,10 +186,7 @@ def is_open(tensor: TensorType) -> bool:
 
 
 def _is_small(tensor: TensorType) -> bool:
-    shape = tensor.shape
-    if shape is None or not tensor.dtype or not all(isinstance(dim, int) for dim in shape):
-        return False
-    return math.prod(tensor.sizes) <= KNOWN_ELEMENTS
+    return bool(tensor.dtype) and tensor.static_shape is not None and tensor.elements <= KNOWN_ELEMENTS
 
 
 def _bounded(site: Site, sizes: tuple[Dim, ...]) -> tuple[Dim, ...]:

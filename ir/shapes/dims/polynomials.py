@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -152,10 +153,7 @@ def total(dims: Iterable[Dim]) -> Dim:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    total: Dim = 1
-    for dim in dims:
-        total = total * dim
-    return total
+    return reduce(operator.mul, dims, 1)
 
 
 @memoized
@@ -193,10 +191,7 @@ def common_factor(left: Dim, right: Dim) -> Dim:
 
 @memoized
 def _sum(left: Expr, right: Dim) -> Dim:
-    total = dict(left.terms)
-    for atoms, factor in terms(right).items():
-        total[atoms] = total.get(atoms, 0) + factor
-    return from_terms(total)
+    return total((left, right))
 
 
 @memoized
