@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
+from eopt.extract.select.problem import postorder
 from eopt.ir.constants import Constant
 from eopt.ir.egraph import OMITTED, Apply, EGraph, ENode, Given, Pick, Stored
 from eopt.ir.graph import UNKNOWN, Graph, Names, Node, Op, TensorType
@@ -42,7 +43,9 @@ def rebuild(
     types: dict[str, TensorType] = {
         name: original.type_of(name) for name in (*original.inputs, *original.captures)
     }
-    for number in _operands_first(chosen):
+    # The classes in the input's order, as far as their operands allow.
+    order, _ = postorder(sorted(chosen), lambda number: chosen[number].children)
+    for number in order:
         match chosen[number]:
             case Stored(constant):
                 constants[named(number, "c")] = constant
@@ -78,16 +81,3 @@ def _node(op: Op, reads: list[str], outputs: list[str], origin: Node | None) -> 
     return Node(
         origin.op, tuple(reads[:count]), tuple(outputs), origin.name, origin.notes, origin=origin.origin
     )
-
-
-def _operands_first(chosen: Mapping[int, ENode]) -> Iterator[int]:
-    """The classes in the input's order, as far as their operands allow."""
-    done: set[int] = set()
-    stack = [(number, False) for number in sorted(chosen, reverse=True)]
-    while stack:
-        number, is_ready = stack.pop()
-        if is_ready:
-            yield number
-        elif number not in done:
-            done.add(number)
-            stack += [(number, True), *((child, False) for child in reversed(chosen[number].children))]
