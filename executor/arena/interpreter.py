@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 from eopt.executor.arena.block import Arena
@@ -23,7 +23,7 @@ from eopt.executor.arena.values import (
     to_python,
 )
 from eopt.ir.constants import Constant
-from eopt.ir.graph import Graph, Model, Node, Shape, TensorType
+from eopt.ir.graph import Graph, Model, Node, TensorType
 from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
 
@@ -73,7 +73,7 @@ class _Interpreter:
             }
             self._weights |= {**graph.constants, **graph.defaults}
         self._loop_weights: dict[str, Value] | None = None
-        self._symbols: dict[Shape, set[str]] = {}
+        self._symbols_in = cache(symbols_in)
 
     def run(self, layout: Layout, inputs: Mapping[str, Value], outer: Sizes) -> list[Value]:
         """The graph's results, which stay valid until the next step of the graph around it."""
@@ -117,11 +117,7 @@ class _Interpreter:
                         sizes[atom.name] = int(size)
 
     def _shape(self, tensor: TensorType, sizes: Sizes) -> tuple[int, ...] | None:
-        if (shape := tensor.shape) is None:
-            return None
-        if shape not in self._symbols:
-            self._symbols[shape] = symbols_in(shape)
-        if not self._symbols[shape] <= sizes.keys():
+        if (shape := tensor.shape) is None or not self._symbols_in(shape) <= sizes.keys():
             return None
         return tuple([d if isinstance(d, int) else max(dims.evaluate(d, sizes), 0) for d in shape])
 

@@ -11,7 +11,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from onnx import TensorProto
@@ -73,10 +73,7 @@ class Layout:
             "inputs": [*self.graph.inputs],
             "outputs": [*self.graph.outputs],
             "order": order,
-            "buffers": [
-                {"tensors": s.tensors, "start": s.start, "end": s.end, "size": s.size, "offset": s.offset}
-                for s in self.slots
-            ],
+            "buffers": list(map(asdict, self.slots)),
             "beside": self.beside,
         }
 

@@ -17,6 +17,7 @@ import onnx
 
 from eopt.ir.elements import numpy_dtype
 from eopt.ir.errors import OptionError, unknown_name
+from eopt.ir.shapes.symbols import declared_dtype, declared_shape
 
 Sizes: TypeAlias = dict[str, int]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -46,19 +47,13 @@ class InputAxes:
         if declared.HasField("optional_type"):
             declared = declared.optional_type.elem_type
         is_sequence = declared.HasField("sequence_type")
-        tensor = (declared.sequence_type.elem_type if is_sequence else declared).tensor_type
-        if not tensor.elem_type:
+        tensor = onnx.ValueInfoProto(type=declared.sequence_type.elem_type if is_sequence else declared)
+        dtype, shape = declared_dtype(tensor), declared_shape(tensor)
+        if not dtype:
             return None
-        dims = tensor.shape.dim if tensor.HasField("shape") else [onnx.TensorShapeProto.Dimension()]
-        axes = tuple(_axis(dim, f"{name}:{index}") for index, dim in enumerate(dims))
-        dtype = numpy_dtype(tensor.elem_type)
-        return InputAxes(dtype, axes, tensor.HasField("shape"), is_sequence)
-
-
-def _axis(dim: onnx.TensorShapeProto.Dimension, position: str) -> int | str:
-    if dim.HasField("dim_value") and dim.dim_value >= 0:
-        return dim.dim_value
-    return position if dim.dim_param in ("", "?") else dim.dim_param
+        written: list[int | str] = [""] if shape is None else shape
+        axes = tuple(f"{name}:{index}" if axis == "" else axis for index, axis in enumerate(written))
+        return InputAxes(numpy_dtype(dtype), axes, shape is not None, is_sequence)
 
 
 class Axes:

@@ -106,9 +106,9 @@ class Comparison:
             tuple(self._unreached),
         )
 
-    def _open(self, settings: SessionMode, original: Session) -> tuple[Session, Session] | None:
+    def _open_b(self, settings: SessionMode) -> Session | None:
         try:
-            return original, self._b.session(settings)
+            return self._b.session(settings)
         except RuntimeFailure as failure:
             self._differences.append(f"only the original loads ({_STATE[settings]}): {failure}")
             return None
@@ -116,9 +116,9 @@ class Comparison:
     def _run_plain(
         self, dims: Mapping[str, int], given: Sample | None, fixed_shapes: bool
     ) -> list[OriginalRun]:
-        if (sessions := self._open("plain", self._a.session("plain", self._outputs))) is None:
+        a = self._a.session("plain", self._outputs)
+        if (b := self._open_b("plain")) is None:
             return []
-        a, b = sessions
         self._differences += interface_differences(
             a, b, self._outputs, is_cut=self._is_cut, fixed_shapes=fixed_shapes
         )
@@ -171,20 +171,21 @@ class Comparison:
 
     def _run_optimized(self, trials: Sequence[OriginalRun]) -> None:
         try:
-            sessions = self._open("default", self._a.session("default", self._outputs))
+            a = self._a.session("default", self._outputs)
         except RuntimeFailure as failure:
             self._warnings["default"] = f"the original loads only with optimizations off. {failure}"
             return
-        for plain in trials if sessions else ():
-            assert sessions
+        if (b := self._open_b("default")) is None:
+            return
+        for plain in trials:
             try:
-                trial = OriginalRun(plain.sample, sessions[0].run(plain.sample.feeds, self._outputs))
+                trial = OriginalRun(plain.sample, a.run(plain.sample.feeds, self._outputs))
             except RuntimeFailure as failure:
                 self._warnings["default"] = (
                     f"the original fails with optimizations on. At {plain.sample}: {failure}"
                 )
                 continue
-            if not self._check(*sessions, trial, "default", plain.wanted):
+            if not self._check(a, b, trial, "default", plain.wanted):
                 return
 
     def _check(

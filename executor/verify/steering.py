@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import TypeAlias
 
 import numpy as np
 
 from eopt.executor.inputs.axes import MAX_GUESSES, Sizes
 from eopt.executor.inputs.samples import Sample, Sampler
+from eopt.executor.room import largest_step, room_bytes
 from eopt.executor.verify.coverage import Subgraph
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Model
 from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
-
-Fits: TypeAlias = Callable[[Sizes], bool]  # whether this machine can run the model at these sizes
 
 # Limits that keep a check affordable.
 _LARGEST_SIZE = 1 << 24
@@ -30,9 +28,13 @@ _USUAL_VALUES = 0, 1, -1, 5, 100, -100
 
 
 def towards(
-    goal: Subgraph, model: Model, sampler: Sampler, base: Sample, seed: int, fits: Fits
+    goal: Subgraph, model: Model, sampler: Sampler, base: Sample, seed: int, original: Model
 ) -> Iterator[Sample]:
     """Variants of `base`, which the original accepts."""
+
+    def fits(sizes: Sizes) -> bool:
+        """Whether this machine can run the model at these sizes."""
+        return 2 * largest_step(original.graph, sizes) < room_bytes()
 
     def resized(changed: Sizes) -> Iterator[Sample]:
         choices = list(filter(fits, sampler.axes.around(base.sizes, changed)))

@@ -10,7 +10,7 @@ from typing import Any
 
 from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.executor.inputs.samples import Sample, Sampler
-from eopt.executor.room import largest_step, require_room, room_bytes
+from eopt.executor.room import largest_step, require_room
 from eopt.executor.sessions import RuntimeFailure, Session
 from eopt.executor.verify import steering
 from eopt.executor.verify.coverage import Coverage
@@ -108,9 +108,7 @@ class Survey:
             for goal in coverage.unmet:
                 # The way into an inner subgraph starts from the inputs that reached the one around it.
                 start = coverage.entrances.get(goal.holder, base)
-                candidates = steering.towards(
-                    goal, model, self._sampler, start, self._seed, self._fits(original)
-                )
+                candidates = steering.towards(goal, model, self._sampler, start, self._seed, original)
                 for sample in itertools.islice(candidates, _TRIES_PER_GOAL):
                     if goal not in coverage.unmet or next(tries) >= _TRIES:
                         break
@@ -118,9 +116,6 @@ class Survey:
                     if trial and [other for other in coverages if other.record(sample)]:
                         yield trial
         self.unreached = list(dict.fromkeys(str(goal) for coverage in coverages for goal in coverage.unmet))
-
-    def _fits(self, original: Model) -> steering.Fits:
-        return lambda sizes: 2 * largest_step(original.graph, sizes) < room_bytes()
 
 
 def _has_subgraphs(model: Model) -> bool:
