@@ -13,7 +13,6 @@ from eopt.ir.constants import Constant
 from eopt.ir.egraph import OMITTED, Apply, Pick, Stored
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.limits import Caps
-from eopt.ir.onnx import forms
 from eopt.rules.engine import codec
 from eopt.rules.engine.database import Database
 from eopt.rules.engine.mirror import Mirror, Services
@@ -178,11 +177,10 @@ class _Terms(Mirror):
         return Apply(*decoded) if decoded else None
 
     def _require_kernel(self, node: Apply, results: Sequence[TensorType]) -> None:
-        types = [None if operand == OMITTED else self.type_of(operand) for operand in node.operands]
+        types = self.operand_types(node.operands)
         if any(tensor and not tensor.dtype for tensor in types):
             return  # an operand is ill-typed, or running will tell
-        constants, present = [t.constant if t else None for t in types], [t is not None for t in types]
-        if not (node.op.domain or forms.can_lower(node.op, constants, present, self.services.opsets)):
+        if not codec.is_writable(node.op, types, self.services.opsets):
             raise Unwritable
         dtypes = [tensor.dtype if tensor else 0 for tensor in types]
         if not self.services.evaluator.supports(

@@ -118,9 +118,7 @@ class EqualityCheck:
 
     def _mutants(self, cases: Sequence[Case]) -> list[Case]:
         count = _MUTANTS * self._effort if cases else 0
-        return (
-            [mutated(case, self._choices) for case in self._choices.choices(cases, k=count)] if count else []
-        )
+        return [mutated(case, self._choices) for case in self._choices.choices(cases, k=count)]
 
     def _helpers(self, among_others: bool) -> list[Rule]:
         """The rules that state the facts asked for, and if so wished the built-in rewrites."""

@@ -12,7 +12,6 @@ import numpy as np
 
 from eopt.ir.constants import Array, Constant
 from eopt.ir.graph import Attribute, Node, Op, TensorType
-from eopt.ir.onnx import forms
 from eopt.ir.onnx.schemas import canonical
 from eopt.ir.ops.drafts import USUAL_RANKS, Draft, DrawnTensor, Misfit, Request
 from eopt.ir.ops.random_data import DTYPES, USUAL_DTYPES, Data, converted, draw, dtype_of
@@ -55,7 +54,7 @@ class CaseGenerator:
 
     def case(self) -> Case:
         for root in self.pattern.roots:
-            self.root(root)
+            self._bound_to(root, Request())
         if not self.pattern.roots:  # a rule about any tensor: sizes, computed in two ways
             shape = self._leaf(Hints(), Request(), "x", may_be_constant=False).shape
             sizes = [self.choices.choice([*shape, 1]) for _ in range(self.choices.randint(1, 3))]
@@ -67,14 +66,17 @@ class CaseGenerator:
         return tuple(self.choices.choices(self.palette, k=self.choices.choice(ranks)))
 
     def tensor(self, term: Term, request: Request) -> DrawnTensor:
-        if term not in self.bound:
-            self.bound[term] = self._built(term, request)
-        found = self.bound[term]
+        found = self._bound_to(term, request)
         if isinstance(found, tuple) and all(isinstance(item, int) for item in found):  # first an attribute
             return self._constant(np.array(found, np.int64), "c")
         if not isinstance(found, DrawnTensor):
             raise Misfit
         return found
+
+    def _bound_to(self, term: Term, request: Request) -> Any:
+        if term not in self.bound:
+            self.bound[term] = self._built(term, request)
+        return self.bound[term]
 
     def _built(self, term: Term, request: Request) -> DrawnTensor | list[DrawnTensor]:
         if isinstance(term, Variable):
@@ -84,9 +86,7 @@ class CaseGenerator:
             )
         if isinstance(term, Call) and term.head == OUT:
             bundle, index = term.arguments
-            if bundle not in self.bound:
-                self.bound[bundle] = self._built(bundle, request)
-            results = self.bound[bundle]
+            results = self._bound_to(bundle, request)
             if not isinstance(results, list):
                 raise Misfit
             if not isinstance(index, int):
@@ -102,10 +102,6 @@ class CaseGenerator:
         results = self._node(*draft.completed())
         return results if signature.bundles else results[0]
 
-    def root(self, term: Term) -> None:
-        if term not in self.bound:
-            self.bound[term] = self._built(term, Request())
-
     def _node(self, op: Op, operands: Sequence[DrawnTensor | None]) -> list[DrawnTensor]:
         types = [operand.type if operand else None for operand in operands]
         signature = self.book.signature(op.kind)
@@ -115,8 +111,7 @@ class CaseGenerator:
             else 1
         )
         results = self.bench.inference.node(op, types, (True,) * count) if count else None
-        constants, present = [t.constant if t else None for t in types], [t is not None for t in types]
-        if not results or not (op.domain or forms.can_lower(op, constants, present, self.bench.opsets)):
+        if not results or not codec.is_writable(op, types, self.bench.opsets):
             raise Misfit
         if not self.bench.evaluator.supports(
             op, [t.dtype if t else 0 for t in types], [t.dtype for t in results]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -110,12 +111,7 @@ def batch(bench: Bench, cases: Sequence[Case]) -> tuple[list[Case], Graph, Servi
     """The cases under names of their own, with operators as inference left them, and as one graph."""
     named = [case if case.has_subgraphs else case.prefixed(case_prefix(i)) for i, case in enumerate(cases)]
     graph, services = bench.typed(named)
-    typed = [
-        Case(
-            case.inputs, case.constants, [graph.producers[node.writes[0]] for node in case.nodes], case.sizes
-        )
-        for case in named
-    ]
+    typed = [replace(case, nodes=[graph.producers[node.writes[0]] for node in case.nodes]) for case in named]
     return typed, graph, services
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from onnx import TensorProto
 
 from eopt.ir.constants import Constant, ints
 from eopt.ir.egraph import OMITTED
 from eopt.ir.graph import Attribute, Node, Op, TensorType
-from eopt.ir.onnx.forms import schema_of
+from eopt.ir.onnx.forms import can_lower, schema_of
 from eopt.ir.onnx.schemas import NEWEST
 from eopt.ir.ops.records import record_of
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature
@@ -48,6 +48,12 @@ def result_count(op: Op, inputs: Sequence[TensorType]) -> int | None:
         return schema.min_output if schema else None
     sizes = inputs[1].static_shape if len(inputs) > 1 else None
     return sizes[0] if sizes else op.get(counter)
+
+
+def is_writable(op: Op, inputs: Sequence[TensorType | None], opsets: Mapping[str, int]) -> bool:
+    """Whether these opsets have the node, element types aside. Only the standard domain is checked."""
+    constants, present = [t.constant if t else None for t in inputs], [t is not None for t in inputs]
+    return bool(op.domain) or can_lower(op, constants, present, opsets)
 
 
 def decode(

@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 from eopt.ir.errors import OutputError
 from eopt.ir.host.files import scratch_folder
 from eopt.rules.engine.process import EgglogProcess, borrowed
-from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.rulebook import Instance, Rule, Rulebook
 from eopt.rules.language.terms import STRUCTURES, Call, Term, Variable, heads
 
@@ -48,31 +47,20 @@ class Database:
 
         self.process.post(require_success, "execute", forms)
 
-    def columns(self, table: str) -> tuple[str, ...] | None:
-        prefix, _, name = table.partition(".")
-        if prefix == "t":
-            declared = self.book.tables[name]
-            return (*declared.sorts, declared.result) if declared.result else declared.sorts
-        if prefix == "op" and (signature := self.book.signature(name)):
-            return ("Tensor", *(parameter.kind.sort for parameter in signature.parameters))
-        sorts = FUNCTIONS[name].sorts if prefix == "f" else STRUCTURES.get(table)
-        return None if sorts is None else ("Tensor", *sorts)
-
     def _declarations(self, tables: Iterable[str]) -> list[str]:
         forms = []
         for table in sorted(set(tables) - self._declared):
-            if (columns := self.columns(table)) is None:
+            if "." not in table and table not in STRUCTURES:  # a primitive or an action
                 continue
             self._declared.add(table)
+            sorts = " ".join(self.book.sorts(table))
             if not table.startswith("t."):
                 self.constructors.append(table)
-                forms.append(f"(constructor {table} ({' '.join(columns[1:])}) Tensor)")
+                forms.append(f"(constructor {table} ({sorts}) Tensor)")
             elif (declared := self.book.tables[table[2:]]).result:
-                forms.append(
-                    f"(function {table} ({' '.join(columns[:-1])}) {columns[-1]} :merge {declared.merge})"
-                )
+                forms.append(f"(function {table} ({sorts}) {declared.result} :merge {declared.merge})")
             else:
-                forms.append(f"(relation {table} ({' '.join(columns)}))")
+                forms.append(f"(relation {table} ({sorts}))")
         return forms
 
     def add(self, table: str, *row: Cell) -> None:
@@ -100,7 +88,11 @@ class Database:
 
     def _loader(self, table: str) -> list[str]:
         """Rows arrive as numbers, and one rule turns them into terms: 20 times faster than commands."""
-        columns = self.columns(table) or ()
+        columns = self.book.sorts(table)
+        if not table.startswith("t."):
+            columns = ("Tensor", *columns)
+        elif result := self.book.tables[table[2:]].result:
+            columns = (*columns, result)
         cells = [f"(V c{i})" if sort == "Tensor" else f"c{i}" for i, sort in enumerate(columns)]
         if not table.startswith("t."):
             action = f"(union {cells[0]} ({table} {' '.join(cells[1:])}))"

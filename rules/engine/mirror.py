@@ -79,6 +79,9 @@ class Mirror:
         types = self.entries[number].types
         return types[0] if len(types) == 1 else UNKNOWN
 
+    def operand_types(self, operands: Sequence[int]) -> list[TensorType | None]:
+        return [None if operand == OMITTED else self.type_of(operand) for operand in operands]
+
     def _enter(self, entry: Entry) -> int:
         self.entries.append(entry)
         number = len(self.entries) - 1
@@ -300,7 +303,7 @@ class Mirror:
         op, operands = decoded
         if any(operand != OMITTED and len(self.entries[operand].types) != 1 for operand in operands):
             return None
-        inputs = [None if operand == OMITTED else self.type_of(operand) for operand in operands]
+        inputs = self.operand_types(operands)
         count = codec.result_count(op, [t or UNKNOWN for t in inputs]) if signature.bundles else 1
         results = inference.node(op, inputs, (True,) * count) if count else None
         return (Apply(op, operands, (True,) * len(results)), results) if results else None
@@ -310,7 +313,7 @@ class Mirror:
         first = len(self.entries)
         for table, _, cells in self.database.process.call("new_classes", constructors, first):
             # Terms that one round of the rules builds on each other are of one generation.
-            pairs = zip((self.database.columns(table) or ())[1:], cells, strict=True)
+            pairs = zip(self.database.book.sorts(table), cells, strict=True)
             parents = [self.entries[c].generation + (c < first) for sort, c in pairs if sort == "Tensor"]
             self._generation = 0 if table.startswith("f.") else max([1, *parents])
             node, types = self.interpret(table, cells) or (None, ())

@@ -8,7 +8,8 @@ from dataclasses import replace
 from eopt.ir.constants import Constant
 from eopt.ir.egraph import OMITTED, Apply, EClass, EGraph, ENode, Given, Pick, Stored
 from eopt.ir.graph import TensorType
-from eopt.ir.onnx.forms import attribute_operands, can_lower
+from eopt.ir.onnx.forms import attribute_operands
+from eopt.rules.engine.codec import is_writable
 from eopt.rules.engine.database import Cell
 from eopt.rules.engine.mirror import Mirror
 from eopt.rules.engine.withdrawn import restore_needed
@@ -89,10 +90,8 @@ def _store_attribute_operands(classes: list[EClass], opsets: Mapping[str, int]) 
 def _canonical(
     mirror: Mirror, table: str, cells: Sequence[Cell], merged: Mapping[int, int]
 ) -> tuple[Cell, ...]:
-    sorts = mirror.database.columns(table) or ()
-    return tuple(
-        [merged.get(int(c), c) if s == "Tensor" else c for s, c in zip(sorts[1:], cells, strict=True)]
-    )
+    sorts = mirror.database.book.sorts(table)
+    return tuple([merged.get(int(c), c) if s == "Tensor" else c for s, c in zip(sorts, cells, strict=True)])
 
 
 def _renumbered(node: ENode, merged: Mapping[int, int]) -> ENode:
@@ -146,12 +145,7 @@ def _can_be_written(
     services = mirror.services
     if node.op.domain:
         return node.op.domain in services.opsets
-    constants = [
-        None if operand == OMITTED else mirror.type_of(operand).constant for operand in node.operands
-    ]
     kernel = _kernel(mirror, node)
-    return can_lower(
-        node.op, constants, [operand != OMITTED for operand in node.operands], services.opsets
-    ) and (
+    return is_writable(node.op, mirror.operand_types(node.operands), services.opsets) and (
         kernel in had or services.evaluator.supports(node.op, kernel[1], [tensor.dtype for tensor in types])
     )

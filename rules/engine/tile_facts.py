@@ -71,7 +71,7 @@ def ask(
                 Call(applied, (action.arguments[0], rules.index(instance.rule)))
                 for action in last.actions
                 if isinstance(action, Call) and action.head.startswith("t.")
-                if (database.columns(action.head) or ())[:1] == ("Tensor",)
+                if book.sorts(action.head)[:1] == ("Tensor",)
             ]
             return replace(instance, stages=(*early, EgglogRule(last.facts, (*last.actions, *notes))))
 

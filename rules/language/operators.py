@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, cached_property
@@ -110,7 +109,3 @@ def standard_signature(name: str) -> Signature | None:
     positional = [*operands[: len(fixed.inputs)], *sorted(kept, key=lambda a: not a.required)]
     bundles = newest.min_output > 1 or newest.outputs[0].option == option.Variadic
     return Signature(name, "", (*operands, *attributes), tuple(p.name for p in positional), bundles)
-
-
-def signature_of(kind: str, declared: Mapping[str, Signature]) -> Signature | None:
-    return declared.get(kind) or (standard_signature(kind) if kind.isascii() and kind.isalnum() else None)

@@ -9,7 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from eopt.ir.errors import OptionError
-from eopt.rules.language.operators import Signature, signature_of, standard_names
+from eopt.rules.language.functions import FUNCTIONS
+from eopt.rules.language.operators import Signature, standard_names, standard_signature
 from eopt.rules.language.syntax import (
     Atom,
     Expression,
@@ -111,7 +112,17 @@ class Rulebook:
     _matched: dict[Rule, set[str]] = field(default_factory=dict)
 
     def signature(self, kind: str) -> Signature | None:
-        return signature_of(kind, self.operators)
+        may_be_standard = kind.isascii() and kind.isalnum()
+        return self.operators.get(kind) or (standard_signature(kind) if may_be_standard else None)
+
+    def sorts(self, table: str) -> tuple[str, ...]:
+        """The sorts of a table's arguments, by its name in egglog."""
+        prefix, _, name = table.partition(".")
+        if prefix == "t":
+            return self.tables[name].sorts
+        if prefix == "op" and (signature := self.signature(name)):
+            return tuple(parameter.kind.sort for parameter in signature.parameters)
+        return FUNCTIONS[name].sorts if prefix == "f" else STRUCTURES[table]
 
     @property
     def opsets(self) -> dict[str, int]:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
-from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.rulebook import VOCABULARY, Instance, Rulebook
 from eopt.rules.language.syntax import Expression, suggestion
-from eopt.rules.language.terms import STRUCTURES, Call, EgglogRule, Term, Variable, subterms, variables
+from eopt.rules.language.terms import Call, EgglogRule, Term, Variable, subterms, variables
 
 _FACT, _NUMBER, _ANY = "fact", "number", "any"
 
@@ -97,15 +96,8 @@ class _Validator:
             self._fail(action, f"{self._text(action)} is no action; {hint}")
 
     def _signature(self, head: str) -> Sequence[str]:
-        prefix, _, name = head.partition(".")
-        if prefix == "t":
-            return (*self._book.tables[name].sorts, self._book.tables[name].result or _FACT)
-        if prefix == "op" and (signature := self._book.signature(name)):
-            return (*(parameter.kind.sort for parameter in signature.parameters), "Tensor")
-        return PRIMITIVES.get(head) or (
-            *(FUNCTIONS[name].sorts if prefix == "f" else STRUCTURES[head]),
-            "Tensor",
-        )
+        result = (self._book.tables[head[2:]].result or _FACT) if head.startswith("t.") else "Tensor"
+        return PRIMITIVES.get(head) or (*self._book.sorts(head), result)
 
     def _sort(self, term: Term, wanted: str | None, within: Term) -> str | None:
         """The term's sort, if it is known yet."""
