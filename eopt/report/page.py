@@ -144,7 +144,7 @@ def _frontier(frontier: Sequence[FrontierRow]) -> Markup:
         for row in frontier
     ]
     note = tag("p.note", "Each point is a plan. It needs its peak plus any growth in stored bytes.")
-    columns = ["Flag", "Liveness", "Needs", "Peak", "Stored", "Work", "Nodes"]
+    columns = ["Flag", "Plan", "Needs", "Peak", "Stored", "Work", "Nodes"]
     return joined([note, frontier_chart(frontier), table(columns, rows, numbers=5)])
 
 

@@ -56,7 +56,7 @@ class Page(HTMLParser):
 def test_the_page_shows_peaks_steps_decisions_and_the_frontier():
     page = Page(whole_page("scores"))
     shown = {"before: 95.0 MiB", "after: 23.8 MiB", "was 95.0 MiB, −75.0%", "−3.0 MiB", "+2.0 ms"}
-    assert shown | {"5.0 MiB", "+1.5 µs", " and 3 more", "1.25×"} <= set(page.texts)
+    assert shown | {"5.0 MiB", "+1.5 µs", " and 3 more", "1.25×", "Plan"} <= set(page.texts)
     assert (page.tags.count("svg"), page.tags.count("circle")) == (2, 3)
 
 
