@@ -11,7 +11,7 @@ from eopt.cost_models import FlopsCost
 from eopt.cost_models.operators import load_of
 from eopt.extract.prices import Prices
 from eopt.extract.select.choose import Chooser, Selection
-from eopt.ir.amplifiers import ahead_of_amplifiers
+from eopt.ir.amplifiers import ahead_of_amplifiers, weights_to_leave_computed
 from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import Function, Graph, Model, Node
 from eopt.job import Job
@@ -85,6 +85,8 @@ class Simplifier:
             egraph = self._saturator.saturate(graph, frozen, keep_bits)
         if egraph is None:
             return graph
+        computed = weights_to_leave_computed(graph, self._job.settings.target, keep_bits)
+        egraph = egraph.without_folding(computed)
         with self._job.progress.stage("select"):
             self.selections.append(self._chooser.choose(egraph, graph, self._job.watchdog.seconds_left / 2))
         return self.selections[-1].graph

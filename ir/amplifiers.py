@@ -44,3 +44,16 @@ def _oscillators(graph: Graph) -> set[Node]:
             elif node.op.kind not in traits.READS_SHAPE:
                 phases.update(node.writes)
     return found
+
+
+def weights_to_leave_computed(graph: Graph, target: Target, keep_bits: set[str]) -> set[str]:
+    """What the runtime computes on every run for a product whose bits must be kept. Storing it would not."""
+    kept = (n for n in graph.nodes if n.op.kind in traits.PACKS_WEIGHT and not keep_bits.isdisjoint(n.writes))
+    if not (pending := [name for node in kept for name in node.inputs[1:2]]):
+        return set()
+    settled, found = graph.activations() | target.folded(graph), set[str]()
+    while pending:
+        if (name := pending.pop()) in graph.producers and name not in settled and name not in found:
+            found.add(name)
+            pending += graph.producers[name].reads
+    return found

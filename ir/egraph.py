@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from eopt.ir.constants import Constant
@@ -79,3 +79,9 @@ class EGraph:
     classes: Sequence[EClass]
     class_of: Mapping[str, int]
     keeps_input: bool
+
+    def without_folding(self, names: Iterable[str]) -> EGraph:
+        classes = list(self.classes)
+        for number in {self.class_of[name] for name in names if name in self.class_of}:
+            classes[number] = replace(classes[number], foldable=False)
+        return replace(self, classes=classes)

@@ -14,7 +14,6 @@ from eopt.ir.ops import traits
 from eopt.ir.shapes.symbols import declared_dtype
 
 _HALVES = TensorProto.FLOAT16, TensorProto.BFLOAT16
-_PRODUCTS = traits.MATRIX_PRODUCT | {"ConvTranspose"}
 # Errors in the result of a saturating function are taken relative to this magnitude at least.
 
 FLOOR = 1e-2
@@ -87,7 +86,7 @@ def _through_a_folded_weight(model: Model) -> set[str]:
                 varying.update(node.writes)
 
     def may_fold(node: Node) -> bool:
-        if node.op.kind not in _PRODUCTS or node.inputs[1] in varying:
+        if node.op.kind not in traits.PACKS_WEIGHT or node.inputs[1] in varying:
             return False
         return node.inputs[1] not in stored or node.outputs[0] not in varying
 

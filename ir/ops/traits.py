@@ -41,7 +41,8 @@ SUMMING = Trait("summing")  # its rounding depends on the order of the elements
 RANKING = Trait()  # it looks for the largest or least elements, among which NaN has no place
 
 LAYER = Trait()  # the runtime's kernel may hang or give garbage on an empty image or weight
-MATRIX_PRODUCT = Trait()  # of floats, with a kernel of its own for a single row
+PACKS_WEIGHT = Trait()  # a stored weight gets another kernel than a computed one, which rounds differently
+MATRIX_PRODUCT = Trait(within=PACKS_WEIGHT)  # of floats, with a kernel of its own for a single row
 CONVOLUTION = Trait("convolution", LAYER)
 SLIDING = Trait("sliding", LAYER)
 PER_SAMPLE = Trait("per-sample")

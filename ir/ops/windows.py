@@ -14,7 +14,7 @@ from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
 from eopt.ir.ops.drafts import Draft, DrawnTensor, Request
 from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, record
 from eopt.ir.ops.site import Site, UnprovenError, require, same
-from eopt.ir.ops.traits import CONVOLUTION, LAYER, PER_SAMPLE, RANKING, SLIDING
+from eopt.ir.ops.traits import CONVOLUTION, LAYER, PACKS_WEIGHT, PER_SAMPLE, RANKING, SLIDING
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
@@ -183,7 +183,13 @@ class QLinearConv(Conv):
         draft.scales(1, 4, 6)
 
 
-@record("ConvTranspose-22", CONVOLUTION, PER_SAMPLE, attributes=f"{_CONV} output_padding output_shape")
+@record(
+    "ConvTranspose-22",
+    CONVOLUTION,
+    PACKS_WEIGHT,
+    PER_SAMPLE,
+    attributes=f"{_CONV} output_padding output_shape",
+)
 class ConvTranspose(Conv):
     overhead = Operator.overhead
 

@@ -121,3 +121,15 @@ def test_bits_are_kept_ahead_of_a_periodic_function_of_a_running_sum(wave):
 def test_other_running_sums_leave_rounding_free(rest):
     result = eopt.optimize(factors_ahead_of(rest), cost="size")
     assert [node.op_type for node in result.graph.node].count("Mul") == 1
+
+
+@pytest.mark.parametrize("runtime", ["onnxruntime", "plain"])
+@pytest.mark.parametrize(
+    ("end", "stays"), [("y, s, z = DynamicQuantizeLinear(p)", True), ("y = Cast<to = 2>(p)", False)]
+)
+def test_a_dequantized_weight_is_not_stored_ahead_of_a_quantizer(runtime, end, stays):
+    text = f"""g (float[4,31] x) => (uint8[4,3] y) <float step = {{0.1}}> {{
+        t = DequantizeLinear(q, step)  w = Tanh(t)  p = MatMul(x, w)  {end} }}"""
+    model = model_of(text, q=np.random.default_rng(0).integers(-9, 9, (31, 3), np.int8))
+    result = eopt.optimize(model, cost="flops", runtime=runtime)
+    assert ("DequantizeLinear" in {node.op_type for node in result.graph.node}) == stays
