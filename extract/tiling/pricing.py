@@ -178,8 +178,19 @@ class RegionCost:
     @cached_property
     def _can_loop(self) -> bool:
         opset = self._scheduled.context.opset
-        has_loop = opset >= LOOP_SINCE and is_reviewed("Loop", opset)
+        has_loop = opset >= LOOP_SINCE and is_reviewed("Loop", opset) and not self._loses_packed_bits
         return has_loop and not any(self._is_split(name) for name, _ in self.region.inputs)
+
+    @property
+    def _loses_packed_bits(self) -> bool:
+        """Two subgraphs down a stored weight is not packed, and a single row then rounds differently."""
+        graph, whole = self._graph, self._scheduled.context.whole
+        return graph.inputs != whole.inputs and any(
+            node.op.kind in traits.PACKS_WEIGHT
+            and node.writes[0] in self._scheduled.keep_bits
+            and (node.inputs[1] in graph.constants or node.inputs[1] in whole.constants)
+            for node in self.region.members
+        )
 
     def _can_count(self, size: int) -> bool:
         """Whether a loop can compute its trips and the widths of its tiles."""

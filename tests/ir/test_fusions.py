@@ -117,3 +117,18 @@ def test_a_sum_keeps_its_order_where_the_runtime_moves_a_transpose_past_it(opset
     result = eopt.optimize(model, exact=True, dims={"n": 2900}, cost=eopt.MemoryCost(work_weight=0))
     wanted, got = (session(one, defaults=True).run(None, feeds)[0] for one in (model, result))
     assert np.array_equal(wanted, got)
+
+
+def test_a_normalization_is_not_folded_into_a_convolution_once_a_dead_reader_is_gone():
+    model = model_of(
+        """g (float[1,2,9,9] x) => (float[1,96,7,7] y) {
+        c = Conv(x, w)  dead = Neg(c)  y = BatchNormalization(c, gain, bias, bias, spread) }""",
+        w=RANDOM.standard_normal((96, 2, 3, 3), np.float32),
+        spread=np.abs(WEIGHTS["gain"]) + 1,
+        **WEIGHTS,
+    )
+    feeds = {"x": RANDOM.standard_normal((1, 2, 9, 9), np.float32)}
+    wanted, got = (
+        session(m, defaults=True).run(None, feeds)[0] for m in (model, eopt.optimize(model, exact=True))
+    )
+    assert np.array_equal(wanted, got)

@@ -133,3 +133,14 @@ def test_a_dequantized_weight_is_not_stored_ahead_of_a_quantizer(runtime, end, s
     model = model_of(text, q=np.random.default_rng(0).integers(-9, 9, (31, 3), np.int8))
     result = eopt.optimize(model, cost="flops", runtime=runtime)
     assert ("DequantizeLinear" in {node.op_type for node in result.graph.node}) == stays
+
+
+def test_a_single_row_keeps_its_bits_however_deep_the_tiles_are():
+    text = """g (float[b,n,32] x) => (float[b,n,1] y) <int64[1] last = {2}> {
+        p = MatMul(x, w)  t = Relu(p)  y = ReduceMax(t, last) }"""
+    model = model_of(text, w=np.random.default_rng(0).standard_normal((32, 512), np.float32))
+    cost = eopt.MemoryCost(work_weight=0)
+    result = eopt.optimize(model, exact=True, cost=cost, dims={"b": 4, "n": 4000})
+    result = eopt.optimize(result, exact=True, cost=cost, dims={"b": 4, "n": 4000})
+    assert "Loop" in {node.op_type for node in result.graph.node}
+    assert_same_bits(model, result, (40, 1, 32), defaults=True)

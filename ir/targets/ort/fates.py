@@ -23,6 +23,8 @@ from eopt.ir.targets.ort.target import ONNXRUNTIME
 KEPT, ABSORBED = "kept", "absorbed"
 # The runtime has moved a Transpose past a sum, which then adds in another order.
 _TRANSPOSED = "transposed"
+# It ends the name of a BatchNormalization that runs as a convolution of its own, and so was not fused.
+_AS_CONVOLUTION = "_bn_nchwc"
 
 # These change no bit, so the runtime may move or drop them. Where it fuses one, its neighbour shows that.
 _PICKING = traits.VIEW | {"Dropout", "Expand", "Gather", "Slice", "Split", "Tile", "Transpose"}
@@ -89,13 +91,15 @@ class Probe:
 
     def fates(self, loaded: Iterable[NodeProto], integers: Mapping[str, list[int]]) -> dict[Node, str]:
         """`KEPT`, the operator that gives the node's result now, or else `ABSORBED`."""
-        kept, makers = dict[Node, NodeProto](), dict[str, str]()
+        kept, makers, convolved = dict[Node, NodeProto](), dict[str, str](), set[str]()
         for proto in loaded:
             makers.update(dict.fromkeys(proto.output, _kernel(proto)))
             if (label := _LABEL.search(proto.name)) and (
                 node := self.nodes[int(label[1])]
             ).op.name == proto.op_type:
                 kept[node] = proto
+            if proto.name.endswith(_AS_CONVOLUTION):
+                convolved.add(proto.name.removesuffix(_AS_CONVOLUTION))
 
         def fate(node: Node) -> str:
             if (
@@ -104,7 +108,8 @@ class Probe:
                 and _axes(kept[node], integers) not in (None, self.axes[node])
             ):
                 return _TRANSPOSED
-            if node in kept:  # a rule may have formed what the runtime otherwise would
+            if node in kept or not convolved.isdisjoint(node.writes):
+                # A rule may have formed what the runtime otherwise would.
                 return node.op.name if node.op.domain else KEPT
             maker = makers.get(next(iter(node.writes), ""), ABSORBED)
             return ABSORBED if maker in _MOVING else _SAME_BITS.get(maker, maker)
