@@ -119,6 +119,7 @@ def test_a_sum_keeps_its_order_where_the_runtime_moves_a_transpose_past_it(opset
     assert np.array_equal(wanted, got)
 
 
+@pytest.mark.filterwarnings("ignore:ONNX Runtime would fuse")
 def test_a_normalization_is_not_folded_into_a_convolution_once_a_dead_reader_is_gone():
     model = model_of(
         """g (float[1,2,9,9] x) => (float[1,96,7,7] y) {

@@ -23,7 +23,7 @@ from eopt.ir.targets.ort.target import ONNXRUNTIME
 KEPT, ABSORBED = "kept", "absorbed"
 # The runtime has moved a Transpose past a sum, which then adds in another order.
 _TRANSPOSED = "transposed"
-# It ends the name of a BatchNormalization that runs as a convolution of its own, and so was not fused.
+# It ends the name of a BatchNormalization that runs as a convolution of its own, with its own rounding.
 _AS_CONVOLUTION = "_bn_nchwc"
 
 # These change no bit, so the runtime may move or drop them. Where it fuses one, its neighbour shows that.
@@ -108,8 +108,9 @@ class Probe:
                 and _axes(kept[node], integers) not in (None, self.axes[node])
             ):
                 return _TRANSPOSED
-            if node in kept or not convolved.isdisjoint(node.writes):
-                # A rule may have formed what the runtime otherwise would.
+            if not convolved.isdisjoint(node.writes):
+                return _AS_CONVOLUTION
+            if node in kept:  # a rule may have formed what the runtime otherwise would
                 return node.op.name if node.op.domain else KEPT
             maker = makers.get(next(iter(node.writes), ""), ABSORBED)
             return ABSORBED if maker in _MOVING else _SAME_BITS.get(maker, maker)
