@@ -9,6 +9,7 @@ from eopt.cost_models.objectives import CostModel, Usage
 from eopt.cost_models.operators import Load, load_of
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.liveness import Liveness, as_run, stacked_results
+from eopt.ir.ops import traits
 from eopt.ir.ops.records import record_of
 from eopt.ir.shapes.dims import estimate
 from eopt.ir.targets.target import Target
@@ -24,15 +25,15 @@ class Meter:
         return self.cost.work(self.load(node, graph))
 
     def load(
-        self, node: Node, graph: Graph, tile: Sequence[TensorType] = (), slices_weight: bool = False
+        self, node: Node, graph: Graph, tile: Sequence[TensorType] = (), is_unpacked: bool = False
     ) -> Load:
         """`tile` has other types for the operands and then the results, to price a slice of the node.
 
-        With `slices_weight` its weight is cut as it runs, and so is no longer a stored one.
+        With `is_unpacked` the runtime cannot lay its weight out at load, although that is stored.
         """
         names, count = (*node.inputs, *node.outputs), len(node.inputs)
         types, slot = tuple(tile) or graph.types_of(names), record_of(node.op.kind).weight_slot
-        is_stored = not slices_weight and (slot >= count or names[slot] in graph.constants)
+        is_stored = not is_unpacked and (slot >= count or names[slot] in graph.constants)
         if node not in (widening := widening_of(graph, self.target)).nodes:
             return load_of(node.op, types[:count], types[count:], is_stored)
         load = load_of(node.op, as_float32(types[:count]), as_float32(types[count:]), is_stored)
@@ -66,16 +67,17 @@ class Meter:
             nodes=sum(len(part.nodes) for part in parts),
         )
 
-    def _totals(self, loaded: Graph, written: Graph) -> tuple[float, float, int, int]:
+    def _totals(self, loaded: Graph, written: Graph, depth: int = 0) -> tuple[float, float, int, int]:
         """FLOPs, work, bytes of weights and nodes, subgraphs included."""
         flops, work, weights, nodes = 0.0, 0.0, _weight_bytes(loaded), len(loaded.nodes)
         free = self.target.read_through(written)
         for node in loaded.nodes:
             if not free.isdisjoint(node.writes):
                 continue
-            load = self.load(node, loaded)
+            # The runtime packs no weight from two or more graphs further out.
+            load = self.load(node, loaded, (), depth > 1 and node.op.kind in traits.PACKS_WEIGHT)
             flops, work = flops + load.flops, work + self.cost.work(load)
-            if bodies := [self._totals(self.target.loaded(body), body) for body in node.op.graphs]:
+            if bodies := [self._totals(self.target.loaded(body), body, depth + 1) for body in node.op.graphs]:
                 trips = trip_count(node, loaded)
                 flops += trips * max(body[0] for body in bodies)
                 work += trips * (max(body[1] for body in bodies) + TRIP_NODES * self.cost.ns_per_node)

@@ -86,9 +86,10 @@ class RegionCost:
                 empty = list(map(emptied, (*node.inputs, *node.outputs), cuts))
                 # Unrolled tiles store their pieces of a weight, but a Loop cuts them as it runs.
                 slot = record_of(node.op.kind).weight_slot
-                slices_weight = in_loop and any(cuts[slot : slot + 1])
+                is_too_deep = self._is_in_body and node.op.kind in traits.PACKS_WEIGHT
+                is_unpacked = in_loop and (is_too_deep or any(cuts[slot : slot + 1]))
                 loads[
-                    meter.load(node, graph, empty, slices_weight), meter.load(node, graph, (), slices_weight)
+                    meter.load(node, graph, empty, is_unpacked), meter.load(node, graph, (), is_unpacked)
                 ] += 1
         return loads
 
@@ -182,10 +183,14 @@ class RegionCost:
         return has_loop and not any(self._is_split(name) for name, _ in self.region.inputs)
 
     @property
+    def _is_in_body(self) -> bool:
+        return self._graph.inputs != self._scheduled.context.whole.inputs
+
+    @property
     def _loses_packed_bits(self) -> bool:
         """Two subgraphs down a stored weight is not packed, and a single row then rounds differently."""
         graph, whole = self._graph, self._scheduled.context.whole
-        return graph.inputs != whole.inputs and any(
+        return self._is_in_body and any(
             node.op.kind in traits.PACKS_WEIGHT
             and node.writes[0] in self._scheduled.keep_bits
             and (node.inputs[1] in graph.constants or node.inputs[1] in whole.constants)

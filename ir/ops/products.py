@@ -19,6 +19,8 @@ from eopt.ir.ops.traits import LAYER, MATRIX_PRODUCT, QUANTIZES_INSIDE
 # What the runtime spends on each product of a batch, however small.
 EFFORT_PER_MATRIX = 7000
 _BYTES_PER_MATRIX, _BYTES_PER_INTEGER_MATRIX = 88, 120
+# For each element of a second operand that the runtime could not lay out for its kernel at load.
+_EFFORT_OF_PACKING = 60
 
 
 def _product(site: Site, left: Shape, right: Shape) -> Shape:
@@ -48,7 +50,8 @@ class MatMul(Operator):
         return 1 if is_one else math.prod(result.sizes[:-2])
 
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
-        return EFFORT_PER_MATRIX * self._matrices(inputs, result)
+        packing = 0 if has_stored_weight else _EFFORT_OF_PACKING * inputs[self.weight_slot].elements
+        return EFFORT_PER_MATRIX * self._matrices(inputs, result) + packing
 
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         """An integer result is summed in 32 bits first."""

@@ -85,3 +85,17 @@ def test_a_loop_that_cuts_a_convolutions_weight_is_priced_for_the_slower_kernel(
         node for body in bodies for node in body.node if node.op_type == "Conv" and node.input[1] in sliced
     ]
     assert stats.after.peak_bytes <= 1 << 20 and stats.after.slowdown < 0.5
+
+
+def test_a_product_two_loops_down_is_priced_without_a_packed_weight():
+    def work(depth):
+        nodes = "y0 = MatMul(x, w)"
+        for i in range(depth):
+            body = f"b{i} (int64 i{i}, bool g{i}) => (bool o{i}, y{i}) {{ o{i} = Identity(g{i}) {nodes} }}"
+            nodes = f'y{i + 1} = Loop(one, "") <body = {body}>'
+        model = model_of(
+            f"g (float[64,512] x) => (y{depth}) <int64 one = {{1}}> {{ {nodes} }}", w=np.ones((512, 512), "f")
+        )
+        return sum(eopt.inspect(model).timeline.work)
+
+    assert work(2) > 1.3 * work(0)
