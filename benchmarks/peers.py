@@ -57,11 +57,11 @@ def run(command: list[str]) -> Run:
     return Run(done.returncode == 0, time.perf_counter() - began, float(done.stdout or "nan"), done.stderr)
 
 
-def optimize(tool: str, workload: Workload, target: Path, *options: str) -> Run:
+def optimize(tool: str, workload: Workload, target: Path, *options: str, with_dims: bool = True) -> Run:
     source = str(workload.path())
     if tool == "eopt":
         command = [sys.executable, "-P", "-m", "eopt", "extract", source, "-o", str(target)]
-        return run([*command, *workload.flags(), *options])
+        return run([*command, *(workload.flags() if with_dims else ()), *options])
     script = f"import sys; source, target = sys.argv[1:]; {SCRIPTS[tool]}"
     return run([sys.executable, "-c", script, source, str(target)])
 

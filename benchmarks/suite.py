@@ -15,15 +15,21 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import page, paired, peers, prediction, threshold, work_model, yardstick
+from benchmarks import page, paired, peers, prediction, threshold, whole_process, work_model, yardstick
 from benchmarks.page import ABLATED, ABLATIONS, REAL, SYNTHETIC, Outcome
-from benchmarks.workloads import HELD_OUT, WORKLOADS, Workload
+from benchmarks.workloads import HELD_OUT, REFERENCE, WORKLOADS, Workload
 
 RESULTS = Path("build/bench")
 _FLAGS = {"eopt": (), "size": ("--cost", "size"), **ABLATIONS}
 _TIMED_RUNS = 3
 _TOO_LARGE_TO_RUN_AS_GIVEN = "int4_external"
-_SIDE_TABLES = {"paired": paired, "threshold": threshold, "work_model": work_model, "prediction": prediction}
+_SIDE_TABLES = {
+    "paired": paired,
+    "threshold": threshold,
+    "work_model": work_model,
+    "prediction": prediction,
+    "whole_process": whole_process,
+}
 
 
 def _variants(name: str) -> Iterator[str]:
@@ -80,12 +86,12 @@ def _measure(name: str) -> object:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    everything = list(dict.fromkeys([*REAL, *SYNTHETIC, *HELD_OUT, *WORKLOADS, *_SIDE_TABLES]))
+    everything = list(dict.fromkeys([*REAL, *SYNTHETIC, *HELD_OUT, *REFERENCE, *_SIDE_TABLES]))
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", default=everything)
     RESULTS.mkdir(parents=True, exist_ok=True)
     for name in parser.parse_args().names:
         if name not in everything:
-            parser.error(f"no workload is named {name}; choose from {', '.join(everything)}")
+            parser.error(f"the suite has no workload named {name}; choose from {', '.join(everything)}")
         print(name, flush=True)
         (RESULTS / f"{name}.json").write_text(json.dumps(_measure(name)), encoding="utf-8")
     saved = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in RESULTS.glob("*.json")}

@@ -40,11 +40,19 @@ class Builder:
         self.tensors.append(tensor)
         return tensor.name
 
-    def save(self, path: Path, inputs: Ports, outputs: Ports, opset: int = 21, ml: bool = False) -> None:
+    def save(
+        self,
+        path: Path,
+        inputs: Ports,
+        outputs: Ports,
+        opset: int = 21,
+        ml: bool = False,
+        ir_version: int = 10,
+    ) -> None:
         ins, outs = ([helper.make_tensor_value_info(*v) for v in vs] for vs in (inputs, outputs))
         opsets = [helper.make_opsetid("", opset)] + [helper.make_opsetid("ai.onnx.ml", 1)] * ml
         graph = helper.make_graph(self.nodes, path.stem, ins, outs, self.tensors)
-        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=10), path)
+        onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=ir_version), path)
 
 
 def deep_int4(
