@@ -2,31 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from eopt.cost_models.objectives import CostModel, Usage
 from eopt.cost_models.operators import Load, load_of
-from eopt.ir.graph import Graph, Node, TensorType
-from eopt.ir.liveness import Liveness, as_run, stacked_results
-from eopt.ir.ops import traits
+from eopt.ir.graph import MOST_COUNTED, Graph, Node, Op, TensorType
+from eopt.ir.host.memo import memoized
+from eopt.ir.liveness import Liveness, as_run, branch_taken, stacked_results
 from eopt.ir.ops.records import record_of
-from eopt.ir.shapes.dims import estimate
+from eopt.ir.shapes.dims import Dim, estimate
+from eopt.ir.shapes.points import SizePoint
 from eopt.ir.targets.target import Target
 from eopt.ir.targets.widening import as_float32, widening_of
 
+# Nanoseconds at each of a meter's sizes on its first count of threads, then on its second, and so on.
+Works: TypeAlias = NDArray[np.float64]
 
-@dataclass(frozen=True)
+
+class Workpiece(NamedTuple):
+    """All that a node's work depends on. The `converted` tensors go between float16 and float32."""
+
+    op: Op
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+    has_stored_weight: bool = True
+    converted: tuple[TensorType, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
 class Meter:
+    """Memory is measured at the sizes that types are estimated at, and work also at the other `points`."""
+
     cost: CostModel
     target: Target
+    points: tuple[SizePoint, ...] = ()
+    threads: tuple[int, ...] = (1,)
 
     def node_work(self, node: Node, graph: Graph) -> float:
-        return self.cost.work(self.load(node, graph))
+        return float(self.works(self.workpiece(node, graph))[0])
 
-    def load(
+    def workpiece(
         self, node: Node, graph: Graph, tile: Sequence[TensorType] = (), is_unpacked: bool = False
-    ) -> Load:
+    ) -> Workpiece:
         """`tile` has other types for the operands and then the results, to price a slice of the node.
 
         With `is_unpacked` the runtime cannot lay its weight out at load, although that is stored.
@@ -35,10 +59,49 @@ class Meter:
         types, slot = tuple(tile) or graph.types_of(names), record_of(node.op.kind).weight_slot
         is_stored = not is_unpacked and (slot >= count or names[slot] in graph.constants)
         if node not in (widening := widening_of(graph, self.target)).nodes:
-            return load_of(node.op, types[:count], types[count:], is_stored)
-        load = load_of(node.op, as_float32(types[:count]), as_float32(types[count:]), is_stored)
-        converted = (t for name, t in zip(names, types, strict=True) if name in widening.converted)
-        return load._replace(effort=load.effort + _CONVERSION_EFFORT * sum(t.elements for t in converted))
+            return Workpiece(node.op, types[:count], types[count:], is_stored)
+        at_load = () if is_unpacked else graph.constants
+        pairs = zip(names, types, strict=True)
+        converted = tuple(t for name, t in pairs if name in widening.converted and name not in at_load)
+        return Workpiece(node.op, as_float32(types[:count]), as_float32(types[count:]), is_stored, converted)
+
+    @memoized
+    def loads(self, piece: Workpiece) -> NDArray[np.float64]:
+        """A row for each field of `Load`, and a column for each size."""
+
+        def load(typed: Callable[[tuple[TensorType, ...]], tuple[TensorType, ...]]) -> Load:
+            own = load_of(piece.op, typed(piece.inputs), typed(piece.outputs), piece.has_stored_weight)
+            conversions = sum(tensor.elements for tensor in typed(piece.converted))
+            return own._replace(effort=own.effort + _CONVERSION_EFFORT * conversions) if conversions else own
+
+        first = load(tuple)
+        if all(tensor.static_shape is not None for tensor in (*piece.inputs, *piece.outputs)):
+            return np.array([first] * (1 + len(self.points)), np.float64).T
+        return np.array([first, *(load(point.types) for point in self.points)], np.float64).T
+
+    @memoized
+    def works(self, piece: Workpiece) -> Works:
+        return self.times(*self.loads(piece)[1:])
+
+    def times(self, effort: ArrayLike, bytes_moved: ArrayLike, lanes: ArrayLike | None = None) -> Works:
+        """For the fields of loads, whose last axis has an entry for each size."""
+        threads = np.repeat(self.threads, 1 + len(self.points))
+        if lanes is not None:
+            threads = np.clip(self.on_all_threads(lanes), 1, threads)
+        return self.cost.times(self.on_all_threads(effort), self.on_all_threads(bytes_moved), threads)
+
+    def on_all_threads(self, values: ArrayLike) -> NDArray[np.float64]:
+        """A figure for each size, laid out like `Works`."""
+        return np.concatenate([np.asarray(values, np.float64)] * len(self.threads), -1)
+
+    def values(self, dim: Dim) -> NDArray[np.float64]:
+        """At each size."""
+        found = (estimate(dim), *(point.value(dim) for point in self.points))
+        return np.array([min(max(value, 0), MOST_COUNTED) for value in found], np.float64)
+
+    def bytes_of(self, tensor: TensorType) -> NDArray[np.float64]:
+        """At each size."""
+        return np.array([tensor.nbytes, *(point.typed(tensor).nbytes for point in self.points)], np.float64)
 
     def working_bytes(self, peak: float, scratch: float) -> int:
         return int(peak + self.target.arena_overhead * scratch)
@@ -54,7 +117,7 @@ class Meter:
 
         runs = ((graph, as_run(graph, self.target)) for graph in listings)
         graph, liveness = min(runs, key=lambda entry: working(entry[1]))
-        flops, work, loaded_bytes, loaded_nodes = self._totals(liveness.graph, graph)
+        flops, works, loaded_bytes, loaded_nodes = self._totals(liveness.graph, graph)
         parts = list(graph.walk())
         return graph, Usage(
             peak_bytes=liveness.peak,
@@ -63,28 +126,58 @@ class Meter:
             loaded_bytes=loaded_bytes,
             node_bytes=loaded_nodes * self.target.bytes_per_node,
             flops=int(flops),
-            work=work,
+            work=float(works[0]),
             nodes=sum(len(part.nodes) for part in parts),
+            process_bytes=self.target.process_bytes,
+            folding_bytes=sum(self._folding_bytes(part) for part in parts),
+            range_work=tuple(works.tolist()),
         )
 
-    def _totals(self, loaded: Graph, written: Graph, depth: int = 0) -> tuple[float, float, int, int]:
+    def _folding_bytes(self, graph: Graph) -> int:
+        folded = self.target.folded(graph)
+        passing = (n for n in folded if all(folded.issuperset(r.writes) for r in graph.consumers.get(n, ())))
+        return sum(graph.type_of(name).nbytes for name in passing if name not in graph.outputs)
+
+    def _totals(self, loaded: Graph, written: Graph, depth: int = 0) -> tuple[float, Works, int, int]:
         """FLOPs, work, bytes of weights and nodes, subgraphs included."""
-        flops, work, weights, nodes = 0.0, 0.0, _weight_bytes(loaded), len(loaded.nodes)
-        free = self.target.read_through(written)
-        for node in loaded.nodes:
-            if not free.isdisjoint(node.writes):
-                continue
-            # The runtime packs no weight from two or more graphs further out.
-            load = self.load(node, loaded, (), depth > 1 and node.op.kind in traits.PACKS_WEIGHT)
-            flops, work = flops + load.flops, work + self.cost.work(load)
-            if bodies := [self._totals(self.target.loaded(body), body, depth + 1) for body in node.op.graphs]:
-                trips = trip_count(node, loaded)
-                flops += trips * max(body[0] for body in bodies)
-                work += trips * (max(body[1] for body in bodies) + TRIP_NODES * self.cost.ns_per_node)
-                weights, nodes = weights + sum(b[2] for b in bodies), nodes + sum(b[3] for b in bodies)
-                for body in node.op.graphs:
-                    weights += self.target.unreleased_bytes((n for n, _ in self.target.packed(body)), body)
-        return flops, work, weights, nodes
+        free, weights, nodes = self.target.read_through(written), _weight_bytes(loaded), len(loaded.nodes)
+        running = [node for node in loaded.nodes if free.isdisjoint(node.writes)]
+        pieces = Counter(
+            self.workpiece(node, loaded, (), self.target.leaves_unpacked(node.op, depth)) for node in running
+        )
+        flops = sum(count * float(self.loads(piece)[0, 0]) for piece, count in pieces.items())
+        works = np.zeros((1 + len(self.points)) * len(self.threads))
+        for piece, count in pieces.items():
+            works += count * self.works(piece)
+        for node in (node for node in running if node.op.graphs):
+            bodies = [self._totals(self.target.loaded(body), body, depth + 1) for body in node.op.graphs]
+            trips, runs = self.trips(node, loaded), self._runs(node, loaded)
+            flops += float(trips[0]) * max(
+                body[0] * bool(run[0]) for body, run in zip(bodies, runs, strict=True)
+            )
+            each = self.on_all_threads(runs) * [body[1] for body in bodies]
+            works += self.on_all_threads(trips) * (each.max(0) + TRIP_NODES * self.cost.ns_per_node)
+            weights, nodes = weights + sum(b[2] for b in bodies), nodes + sum(b[3] for b in bodies)
+            for body in node.op.graphs:
+                weights += self.target.unreleased_bytes((n for n, _ in self.target.packed(body)), body)
+        return flops, works, weights, nodes
+
+    def _runs(self, node: Node, graph: Graph) -> NDArray[np.bool_]:
+        """Whether each subgraph may run, at each size."""
+        if (taken := branch_taken(node, graph)) is None:
+            return np.full((len(node.op.graphs), 1 + len(self.points)), True)
+        first = node.op.get("then_branch")
+        return np.array([(self.values(taken) > 0) == (body is first) for body in node.op.graphs])
+
+    def trips(self, node: Node, graph: Graph) -> NDArray[np.float64]:
+        """How often a subgraph runs at each size, or 1 where that is unknown."""
+        counts: list[Dim] = []
+        if node.op.kind == "Loop":
+            counts += [tensor.shape[0] for tensor in stacked_results(node, graph) if tensor.shape]
+            counts += graph.type_of(node.inputs[0]).items or ()
+        elif node.op.kind == "Scan" and (shape := graph.type_of(node.inputs[-1]).shape):
+            counts.append(shape[(node.op.get("scan_input_axes") or (0,))[-1] % len(shape)])
+        return reduce(np.minimum, map(self.values, counts or [1]))
 
 
 # Entering a subgraph takes about as long as dispatching this many nodes.
@@ -93,19 +186,13 @@ TRIP_NODES = 2
 _CONVERSION_EFFORT = 50
 
 
-def trip_count(node: Node, graph: Graph) -> int:
-    """How often a subgraph runs, or 1 where that is unknown."""
-    if node.op.kind == "Loop":
-        counts = [
-            *(t.sizes[0] for t in stacked_results(node, graph) if t.sizes),
-            *map(estimate, graph.type_of(node.inputs[0]).items or ()),
-        ]
-        return max(min(counts, default=1), 0)
-    if node.op.kind == "Scan" and (sizes := graph.type_of(node.inputs[-1]).sizes):
-        return sizes[(node.op.get("scan_input_axes") or (0,))[-1] % len(sizes)]
-    return 1
-
-
 def _weight_bytes(graph: Graph) -> int:
     dense = sum(constant.nbytes for constant in (*graph.constants.values(), *graph.defaults.values()))
     return dense + sum(tensor.ByteSize() for tensor in graph.shell.sparse_initializer)
+
+
+def with_more_work(usage: Usage, added: ArrayLike) -> Usage:
+    """`added` is laid out like `Works`, or is the same at every size. Less than nothing is never left."""
+    before = np.array(usage.range_work or [usage.work])
+    works = np.maximum(before + np.asarray(added), before / 1000).tolist()
+    return replace(usage, work=works[0], range_work=tuple(works))

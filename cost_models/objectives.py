@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
 from eopt.cost_models.operators import Load
@@ -26,10 +29,18 @@ class Usage:
     """The runtime's own records of the nodes."""
     flops: int
     work: float
-    """Estimated nanoseconds on one core."""
+    """Estimated nanoseconds, on one thread unless `threads` says otherwise."""
     nodes: int
     input_work: float | None = None
     """The work of the model as it was given, where this is a plan for it."""
+    process_bytes: int = 0
+    """What a process holds for the runtime itself, before any model."""
+    folding_bytes: int = 0
+    """What the runtime holds only while it loads: the tensors on the way to those that it folds."""
+    range_work: tuple[float, ...] = ()
+    """The work at each size and count of threads at which speed counts. The first is `work`."""
+    input_range_work: tuple[float, ...] = ()
+    """The same for the model as it was given, where this is a plan for it."""
 
     @property
     def slowdown(self) -> float:
@@ -42,15 +53,19 @@ class CostModel(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    flops_per_ns: float = Field(default=70, gt=0, description="Speed of a large matrix product")
+    flops_per_ns: float = Field(default=120, gt=0, description="Speed of a large matrix product")
     bytes_per_ns: float = Field(default=18, gt=0, description="Memory bandwidth")
     cached_traffic_bytes: float = Field(
         default=8 << 20, ge=0, description="How much of one node's memory traffic the cache serves"
     )
     uncached_traffic_charge: float = Field(
-        default=1.5, ge=0, description="Extra time for each byte beyond that, in the times of a cached byte"
+        default=1, ge=0, description="Extra time for each byte beyond that, in the times of a cached byte"
     )
     ns_per_node: float = Field(default=1200, ge=0, description="Time to dispatch one node")
+    ns_per_fork: float = Field(default=4000, ge=0, description="Time to share one node out among threads")
+    shortest_run_ns: float = Field(
+        default=1e6, gt=0, description="A slowdown is relative to a run of at least this long"
+    )
     file_bytes_per_node: float = Field(
         default=100, ge=0, description="What a node and its names take in the file"
     )
@@ -59,10 +74,25 @@ class CostModel(BaseModel):
         raise NotImplementedError
 
     def work(self, load: Load) -> float:
-        """Nanoseconds for one node: a roofline with a rounded corner, and the wait for cache misses."""
-        roofline = math.hypot(load.effort / self.flops_per_ns, load.bytes_moved / self.bytes_per_ns)
-        missed = max(load.bytes_moved - self.cached_traffic_bytes, 0)
-        return self.ns_per_node + roofline + self.uncached_traffic_charge * missed / self.bytes_per_ns
+        return float(self.times(float(load.effort), float(load.bytes_moved), 1))
+
+    def times(self, effort: ArrayLike, bytes_moved: ArrayLike, threads: ArrayLike) -> NDArray[np.float64]:
+        """Nanoseconds for single nodes: a roofline with a rounded corner, and the wait for cache misses.
+
+        Threads share a node's arithmetic where that pays. A node that only copies runs on one.
+        """
+        effort, moved = np.asarray(effort), np.asarray(bytes_moved)
+        missed = self.uncached_traffic_charge * np.maximum(moved - self.cached_traffic_bytes, 0)
+        alone = np.hypot(effort / self.flops_per_ns, moved / self.bytes_per_ns) + missed / self.bytes_per_ns
+        shared = np.minimum(alone, alone / threads + self.ns_per_fork)
+        return np.asarray(np.where(effort > 0, shared, alone) + self.ns_per_node)
+
+    def worst_slowdown(self, usage: Usage) -> float:
+        """The largest share of work that a plan adds to the input's, at any size and count of threads."""
+        pairs = zip(usage.range_work, usage.input_range_work, strict=False)
+        return max(
+            ((new - old) / max(old, self.shortest_run_ns) for new, old in pairs), default=usage.slowdown
+        )
 
     def file_bytes(self, usage: Usage) -> float:
         return usage.stored_bytes + self.file_bytes_per_node * usage.nodes
@@ -71,32 +101,44 @@ class CostModel(BaseModel):
 class MemoryCost(CostModel):
     """`memory_weight · log(memory) + work_weight · (log(work) + a charge for a slowdown that shows)`.
 
-    Running faster than the input counts for less. No term has a unit, so it decides alike at every scale.
+    Memory is the whole process's. Work counts at the size where the plan is worst against the input.
     """
 
     memory_weight: float = Field(default=1, ge=0, description="Weight of memory")
     work_weight: float = Field(
         default=0.6, ge=0, description="Weight of work: 10% of it is worth 6% of memory"
     )
+    process_weight: float = Field(
+        default=1, ge=0, description="How much the runtime's own memory counts; at 0 any saving matters"
+    )
     file_weight: float = Field(
         default=0.25, ge=0, description="Extra charge for a byte that is also downloaded"
     )
-    unnoticed_slowdown: float = Field(default=0.04, gt=0, description="Slowdown at which the charge begins")
+    unnoticed_slowdown: float = Field(default=0.09, gt=0, description="Slowdown at which the charge begins")
     slowdown_charge: float = Field(
-        default=0.5, ge=0, description="The charge at three times that, and beyond"
+        default=1.5, ge=0, description="The charge at three times that, and beyond"
     )
     speedup_share: float = Field(
         default=0.25, ge=0, le=1, description="How much work below the input's counts"
     )
 
     def score(self, usage: Usage) -> float:
-        held = usage.loaded_bytes + usage.node_bytes + usage.working_bytes
-        memory = held + self.file_weight * self.file_bytes(usage)
-        noticed = min(max((usage.slowdown / self.unnoticed_slowdown - 1) / 2, 0), 1)
-        work = math.log1p(usage.work)
-        speedup = max(math.log1p(usage.input_work or 0) - work, 0)
-        work += self.slowdown_charge * noticed + (1 - self.speedup_share) * speedup
-        return self.memory_weight * math.log1p(memory) + self.work_weight * work
+        held = usage.loaded_bytes + usage.node_bytes + max(usage.working_bytes, usage.folding_bytes)
+        memory, work = held + self.file_weight * self.file_bytes(usage), math.log1p(usage.work)
+        if not usage.input_work:
+            return self.memory_weight * math.log1p(memory) + self.work_weight * work
+        worst = max(self.worst_slowdown(usage), 0)
+        noticed = min(max((worst / self.unnoticed_slowdown - 1) / 2, 0), 1)
+        at_worst = math.log1p(usage.input_work * (1 + worst))
+        work += (1 - self.speedup_share) * (at_worst - work) + self.slowdown_charge * noticed
+        # The runtime's own memory makes a small saving worth little time. It must not make bytes cheap to
+        # spend on speed, so a speed-up counts as a discount on the model's own bytes.
+        speedup = self.speedup_share * max(math.log1p(usage.input_work) - math.log1p(usage.work), 0)
+        if self.memory_weight:
+            memory = (1 + memory) * math.exp(-speedup * self.work_weight / self.memory_weight)
+            work += speedup
+        process = max(memory + self.process_weight * usage.process_bytes, sys.float_info.min)
+        return self.memory_weight * math.log(process) + self.work_weight * work
 
 
 class FlopsCost(CostModel):

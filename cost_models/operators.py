@@ -10,21 +10,23 @@ from onnx import TensorProto
 from eopt.ir.graph import MOST_COUNTED, UNKNOWN, Op, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.ops import traits
-from eopt.ir.ops.records import UNFIT_OPERANDS, record_of, workspace_of
+from eopt.ir.ops.records import MANY_LANES, UNFIT_OPERANDS, record_of, workspace_of
 
 
 class Load(NamedTuple):
     """`flops` is the arithmetic as usually counted. `effort` is in the FLOPs that a matrix product
-    does in the same time, so a transcendental function counts for many."""
+    does in the same time, so a transcendental function counts for many. `lanes` is the most threads
+    that the kernel can keep busy."""
 
     flops: float
     effort: float
     bytes_moved: float
+    lanes: float = MANY_LANES
 
 
 _FREE = Load(0, 0, 0)
 _DEFAULT_EFFORT = 10
-# Each weight of a product is fetched, or packed, however few rows use it.
+# Each weight of a product is fetched, however few rows use it.
 _EFFORT_PER_WEIGHT = 12
 # For one multiplication or addition, by the type of a product's weight.
 _PRODUCT_EFFORTS: dict[int, float] = {
@@ -75,6 +77,8 @@ def _product_load(
     known = record_of(op.kind)
     weight = inputs[known.weight_slot] if known.weight_slot < len(inputs) else UNKNOWN
     effort = 2 * multiply_adds * (known.effort or _PRODUCT_EFFORTS.get(weight.dtype, 1))
+    lanes = MANY_LANES
     with suppress(*UNFIT_OPERANDS):
+        lanes = min(known.lanes(op, inputs), MANY_LANES)
         effort += min(known.overhead(op, inputs, result, is_stored), MOST_COUNTED)
-    return Load(2 * multiply_adds, effort + _EFFORT_PER_WEIGHT * weight.elements, moved)
+    return Load(2 * multiply_adds, effort + _EFFORT_PER_WEIGHT * weight.elements, moved, lanes)

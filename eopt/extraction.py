@@ -22,6 +22,7 @@ from eopt.job import Job
 from eopt.rules.engine.program import TILING, needed_for
 from eopt.rules.engine.tile_facts import TileRules
 from eopt.simplify import Simplifier
+from eopt.sizes.figures import over_range
 
 # Planning leaves this share of the remaining time for asking the runtime about the plan.
 _SHARE_FOR_FIDELITY = 0.25
@@ -54,7 +55,7 @@ class Extraction:
             strict=settings.strict,
         )
         wanted = before if settings.outputs is None else job.meter.usage(job.model.graph.pruned())
-        goal = Goal(settings.cost, before.stored_bytes, work_before=wanted.work)
+        goal = Goal(settings.cost, before.stored_bytes, works_before=wanted.range_work)
         return Extraction(job, simplified, context, goal, fidelity)
 
     def plan(self, budget: int | None) -> Candidate:
@@ -109,11 +110,12 @@ class Extraction:
         stats, budget = self.job.progress.stats, self.job.settings.budget
         with self.job.progress.stage("plan"):
             best = self.plan(None) if budget is None else self._within(budget)
-        stats.after = replace(best.usage, nodes=self.nodes_of(best), input_work=self.goal.work_before)
+        stats.after = replace(self.goal.beside_input(best.usage), nodes=self.nodes_of(best))
         stats.steps, stats.decisions = list(best.steps), list(best.decisions)
         run = as_run(best.graph, self.context.target)
         stats.peak_lower_bound_bytes = max(run.output_bytes, run.floor(run.graph.nodes))
         stats.guessed = setting_the_peak((self.job.whole, best.graph), self.job.settings.target)
+        stats.over_range = over_range(self.job, self.context.before, best.graph, best.usage)
         warn_of_guesses(self.job, stats.guessed, None if budget is None else best.graph)
         if self.context.timed_out:
             self.job.progress.warn("the limit on time was reached; planning stopped at the best plan so far")

@@ -29,7 +29,7 @@ def warn_of_guesses(job: Job, at_peak: list[str], bounded: Graph | None = None) 
     names = at_peak or (list(_guessed(bounded)) if bounded else [])
     doubt = "the budget may not hold" if bounded else "the peak may be far off"
     if names:
-        advice = "" if job.settings.inputs is not None else "; --inputs may reveal it"
+        advice = "" if job.settings.inputs else "; --inputs may reveal it"
         job.progress.warn(f"{doubt}, as the size of {names[0]!r} is a guess{advice}")
     calls = (node.op for graph in job.model.graph.walk() for node in graph.nodes)
     if opaque := next(filter(job.model.called_by, calls), None):

@@ -9,10 +9,10 @@ from typing import Any
 
 from onnx import TensorProto
 
-from eopt.cost_models.meter import Meter, trip_count
+from eopt.cost_models.meter import Meter
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph
-from eopt.ir.liveness import Buffer, Liveness, as_run
+from eopt.ir.liveness import Buffer, Liveness, as_run, running_bodies
 from eopt.ir.shapes.dims import ceildiv, product
 from eopt.ir.targets.target import Target
 
@@ -105,7 +105,8 @@ def _work(written: Graph, liveness: Liveness, meter: Meter) -> Iterator[float]:
     for node in liveness.graph.nodes:
         work = meter.node_work(node, liveness.graph) if free.isdisjoint(node.writes) else 0.0
         if node.op.graphs:
-            work += trip_count(node, liveness.graph) * max(meter.usage(body).work for body in node.op.graphs)
+            trips = float(meter.trips(node, liveness.graph)[0])
+            work += trips * max(meter.usage(body).work for body in running_bodies(node, liveness.graph))
         yield round(work, 1)
 
 
@@ -121,7 +122,8 @@ def _at_peak(
     )
     buffers = [buffer for buffer in liveness.at_peak() if buffer.size]
     if extra and node.op.graphs:
-        body, inner = max(((g, as_run(g, target)) for g in node.op.graphs), key=lambda pair: pair[1].peak)
+        runs = ((body, as_run(body, target)) for body in running_bodies(node, liveness.graph))
+        body, inner = max(runs, key=lambda pair: pair[1].peak)
         # A branch writes the results of its If, so they count among its own tensors.
         around = [b for b in buffers if node.op.kind != "If" or b.name not in node.writes]
         if sum(buffer.size for buffer in around) + inner.peak == liveness.peak:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import onnx
 from eopt.cost_models.meter import Meter
 from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.ir import interface
+from eopt.ir.arguments import GivenFeeds
 from eopt.ir.constants import Pool
 from eopt.ir.graph import Graph, Model, Node
 from eopt.ir.host.units import dim_flags
@@ -24,11 +26,12 @@ from eopt.ir.shapes.symbols import Sizes
 from eopt.ir.targets.declarations import corrected
 from eopt.ir.targets.ownership import with_weights_given_back
 from eopt.ir.tiles import has_tiles
-from eopt.options import PathLike, Settings
+from eopt.options import Settings
 from eopt.rules.engine.codec import misfit
 from eopt.rules.engine.mirror import Services
 from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Rulebook
+from eopt.sizes.ranges import SizeRanges
 from eopt.stats import Progress
 
 _OPERANDS_PER_NODE = 5
@@ -37,13 +40,12 @@ _OPERANDS_PER_NODE = 5
 @dataclass(frozen=True)
 class Job:
     """`given` is the model as it was loaded, and `whole` the main graph before it was cut down to the
-    outputs asked for. `dims` are the sizes being costed, by the names that a user gives them. Any inputs
-    in `settings` have been read."""
+    outputs asked for. Any inputs in `settings` have been read, and the largest come first."""
 
     model: Model
     whole: Graph
     given: Model
-    dims: Mapping[str, int]
+    ranges: SizeRanges
     settings: Settings
     book: Rulebook
     services: Services
@@ -53,10 +55,10 @@ class Job:
 
 
 def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progress) -> Job:
+    """A budget is a promise about known sizes, so under one an unset axis stays small."""
     with progress.stage("load"):
         given = model = settings.target.prepared(load(source, inline_all_but=book.operators), settings.exact)
-        if settings.inputs is not None:
-            settings = replace(settings, inputs=_fitted(settings.inputs, model.graph))
+        samples = _fitted(settings.inputs, model.graph)
         if any(map(has_tiles, model.graph.walk())):
             model = replace(model, graph=with_weights_given_back(model.graph, model.names()))
         model = interface.with_input_shapes(model, settings.input_shapes)
@@ -64,7 +66,9 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     warn = None if settings.strict else progress.warn
     watchdog = Watchdog(caps, time.monotonic() + caps.seconds, progress.stats.egraph, warn)
     with progress.stage("infer shapes"):
-        sizes = Sizes(settings.dims, settings.trust_dim_names, _observed(given, settings, watchdog))
+        runs = sorted(((f, _observed(given, f, len(samples), watchdog)) for f in samples), key=_largest_first)
+        settings = replace(settings, inputs=tuple(feeds for feeds, _ in runs))
+        sizes = Sizes(settings.dims, settings.trust_dim_names, runs[0][1] if runs else {})
         if settings.opset not in (None, model.opsets.get("", settings.opset)):
             typed, services = _typed(model, sizes, book, watchdog)
             model = with_opset(
@@ -73,14 +77,14 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
                 RuntimeEvaluator if settings.target.optimizes else None,
                 settings.exact,
             )
-        model, services = _typed(model, sizes, book, watchdog)
-    inference = services.inference
-    progress.stats.dims = dict(inference.input_dims)
-    if unset := inference.defaulted:
-        flags = dim_flags(unset)
-        progress.warn(
-            f"no size was given for {', '.join(unset)}, so costs assume {flags}; pass the sizes you run at"
-        )
+        typed, services = _typed(model, sizes, book, watchdog)
+        ranges = SizeRanges.of(typed, services.inference, settings.bounds, [shapes for _, shapes in runs])
+        if settings.budget is None:
+            ranges = ranges.grown(Meter(settings.cost, settings.target))
+        if (planned := ranges.by_symbol(ranges.planned)) != services.inference.input_dims:
+            typed, services = _typed(model, replace(sizes, dims=planned), book, watchdog)
+        model, ranges, inference = typed, replace(ranges, graph=typed.graph), services.inference
+    _note_sizes(ranges, inference, settings, progress)
     whole = graph = corrected(model.graph, inference.input_dims)
     if settings.input_shapes:
         graph = interface.with_static_outputs(graph)
@@ -88,10 +92,22 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         graph = interface.with_outputs(graph, settings.outputs)
     model = replace(model, graph=graph)
     _warn_of_misfits(model, book, progress)
-    meter = Meter(settings.cost, settings.target)
-    return Job(
-        model, whole, given, {**settings.dims, **unset}, settings, book, services, meter, watchdog, progress
+    meter = Meter(settings.cost, settings.target, tuple(map(ranges.point, ranges.priced)), settings.threads)
+    return Job(model, whole, given, ranges, settings, book, services, meter, watchdog, progress)
+
+
+def _note_sizes(ranges: SizeRanges, inference: Inference, settings: Settings, progress: Progress) -> None:
+    stats, assumed = progress.stats, {name: axis for name, axis in ranges.axes.items() if axis.is_assumed}
+    stats.dims, stats.assumed, stats.threads = (
+        dict(inference.input_dims),
+        list(assumed),
+        list(settings.threads),
     )
+    stats.ranges = {name: [axis.low, axis.high] for name, axis in ranges.axes.items()}
+    if assumed:
+        flags = dim_flags({name: axis.planned for name, axis in assumed.items()})
+        spans = ", ".join(f"{name}={axis.low}..{axis.high}" for name, axis in assumed.items())
+        progress.warn(f"no size was given for {', '.join(assumed)}, so costs assume {flags} (speed: {spans})")
 
 
 def _weight(node: Node) -> int:
@@ -127,21 +143,25 @@ def _warn_of_misfits(model: Model, book: Rulebook, progress: Progress) -> None:
         progress.warn(f"rules leave a {kind} alone: it {problem}")
 
 
-def _fitted(inputs: PathLike | Mapping[str, Any], graph: Graph) -> Mapping[str, Any]:
+def _fitted(inputs: Sequence[GivenFeeds], graph: Graph) -> list[Mapping[str, Any]]:
+    if not inputs:
+        return []
     from eopt.executor.inputs.feeds import fit_feeds, given_feeds
 
-    return fit_feeds(graph, given_feeds(inputs) or {})
+    return [fit_feeds(graph, given_feeds(feeds)) for feeds in inputs]
 
 
-def _observed(model: Model, settings: Settings, watchdog: Watchdog) -> Mapping[str, tuple[int, ...]]:
-    if not isinstance(settings.inputs, Mapping):
-        return {}
+def _largest_first(run: tuple[object, Mapping[str, tuple[int, ...]]]) -> int:
+    return -sum(map(math.prod, run[1].values()))
+
+
+def _observed(
+    model: Model, feeds: Mapping[str, Any], among: int, watchdog: Watchdog
+) -> Mapping[str, tuple[int, ...]]:
     from eopt.executor.measure.runs import observe_shapes
 
     try:
-        return observe_shapes(model, settings.inputs, watchdog.seconds_left / 2)
+        return observe_shapes(model, feeds, watchdog.seconds_left / (1 + among))
     except TimeoutError:
         watchdog.reached("time", "while running the model on the given inputs, so some sizes are guessed")
-        return {
-            name: tuple(value.shape) for name, value in settings.inputs.items() if hasattr(value, "shape")
-        }
+        return {name: tuple(value.shape) for name, value in feeds.items() if hasattr(value, "shape")}

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict, TypeVar
+from typing import TypeAlias, TypedDict, TypeVar
 
 from eopt.cost_models import CostModel
 from eopt.cost_models.files import MODELS, cost_model
+from eopt.ir.arguments import GivenDims, GivenFeeds, several_feeds, size_bounds, whole_number
 from eopt.ir.errors import OptionError
 from eopt.ir.host.units import parse_bytes
 from eopt.ir.limits import Limits
@@ -19,6 +19,7 @@ from eopt.ir.targets.target import PLAIN, Target
 
 PathLike: TypeAlias = str | os.PathLike[str]
 T = TypeVar("T")
+_MOST_THREADS = 4096
 
 
 class Options(TypedDict, total=False):
@@ -26,8 +27,9 @@ class Options(TypedDict, total=False):
 
     cost: PathLike | CostModel
     budget: str | int | None
-    dims: Mapping[str, int] | None
-    inputs: PathLike | Mapping[str, Any] | None
+    dims: GivenDims | None
+    inputs: GivenFeeds | Sequence[GivenFeeds] | None
+    threads: int | None
     trust_dim_names: bool
     outputs: Sequence[str] | None
     input_shapes: Mapping[str, Sequence[int]] | None
@@ -51,8 +53,9 @@ class Settings:
 
     cost: CostModel
     budget: int | None
-    dims: Mapping[str, int]
-    inputs: PathLike | Mapping[str, Any] | None
+    bounds: Mapping[str, tuple[int, int]]
+    inputs: tuple[GivenFeeds, ...]
+    threads: tuple[int, ...]
     trust_dim_names: bool
     outputs: tuple[str, ...] | None
     input_shapes: Mapping[str, tuple[int, ...]]
@@ -66,6 +69,11 @@ class Settings:
     limits: Limits
     strict: bool
 
+    @property
+    def dims(self) -> dict[str, int]:
+        """The sizes at which memory counts: the top of each range."""
+        return {name: high for name, (_, high) in self.bounds.items()}
+
     @staticmethod
     def of(options: Options) -> Settings:
         for unknown in sorted(options.keys() - Options.__optional_keys__):
@@ -77,12 +85,13 @@ class Settings:
         return Settings(
             cost=cost_model(options.get("cost", "memory")),
             budget=None if budget is None else parse_bytes(budget, "the budget"),
-            dims={name: _count(size, f"the size of {name!r}") for name, size in sizes.items()},
-            inputs=options.get("inputs"),
+            bounds=size_bounds(sizes),
+            inputs=several_feeds(options.get("inputs")),
+            threads=_threads(options.get("threads")),
             trust_dim_names=options.get("trust_dim_names", True),
             outputs=None if outputs is None else tuple(dict.fromkeys(_several(outputs))),
             input_shapes={
-                n: tuple(_count(d, f"a size of {n!r}") for d in shape) for n, shape in shapes.items()
+                n: tuple(whole_number(d, f"a size of {n!r}") for d in shape) for n, shape in shapes.items()
             },
             opset=options.get("opset"),
             rules=tuple(map(Path, _several(options.get("rules", ())))),
@@ -90,7 +99,7 @@ class Settings:
             enable=_several(options.get("enable", ())),
             exact=options.get("exact", False),
             target=_target_named(options.get("runtime", "onnxruntime")),
-            effort=_count(options.get("effort", 1), "the effort"),
+            effort=whole_number(options.get("effort", 1), "the effort"),
             limits=Limits(
                 options.get("max_nodes"),
                 options.get("max_iterations"),
@@ -103,7 +112,8 @@ class Settings:
 
 def files_named(options: Options) -> list[Path]:
     """The files and folders that these options have eopt read, whether or not they are valid."""
-    named = options.get("inputs"), options.get("cost"), *_several(options.get("rules", ()))
+    inputs = given if isinstance(given := options.get("inputs"), list | tuple) else [given]
+    named = *inputs, options.get("cost"), *_several(options.get("rules", ()))
     return [Path(name) for name in named if isinstance(name, str | os.PathLike) and name not in MODELS]
 
 
@@ -119,7 +129,8 @@ def _several(values: Iterable[T]) -> tuple[T, ...]:
     return (values,) if isinstance(values, str | os.PathLike) else tuple(values)  # type: ignore[return-value]
 
 
-def _count(value: Any, what: str) -> int:
-    if not hasattr(value, "__index__") or not 0 <= operator.index(value) < 1 << 63:
-        raise OptionError(f"{what} must be a whole number from 0 to 2**63 - 1, not {value!r}")
-    return operator.index(value)
+def _threads(count: int | None) -> tuple[int, ...]:
+    """Unless the user says, a plan must be good on one thread and on more."""
+    if count is not None and not (hasattr(count, "__index__") and 1 <= count <= _MOST_THREADS):
+        raise OptionError(f"threads must be a whole number from 1 to {_MOST_THREADS}, not {count!r}")
+    return (1, 2) if count is None else (int(count),)

@@ -40,6 +40,25 @@ class Measured:
     predicted_live_bytes: int
 
 
+@dataclass(frozen=True)
+class AtSizes:
+    """The input and the result at one choice of sizes. Work has an entry for each count of threads.
+
+    The figures are `guessed` if they rest on a size that the inputs' shapes do not determine.
+    """
+
+    dims: dict[str, int]
+    peak_bytes_before: int
+    peak_bytes_after: int
+    work_before: list[float]
+    work_after: list[float]
+    guessed: bool
+
+    @property
+    def time_ratios(self) -> list[float]:
+        return [new / old if old else 1 for old, new in zip(self.work_before, self.work_after, strict=True)]
+
+
 @dataclass
 class Stats:
     """docs/formats.md describes each field."""
@@ -58,6 +77,10 @@ class Stats:
     verified: str | None = None
     measured: dict[str, Measured] = field(default_factory=dict)
     guessed: list[str] = field(default_factory=list)
+    ranges: dict[str, list[int]] = field(default_factory=dict)
+    assumed: list[str] = field(default_factory=list)
+    threads: list[int] = field(default_factory=list)
+    over_range: list[AtSizes] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

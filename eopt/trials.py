@@ -28,7 +28,7 @@ def verify_draft(source: Source, draft: Path, job: Job) -> None:
         # Without pins and fences, the runtime's own rewrites may round differently.
         levels: tuple[SessionMode, ...] = ("plain", "default") if settings.target.optimizes else ("plain",)
         comparison = Comparison(source, draft, settings.outputs, exact_in=levels * settings.exact)
-        verdict = comparison.run(settings.dims, given_feeds(settings.inputs), bool(settings.input_shapes))
+        verdict = comparison.run(settings.bounds, settings.inputs, bool(settings.input_shapes))
     job.progress.stats.verified = str(verdict)
     if not verdict.ok:
         may_be_rounding = verdict.largest_error > 0 and not settings.exact
@@ -41,10 +41,14 @@ def measure_draft(source: Source, draft: Path, job: Job, planned: Graph) -> None
         raise OptionError("measuring needs the model as a file")
     if is_text(Path(source)):  # the runtime reads only protobuf
         save(job.given, source := draft.with_name("source.onnx"))
-    given = given_feeds(job.settings.inputs)
+    given = [given_feeds(feeds) for feeds in job.settings.inputs[:1]]
     with job.progress.stage("measure"):
         require_room(as_run(job.whole, UNOPTIMIZED_ONNXRUNTIME).peak, "the original's tensors")
-        feeds = make_feeds(draft, job.dims) if given is None else check_feeds(draft, given)
+        feeds = (
+            check_feeds(draft, given[0])
+            if given
+            else make_feeds(draft, job.ranges.planned | job.settings.dims)
+        )
         for label, path, graph in (("before", source, job.whole), ("after", draft, planned)):
             default, plain = measure(path, feeds), measure(path, feeds, settings="plain")
             predicted = as_run(graph, UNOPTIMIZED_ONNXRUNTIME).peak

@@ -33,7 +33,6 @@ class PlanningContext(GraphTools):
     tile_facts: TileOracle
     selections: Sequence[Selection]
     effort: int
-    exact: bool
     deadline: float
     strict: bool
     foldable: set[str] = field(default_factory=set)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from eopt.cost_models import Usage
+from eopt.cost_models.meter import Works
 from eopt.ir.graph import Graph
 
 
@@ -45,13 +46,17 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Proposal:
-    """Estimates of a plan, and the way to its graph. Only the most promising proposals are built."""
+    """Estimates of a plan, and the way to its graph. Only the most promising proposals are built.
+
+    Without `works_added`, the work is taken to grow by the same share at every size.
+    """
 
     reached: float
     work_added: float
     nodes_added: int
     build: Callable[[], tuple[Graph, list[Decision]]]
     loaded_added: int = 0
+    works_added: Works | None = field(default=None, compare=False)
 
 
 def step_between(kind: str, summary: str, before: Usage, after: Usage) -> Step:

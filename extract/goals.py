@@ -17,7 +17,7 @@ _OVER_BUDGET = 1e3  # above the logarithm of any work
 
 @dataclass(frozen=True)
 class Goal:
-    """`stored_before` is the input's weights and `work_before` its work.
+    """`stored_before` is the input's weights, and `works_before` its work at each size.
 
     A subgraph is ranked with what stays `outside` it.
     """
@@ -26,7 +26,7 @@ class Goal:
     stored_before: int
     budget: int | None = None
     outside: Usage | None = None
-    work_before: float | None = None
+    works_before: tuple[float, ...] = ()
 
     def growth(self, usage: Usage) -> int:
         outside = self.outside.stored_bytes if self.outside else 0
@@ -69,4 +69,8 @@ class Goal:
                 usage.stored_bytes + outside.stored_bytes,
             )
             usage = replace(usage, loaded_bytes=loaded, stored_bytes=stored)
-        return self.cost.score(replace(usage, input_work=self.work_before))
+        return self.cost.score(self.beside_input(usage))
+
+    def beside_input(self, usage: Usage) -> Usage:
+        works = self.works_before
+        return replace(usage, input_work=works[0] if works else None, input_range_work=works)

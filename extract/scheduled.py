@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TensorProto
 
+from eopt.cost_models.meter import Works
 from eopt.extract.context import PlanningContext
 from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.builder import Builder
@@ -51,6 +52,11 @@ class ScheduledGraph:
     def may_copy(self, node: Node) -> bool:
         return self.context.may_recompute(node) and self.protected.isdisjoint((*node.reads, *node.writes))
 
+    def copy_works(self, node: Node) -> Works:
+        """What one more run of a node adds, at each size."""
+        meter = self.context.meter
+        return meter.works(meter.workpiece(node, self.graph)) * (not meter.target.repeats(node.op))
+
     @cached_property
     def keep_bits(self) -> set[str]:
         return ahead_of_amplifiers(self.graph, self.context.target, self.all_bits or self.context.exact)
@@ -58,6 +64,10 @@ class ScheduledGraph:
     @cached_property
     def fused(self) -> set[str]:
         return self.context.target.fused(self.graph)
+
+    @cached_property
+    def read_through(self) -> set[str]:
+        return self.context.target.read_through(self.graph)
 
     @cached_property
     def protected(self) -> set[str]:

@@ -65,5 +65,13 @@ TRIP_COUNTS = 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096
 MAX_UNROLLED = 64
 # Loops inside a Loop: enough for batch, heads and queries.
 MAX_NESTING = 2
-# The nodes that it takes to find a tile's bounds, or to join one result.
+# A tile with Loops inside it is priced as if they left this share of its bytes.
+INNER_SHARE = 1 / 4
+# Tiles shrink for a larger input until that would add this share to their region's work.
+SHRINKING_SLOWDOWN = 0.1
+# The graph computes a tile's bytes from this many products of sizes: the largest.
+SIZE_TERMS = 3
+# The nodes that it takes to find where a tile starts, and to go on to the next.
+BOUND_NODES = 3
+# The nodes that it takes to join one result. Computing the size of a Loop's tiles takes twice as many.
 GLUE_NODES = 8

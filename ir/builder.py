@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 
+import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
 from eopt.ir.constants import Constant, ints
 from eopt.ir.graph import UNKNOWN, Attribute, Graph, Names, Node, Op, Shape, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.onnx.schemas import canonical
+from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Atom, Dim, Operation, Symbol
 
 SIZE = TensorType(TensorProto.INT64, (1,))
-_FLAG = TensorType(TensorProto.BOOL, (1,))
 _INTEGER_MIN_SINCE, ALLOWZERO_SINCE = 12, 14
 _canonical = memoized(canonical)
 
@@ -24,6 +25,18 @@ _canonical = memoized(canonical)
 def resized(tensor: TensorType, axis: int, extent: Dim) -> TensorType:
     shape = tensor.shape or ()
     return TensorType(tensor.dtype, (*shape[:axis], extent, *shape[axis + 1 :]))
+
+
+@dataclass(frozen=True)
+class Computed(Symbol):
+    """A size that the graph computes from its `operands` by more than arithmetic, so proofs know nothing of it."""
+
+    @property
+    def operands(self) -> tuple[Dim, ...]:
+        raise NotImplementedError
+
+    def write(self, builder: Builder) -> str:
+        raise NotImplementedError
 
 
 class Sources:
@@ -54,6 +67,8 @@ class Sources:
     def _can_spell_atom(self, atom: Atom) -> bool:
         if self.linear_in(atom):
             return True
+        if isinstance(atom, Computed):
+            return all(map(self.can_compute_with, atom.operands))
         if isinstance(atom, Symbol) or not (self.can_spell(atom.left) and self.can_spell(atom.right)):
             return False
         # Div truncates, and traps on zero.
@@ -61,10 +76,13 @@ class Sources:
 
 
 class Builder:
-    """Starts from a graph's tensors and none of its nodes."""
+    """Starts from a graph's tensors and none of its nodes.
 
-    def __init__(self, base: Graph, names: Names, opset: int) -> None:
-        self.base, self.names, self.opset = base, names, opset
+    A Loop's body leaves sizes to the builder of the `outer` graph, so that no trip computes them again.
+    """
+
+    def __init__(self, base: Graph, names: Names, opset: int, outer: Builder | None = None) -> None:
+        self.base, self.names, self.opset, self._outer = base, names, opset, outer
         self.nodes: list[Node] = []
         self.constants, self.types, self.declared = (
             dict(base.constants),
@@ -73,6 +91,11 @@ class Builder:
         )
         self.sources = Sources({})
         self._made: dict[object, str] = {}
+
+    def ask(self, sources: Mapping[str, TensorType]) -> None:
+        """From now on, takes sizes from the shapes of these tensors."""
+        self.sources = Sources(sources)
+        self.types.update(sources)
 
     def graph(self) -> Graph:
         parts = {"constants": self.constants, "types": self.types, "declared": self.declared}
@@ -87,6 +110,11 @@ class Builder:
         if values not in self._made:
             self._made[values] = self.constant(ints(values), "ints")
         return self._made[values]
+
+    def scalar(self, value: int) -> str:
+        if (key := ("scalar", value)) not in self._made:
+            self._made[key] = self.constant(Constant.of(np.array(value, np.int64)), "int")
+        return self._made[key]
 
     def add(
         self, kind: str, inputs: Sequence[str], result: TensorType, name: str = "", **attributes: Attribute
@@ -121,6 +149,9 @@ class Builder:
         return self._made[dim]
 
     def _spelled(self, dim: Dim) -> str:
+        if self._outer:
+            self.types[name := self._outer.size(dim)] = SIZE
+            return name
         if dim in self.sources.axes:
             name, axis = self.sources.axes[dim]
             shape = self.add("Shape", [name], TensorType(SIZE.dtype, (len(self.types[name].shape or ()),)))
@@ -146,16 +177,30 @@ class Builder:
                 self.add("Sub", [self.size(dim), self.ints(offset)], SIZE) if offset else self.size(dim)
             )
             return multiple if ratio == 1 else self.add("Div", [multiple, self.ints(ratio)], SIZE)
+        if isinstance(atom, Computed):
+            return atom.write(self)
         assert isinstance(atom, Operation)
         left, right = self.size(atom.left), self.size(atom.right)
         if atom.function == "broadcast":
-            return self.add("Where", [self.add("Equal", [left, self.ints(1)], _FLAG), right, left], SIZE)
-        return self.minimum(left, right) if atom.function == "min" else self.add("Div", [left, right], SIZE)
+            return self.arithmetic("Where", self.arithmetic("Equal", left, self.ints(1)), right, left)
+        return self.minimum(left, right) if atom.function == "min" else self.arithmetic("Div", left, right)
+
+    def arithmetic(self, kind: str, *operands: str) -> str:
+        """An elementwise node on vectors of sizes, of which all but the longest have one element."""
+        shapes = [self.types[name].shape for name in operands]
+        dtype = TensorProto.BOOL if kind in traits.COMPARISON else SIZE.dtype
+        result = TensorType(dtype, next((shape for shape in shapes if shape not in ((), (1,))), (1,)))
+        return self.add(kind, operands, SIZE if result == SIZE else result)
 
     def minimum(self, left: str, right: str) -> str:
         if self.opset >= _INTEGER_MIN_SINCE:
-            return self.add("Min", [left, right], SIZE)
-        return self.add("Where", [self.add("Less", [left, right], _FLAG), left, right], SIZE)
+            return self.arithmetic("Min", left, right)
+        return self.arithmetic("Where", self.arithmetic("Less", left, right), left, right)
+
+    def maximum(self, left: str, right: str) -> str:
+        if self.opset >= _INTEGER_MIN_SINCE:
+            return self.arithmetic("Max", left, right)
+        return self.arithmetic("Where", self.arithmetic("Less", left, right), right, left)
 
     def scaled(self, size: str, factor: Dim) -> str:
         return size if factor == 1 else self.add("Mul", [size, self.size(factor)], SIZE)

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.ops import traits
+from eopt.ir.ops.site import is_made_up
+from eopt.ir.shapes.dims import Dim, estimate
 from eopt.ir.targets.target import Target
 from eopt.ir.targets.widening import widening_of
 
@@ -144,9 +146,22 @@ def stacked_results(loop: Node, graph: Graph) -> tuple[TensorType, ...]:
     return graph.types_of(loop.outputs[max(len(loop.inputs) - 2, 0) :])
 
 
+def branch_taken(node: Node, graph: Graph) -> Dim | None:
+    """1 where an If runs `then_branch` and 0 where it runs the other, if that follows from sizes."""
+    items = graph.type_of(node.inputs[0]).items if node.op.kind == "If" and len(node.op.graphs) == 2 else None
+    return items[0] if items and not is_made_up(items[0]) else None
+
+
+def running_bodies(node: Node, graph: Graph) -> tuple[Graph, ...]:
+    """The subgraphs that may run at the sizes being costed."""
+    if (taken := branch_taken(node, graph)) is None:
+        return node.op.graphs
+    return (node.op.get("then_branch" if estimate(taken) else "else_branch"),)
+
+
 def _inside(node: Node, graph: Graph, target: Target) -> int:
     """What a node's subgraphs need on top of its own results."""
-    peak = max(as_run(body, target).peak for body in node.op.graphs)
+    peak = max(as_run(body, target).peak for body in running_bodies(node, graph))
     if node.op.kind == "If":
         return max(peak - sum(tensor.nbytes for tensor in graph.types_of(node.writes)), 0)
     if node.op.kind == "Loop":  # it keeps every trip's results, and only then joins them

@@ -52,8 +52,10 @@ TILE_SHELL = onnx.GraphProto(name="eopt_tile")
 
 
 def has_tiles(graph: Graph) -> bool:
-    return any(map(tile_body, graph.nodes))
+    return any(map(tile_graphs, graph.nodes))
 
 
-def tile_body(node: Node) -> Graph | None:
-    return node.op.graphs[0] if node.op.graphs and node.op.graphs[0].shell.name == TILE_SHELL.name else None
+def tile_graphs(node: Node) -> tuple[Graph, ...]:
+    """The body of a Loop over tiles, or the branches of the If that lets a small input skip one."""
+    graphs = node.op.graphs
+    return graphs if graphs and graphs[0].shell.name == TILE_SHELL.name else ()

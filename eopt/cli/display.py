@@ -89,12 +89,7 @@ def show_extraction(stats: Stats) -> None:
         ("stored weights", before.stored_bytes, after.stored_bytes, format_bytes),
         ("weights once loaded", before.loaded_bytes, after.loaded_bytes, format_bytes),
         ("FLOPs", before.flops, after.flops, format_count),
-        (
-            "estimated time",
-            before.work,
-            after.work,
-            lambda work: f"{work / 1e6:,.3g} ms" if work < 1e8 else f"{work / 1e9:,.2f} s",
-        ),
+        ("estimated time", before.work, after.work, _duration),
         ("nodes", before.nodes, after.nodes, format_count),
     ]
     table(
@@ -102,6 +97,8 @@ def show_extraction(stats: Stats) -> None:
         [(n, f(a), f(b), _change(a, b)) for n, a, b, f in lines],
         "lrrr",
     )
+    if stats.ranges:
+        _show_range(stats)
     say(f"\nNo order of these nodes can peak below {format_bytes(stats.peak_lower_bound_bytes or 0)}.")
     if stats.guessed:
         say(f"These peaks rest on a guess at the size of {stats.guessed[0]}.")
@@ -116,6 +113,28 @@ def show_extraction(stats: Stats) -> None:
         _show_measured(stats)
     if stats.verified:
         say(f"\n{stats.verified}")
+
+
+def _duration(work: float) -> str:
+    return f"{work / 1e6:,.3g} ms" if work < 1e8 else f"{work / 1e9:,.2f} s"
+
+
+def _show_range(stats: Stats) -> None:
+    rows = [
+        (
+            *(f"{size:,}" for size in row.dims.values()),
+            *(f"{'~' * row.guessed}{format_bytes(p)}" for p in (row.peak_bytes_before, row.peak_bytes_after)),
+            _duration(row.work_before[0]),
+            *(f"{ratio:.2f}x" for ratio in row.time_ratios),
+        )
+        for row in stats.over_range
+    ]
+    times = (f"after, on {count} thread{'s' * (count > 1)}" for count in stats.threads)
+    header = *stats.ranges, "peak before", "after", "time before", *times
+    say()
+    table(header, rows, "r" * len(header))
+    if any(row.guessed for row in stats.over_range):
+        say("~ rests on a guess at a size that the inputs' shapes do not determine.")
 
 
 def _show_measured(stats: Stats) -> None:

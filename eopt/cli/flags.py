@@ -30,8 +30,9 @@ _MANY, _TEXT = list[str] | None, str | None
 _FLAGS = {
     "cost": _flag("--cost", _TEXT, "memory|flops|size|FILE.toml", "What to minimize. Default: memory."),
     "budget": _flag("--budget", _TEXT, "SIZE", "The least work whose peak fits, as in 200MiB."),
-    "dims": _flag("--dim", _MANY, "NAME=N", "The size of a dynamic dimension. Repeatable."),
-    "inputs": _flag("--inputs", _TEXT, "FILE.npz", "Real inputs, which also reveal data-dependent sizes."),
+    "dims": _flag("--dim", _MANY, "NAME=N|NAME=LOW..HIGH", "The size of a dynamic dimension. Repeatable."),
+    "inputs": _flag("--inputs", _MANY, "FILE.npz", "Real inputs, which also reveal sizes. Repeatable."),
+    "threads": _flag("--threads", int | None, "N", "The threads to price for. Default: both one and two."),
     "trust_dim_names": _flag(
         "--trust-dim-names/--no-trust-dim-names",
         bool | None,
@@ -87,14 +88,19 @@ def _names(flags: Sequence[str]) -> list[str]:
     return list(filter(None, parts))
 
 
-def _dims(flags: Sequence[str]) -> dict[str, int]:
-    dims: dict[str, int] = {}
+def _dims(flags: Sequence[str]) -> dict[str, tuple[int, int]]:
+    dims: dict[str, tuple[int, int]] = {}
     for flag in flags:
-        if not (match := re.fullmatch(r"\s*(.+?)\s*=\s*([0-9]{1,18})\s*", flag, re.DOTALL)):
-            raise OptionError(f"--dim takes a name and a whole number, as in --dim batch=8, not {flag!r}")
-        if re.search(r"=\s*[0-9]+\s*[, ]", match[1]):
+        pattern = r"\s*(.+?)\s*=\s*([0-9]{1,18})(?:\s*\.\.\s*([0-9]{1,18}))?\s*"
+        if not (match := re.fullmatch(pattern, flag, re.DOTALL)):
+            raise OptionError(
+                "--dim takes a name and a whole number or a range, "
+                f"as in --dim batch=8 or --dim batch=1..32, not {flag!r}"
+            )
+        if re.search(r"=\s*[0-9.]+\s*[, ]", match[1]):
             raise OptionError(f"--dim takes one dimension, not {flag!r}; repeat the flag for each")
-        if dims.setdefault(match[1], int(match[2])) != int(match[2]):
+        bounds = int(match[2]), int(match[3] or match[2])
+        if dims.setdefault(match[1], bounds) != bounds:
             raise OptionError(f"--dim gives {match[1]!r} two different sizes")
     return dims
 

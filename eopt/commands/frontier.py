@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Unpack
 
@@ -46,7 +46,8 @@ def trace_frontier(
 ) -> list[FrontierRow]:
     if settings.budget is not None:
         raise OptionError("the frontier tries budgets by itself, so it takes none")
-    with extraction(source, settings, progress) as extracted, progress.stage("plan"):
+    budgeted = replace(settings, budget=_NO_BUDGET)  # for the sizes that each row's flag would assume
+    with extraction(source, budgeted, progress) as extracted, progress.stage("plan"):
         outputs.sources += extracted.job.model.files
         warn_of_guesses(extracted.job, [], extracted.job.model.graph)
         rows = _rows(extracted)

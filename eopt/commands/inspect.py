@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from eopt.destinations import outputs_for
 from eopt.guesses import setting_the_peak, warn_of_guesses
 from eopt.inspection import Inspection
+from eopt.ir.arguments import GivenDims, GivenFeeds
 from eopt.ir.host.memo import forgetting
 from eopt.ir.host.outputs import Outputs
 from eopt.ir.onnx.load import Source
@@ -23,8 +23,8 @@ from eopt.stats import Progress
 def inspect(
     model_or_path: Source,
     *,
-    dims: Mapping[str, int] | None = None,
-    inputs: PathLike | Mapping[str, Any] | None = None,
+    dims: GivenDims | None = None,
+    inputs: GivenFeeds | Sequence[GivenFeeds] | None = None,
     runtime: str = "onnxruntime",
     trust_dim_names: bool = True,
     report: PathLike | None = None,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -14,7 +14,9 @@ from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.executor.inputs.feeds import fit_feeds, given_feeds, make_feeds
 from eopt.executor.measure.runs import observe_shapes
 from eopt.executor.room import largest_step, require_room
+from eopt.ir.arguments import GivenDims, GivenFeeds
 from eopt.ir.constants import Pool
+from eopt.ir.errors import OptionError
 from eopt.ir.graph import Graph, Model
 from eopt.ir.host.memo import forgetting
 from eopt.ir.host.units import dim_flags
@@ -22,7 +24,7 @@ from eopt.ir.interface import with_input_shapes
 from eopt.ir.onnx.load import Source, load
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import InputSizes, Sizes, declared_shape
-from eopt.options import PathLike, Settings
+from eopt.options import Settings
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 
@@ -44,8 +46,8 @@ class RunResult:
 def run(
     model_or_path: Source,
     *,
-    dims: Mapping[str, int] | None = None,
-    inputs: PathLike | Mapping[str, Any] | None = None,
+    dims: GivenDims | None = None,
+    inputs: GivenFeeds | Sequence[GivenFeeds] | None = None,
     runtime: str = "onnxruntime",
     trust_dim_names: bool = True,
     on_warning: Callable[[str], None] = warnings.warn,
@@ -70,7 +72,9 @@ def prepare(
     source: Source, settings: Settings, on_warning: Callable[[str], None]
 ) -> tuple[Model, ArenaPlan, dict[str, Any]]:
     """The model typed for its inputs, the plan, and the inputs."""
-    loaded, given = load(source, inline_all_but=()), given_feeds(settings.inputs)
+    if len(settings.inputs) > 1:
+        raise OptionError(f"a run takes one set of inputs, not {len(settings.inputs)}")
+    loaded, given = load(source, inline_all_but=()), next(map(given_feeds, settings.inputs), None)
     if given is None and settings.dims:  # making up inputs that large would take long
         require_room(largest_step(_typed(loaded, {}, {}).graph, settings.dims), "one step of the model")
     feeds = make_feeds(source, settings.dims) if given is None else fit_feeds(loaded.graph, given)

@@ -11,7 +11,7 @@ from eopt.ir.host.units import format_bytes, format_count
 from eopt.report.charts import format_work, frontier_chart, memory_chart
 from eopt.report.markup import Markup, joined, table, tag
 from eopt.report.style import STYLE
-from eopt.stats import Stats
+from eopt.stats import AtSizes, Stats
 
 # A limit that keeps a page small: names listed for one decision.
 NAMED_TENSORS = 2
@@ -41,6 +41,8 @@ def render(
         tag("p.note", "Computed tensors only, without weights and inputs. A loop is drawn at its own peak."),
         memory_chart({kind: state.timeline for kind, state in states.items()}),
     ]
+    if stats and stats.ranges:
+        parts += [tag("h2", "Over the range of sizes"), _range(stats)]
     if frontier:
         parts += [tag("h2", "Memory against work"), _frontier(frontier)]
     if stats and stats.steps:
@@ -96,6 +98,20 @@ def _peak(state: Inspection, kind: str) -> Markup:
 
     rows = [row(tensor) for tensor in state.tensors]
     return joined([lead, table(["Tensor", "Type and size", "Bytes"], rows, numbers=1)])
+
+
+def _range(stats: Stats) -> Markup:
+    def row(at: AtSizes) -> list[object]:
+        peaks = (f"{'≈' * at.guessed}{format_bytes(p)}" for p in (at.peak_bytes_before, at.peak_bytes_after))
+        sizes = ", ".join(f"{name} = {size:,}" for name, size in at.dims.items())
+        return [sizes, *peaks, format_work(at.work_before[0]), *(f"{ratio:.2f}×" for ratio in at.time_ratios)]
+
+    times = (f"After, on {count} thread{'s' * (count > 1)}" for count in stats.threads)
+    columns = ["Sizes", "Peak before", "After", "Time before", *times]
+    note = "Times are estimates. ≈ rests on a guess at a size that the inputs' shapes do not determine."
+    return joined(
+        [tag("p.note", note), table(columns, list(map(row, stats.over_range)), numbers=len(columns) - 1)]
+    )
 
 
 def _steps(steps: Sequence[Step]) -> Markup:

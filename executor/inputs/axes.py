@@ -17,7 +17,7 @@ import onnx
 
 from eopt.ir.elements import numpy_dtype
 from eopt.ir.errors import OptionError, unknown_name
-from eopt.ir.shapes.symbols import declared_dtype, declared_shape
+from eopt.ir.shapes.symbols import declared_dtype, declared_shape, spelled
 
 Sizes: TypeAlias = dict[str, int]
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
@@ -200,7 +200,8 @@ class Axes:
         yield from sums(
             [axis for axis in inner if all(name in self._masks for name, _ in self._places[axis])]
         )
-        yield sizes | {axis: _spelled(axis, sizes) for axis in sizes if axis not in fixed}
+        totals = {axis: spelled(axis, sizes) for axis in sizes if axis not in fixed}
+        yield sizes | {axis: total for axis, total in totals.items() if isinstance(total, int)}
         yield sizes | equal(outer)
         yield from sums(inner)
         yield sizes | equal(outer) | equal(inner)
@@ -209,14 +210,3 @@ class Axes:
             self._elements(sizes), MAX_INPUT_ELEMENTS
         ):
             yield cube
-
-
-def _spelled(axis: str, sizes: Sizes) -> int:
-    """The size of an axis whose name is a sum such as `past + 1` or `2*frames`; else its own."""
-    total = 0
-    for term in axis.split("+"):
-        factors = [factor.strip() for factor in term.split("*")]
-        if not all(factor in sizes or factor.isdecimal() for factor in factors):
-            return sizes[axis]
-        total += math.prod(sizes[factor] if factor in sizes else int(factor) for factor in factors)
-    return total

@@ -16,6 +16,7 @@ from numpy.lib import format as npy
 from eopt.executor.inputs.axes import InputAxes
 from eopt.executor.inputs.samples import Sampler
 from eopt.executor.sessions import Feeds, RuntimeFailure, Session
+from eopt.ir.arguments import GivenFeeds
 from eopt.ir.constants import Array
 from eopt.ir.errors import OptionError, OutputError, unknown_name
 from eopt.ir.graph import Graph
@@ -25,8 +26,8 @@ from eopt.ir.onnx.load import Source, load
 _MEMBER_SUFFIX = ".npy"
 
 
-def given_feeds(inputs: Feeds | str | os.PathLike[str] | None) -> Feeds | None:
-    return inputs if inputs is None or isinstance(inputs, Mapping) else read_feeds(inputs)
+def given_feeds(inputs: GivenFeeds) -> Feeds:
+    return inputs if isinstance(inputs, Mapping) else read_feeds(inputs)
 
 
 def read_feeds(path: str | os.PathLike[str]) -> dict[str, Array]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from eopt.executor.inputs.feeds import fit_feeds, given_feeds
 from eopt.executor.inputs.samples import Sample, Sampler
-from eopt.executor.sessions import Feeds, RuntimeFailure, Session, SessionMode
+from eopt.executor.sessions import RuntimeFailure, Session, SessionMode
 from eopt.executor.verify.divergence import Subject, first_divergence
 from eopt.executor.verify.noise import noise_of
 from eopt.executor.verify.ports import interface_differences
@@ -20,6 +19,7 @@ from eopt.executor.verify.randomness import Randomness, find_randomness
 from eopt.executor.verify.standards import FLOOR, Standards
 from eopt.executor.verify.survey import OriginalRun, Survey
 from eopt.executor.verify.verdict import Verdict
+from eopt.ir.arguments import GivenDims, GivenFeeds, several_feeds, size_bounds
 from eopt.ir.closeness import Depth, Gap, gap
 from eopt.ir.errors import OptionError, unknown_name
 from eopt.ir.host.memo import forgetting
@@ -33,8 +33,8 @@ def verify(
     a: Source,
     b: Source,
     *,
-    dims: Mapping[str, int] | None = None,
-    inputs: Feeds | str | os.PathLike[str] | None = None,
+    dims: GivenDims | None = None,
+    inputs: GivenFeeds | Sequence[GivenFeeds] | None = None,
     outputs: Sequence[str] | None = None,
     fixed_shapes: bool = False,
     tolerance: float | None = None,
@@ -43,8 +43,8 @@ def verify(
 ) -> Verdict:
     """Compares `b` with the original `a`, with the runtime's optimizations off and on.
 
-    Both run on `inputs` if given, and otherwise on made-up inputs at several sizes, `dims` among
-    them. More are made up for loops and branches that those miss. `outputs` names the tensors of `a`
+    Both run on `inputs` if given, and otherwise on made-up inputs at several sizes, with both ends
+    of `dims`. More are made up for loops and branches that those miss. `outputs` names the tensors of `a`
     that `b` was cut down to. `fixed_shapes` lets `b` have static axes where `a` has dynamic ones.
     `tolerance` replaces the error allowed in floats, and `exact` allows none.
     Raises an error if the original runs on none of the inputs.
@@ -54,7 +54,7 @@ def verify(
     if exact and tolerance is not None:
         raise OptionError("an exact comparison takes no tolerance")
     comparison = Comparison(a, b, outputs, tolerance, ("plain", "default") if exact else (), seed)
-    return comparison.run(dims or {}, given_feeds(inputs), fixed_shapes)
+    return comparison.run(size_bounds(dims), several_feeds(inputs), fixed_shapes)
 
 
 class Comparison:
@@ -87,10 +87,13 @@ class Comparison:
         self._largest_error = 0.0
         self._divergence: str | None = None
 
-    def run(self, dims: Mapping[str, int], inputs: Feeds | None, fixed_shapes: bool) -> Verdict:
-        self._sampler.axes.check(dims)
-        given = None if inputs is None else self._sampler.given(fit_feeds(self._a.model.graph, inputs))
-        trials = self._run_plain(dims, given, fixed_shapes)
+    def run(
+        self, bounds: Mapping[str, tuple[int, int]], inputs: Sequence[GivenFeeds], fixed_shapes: bool
+    ) -> Verdict:
+        low, high = ({name: ends[side] for name, ends in bounds.items()} for side in (0, 1))
+        self._sampler.axes.check(high)
+        given = [self._sampler.given(fit_feeds(self._a.model.graph, given_feeds(feeds))) for feeds in inputs]
+        trials = self._run_plain([high] if low == high else [low, high], given, fixed_shapes)
         if not self._differences:
             self._run_optimized(trials)
         for file in (*self._a.model.files, *self._b.model.files):
@@ -114,7 +117,7 @@ class Comparison:
             return None
 
     def _run_plain(
-        self, dims: Mapping[str, int], given: Sample | None, fixed_shapes: bool
+        self, dims: Sequence[Mapping[str, int]], given: Sequence[Sample], fixed_shapes: bool
     ) -> list[OriginalRun]:
         a = self._a.session("plain", self._outputs)
         if (b := self._open_b("plain")) is None:
@@ -140,7 +143,7 @@ class Comparison:
                 return trials
         self._unreached, self._warnings = survey.unreached, self._warnings | survey.warnings
         self._warn_of_faint_outputs(trials)
-        if given is None:
+        if not given:
             self._try_unequal_axes(b, survey, [trial.sample for trial in trials])
         return trials
 

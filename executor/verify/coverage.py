@@ -11,18 +11,12 @@ from onnx import TensorProto
 
 from eopt.executor.inputs.samples import Sample
 from eopt.executor.sessions import Feeds, RuntimeFailure, Session
+from eopt.executor.verify.trips import SEVERAL_TRIPS, Trips
 from eopt.ir.builder import Builder
 from eopt.ir.constants import Constant
 from eopt.ir.graph import Graph, Model, Node, TensorType
 from eopt.ir.ops import traits
-from eopt.ir.ops.site import is_made_up
-from eopt.ir.shapes import dims
-from eopt.ir.shapes.dims import Dim
-from eopt.ir.shapes.dims.polynomials import Operation
-from eopt.ir.tiles import tile_body
-
-# A first trip, one in the middle, and a last.
-SEVERAL_TRIPS = 3
+from eopt.ir.tiles import tile_graphs
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,57 +27,27 @@ class Subgraph:
     body: Graph
     holder: Graph
 
-    @property
-    def trips(self) -> Dim | None:
-        """A loop's trips by the inputs' sizes, if they follow from those."""
-        items = self.holder.type_of(self.node.inputs[0]).items if self.node.op.kind == "Loop" else None
-        return items[0] if items and not is_made_up(items[0]) else None
-
-    def is_met_at(self, sizes: Mapping[str, int]) -> bool:
-        """As far as the sizes tell."""
-        return (
-            self.trips is not None
-            and dims.evaluate(self.trips, sizes) >= SEVERAL_TRIPS
-            and self.is_ragged(sizes)
-        )
-
-    def is_ragged(self, sizes: Mapping[str, int]) -> bool:
-        """False only if a loop over tiles ends on a full one, although other sizes would not."""
-        count = self.trips if tile_body(self.node) else None
-        atoms = (atom for monomial in dims.terms(count or 0) for atom in monomial)
-        divisions = [
-            a
-            for a in atoms
-            if isinstance(a, Operation) and a.function == "floordiv" and isinstance(a.right, int)
-        ]
-        # The count rounds up, so the dividend holds a tile less one unit more than there is.
-        return not divisions or any(_leaves_a_rest(division, sizes) for division in divisions)
-
     def __str__(self) -> str:
         node = f"the {self.node.op.kind} {self.node.name or self.node.origin!r}"
         if self.node.op.kind == "If":
             return (
                 f"the {'then' if self.body is self.node.op.get('then_branch') else 'else'} branch of {node}"
             )
-        return f"several trips{' with a ragged last one' * bool(tile_body(self.node))} of {node}"
-
-
-def _leaves_a_rest(division: Operation, sizes: Mapping[str, int]) -> bool:
-    divisor = dims.estimate(division.right)
-    return (dims.evaluate(division.left, sizes) + 1) % divisor != 0
+        return f"several trips{' with a ragged last one' * bool(tile_graphs(self.node))} of {node}"
 
 
 class Coverage:
-    """`model` is typed. `unmet` has the goals that no run reached, and `entrances` a way into each body."""
+    """`unmet` has the goals that no run reached, and `entrances` a way into each body."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, trips: Trips) -> None:
+        self.trips, model = trips, trips.model
         self._model, self._graphs = model, {graph: index for index, graph in enumerate(model.graph.walk())}
         self.unmet = list(_goals(model.graph))
         self.entrances: dict[Graph, Sample] = {}
 
     def record(self, sample: Sample) -> bool:
         """Whether these inputs reach a goal that was still open."""
-        if not self.unmet or (runs := self._runs(sample.feeds)) is None:
+        if not self.unmet or (runs := self.runs(sample.feeds)) is None:
             return False
         self.entrances = {graph: sample for graph in list(runs)[1:] if runs[graph]} | self.entrances
 
@@ -91,7 +55,8 @@ class Coverage:
             inner, outer = runs[goal.body], runs[goal.holder]
             if goal.node.op.kind == "If":
                 return inner > 0
-            return inner > (SEVERAL_TRIPS - 1) * outer and goal.is_ragged(sample.sizes)
+            is_several = inner > (SEVERAL_TRIPS - 1) * outer
+            return is_several and self.trips.has_rest(goal.node, goal.holder, sample.sizes) is not False
 
         before, self.unmet = len(self.unmet), [goal for goal in self.unmet if not is_met(goal)]
         return len(self.unmet) < before
@@ -102,7 +67,8 @@ class Coverage:
         graph = replace(graph, outputs=(*graph.outputs, tally))
         return Session(replace(self._model, graph=graph), "plain"), tally
 
-    def _runs(self, feeds: Feeds) -> dict[Graph, int] | None:
+    def runs(self, feeds: Feeds) -> dict[Graph, int] | None:
+        """How often each graph runs, or None if the model fails."""
         try:
             session, tally = self._tallying
             counts = session.run(feeds, [tally])[tally]

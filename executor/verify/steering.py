@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -12,23 +12,19 @@ from eopt.executor.inputs.axes import MAX_GUESSES, Sizes
 from eopt.executor.inputs.samples import Sample, Sampler
 from eopt.executor.room import largest_step, room_bytes
 from eopt.executor.verify.coverage import Subgraph
+from eopt.executor.verify.trips import LARGEST_TRIED, Trips
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Model
 from eopt.ir.ops import traits
-from eopt.ir.shapes import dims
 
-# Limits that keep a check affordable.
-_LARGEST_SIZE = 1 << 24
 _NODES_TRACED = 200
 _VARIANTS_TRIED = 3
 
-# Strided and windowed models accept only multiples of some power of two.
-_GRAINS = 1, 8, 32, 64
 _USUAL_VALUES = 0, 1, -1, 5, 100, -100
 
 
 def towards(
-    goal: Subgraph, model: Model, sampler: Sampler, base: Sample, seed: int, original: Model
+    goal: Subgraph, trips: Trips, sampler: Sampler, base: Sample, seed: int, original: Model
 ) -> Iterator[Sample]:
     """Variants of `base`, which the original accepts."""
 
@@ -44,11 +40,11 @@ def towards(
             for sample in itertools.islice(sampler.candidates(choices, seed), _VARIANTS_TRIED):
                 yield Sample({**sample.feeds, **lone}, sample.sizes)
 
-    if goal.trips is not None:
-        for sizes in _with_several_trips(goal, base.sizes):
+    if trips.count(goal.node, goal.holder) is not None:
+        for sizes in trips.several(goal.node, goal.holder, base.sizes):
             yield from resized(sizes)
         return
-    by_value, by_shape, numbers = _deciders(goal, model)
+    by_value, by_shape, numbers = _deciders(goal, trips.model)
     near = [number + step for number in numbers for step in (0, 1, -1)]
     fed = [name for name in sorted(by_value) if isinstance(base.feeds.get(name), np.ndarray)]
     fed = [name for name in fed if base.feeds[name].dtype.kind in "biuf"][:MAX_GUESSES]
@@ -57,26 +53,11 @@ def towards(
             with np.errstate(all="ignore"):
                 filled = {n: np.full(base.feeds[n].shape, value).astype(base.feeds[n].dtype) for n in names}
             yield Sample({**base.feeds, **filled}, base.sizes)
-    lengths = [int(number) for number in near if 0 <= number < _LARGEST_SIZE][:MAX_GUESSES]
+    lengths = [int(number) for number in near if 0 <= number < LARGEST_TRIED][:MAX_GUESSES]
     largest = max(base.sizes.values(), default=1)
     for size in dict.fromkeys([*lengths, 2 * largest + 1, 4 * largest + 3]):
         for axis in sampler.axes.of(by_shape | by_value)[:MAX_GUESSES]:
             yield from resized({axis: size})
-
-
-def _with_several_trips(goal: Subgraph, base: Mapping[str, int]) -> Iterator[Sizes]:
-    """The least sizes of each grain, raising one axis that the trips depend on, or all of them."""
-    axes = sorted(symbol.name for symbol in dims.symbols(goal.trips or 0) if symbol.name in base)
-    found: list[Sizes] = []
-    for grain, raised in itertools.product(
-        _GRAINS, dict.fromkeys([tuple(axes), *((axis,) for axis in axes)])
-    ):
-        size = grain
-        while size < _LARGEST_SIZE and not goal.is_met_at({**base, **dict.fromkeys(raised, size)}):
-            size += grain * (1 + size // (8 * grain))
-        if size < _LARGEST_SIZE and (sizes := dict.fromkeys(raised, size)) not in found:
-            found.append(sizes)
-            yield sizes
 
 
 def _deciders(goal: Subgraph, model: Model) -> tuple[set[str], set[str], list[float]]:

@@ -8,20 +8,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.executor.inputs.samples import Sample, Sampler
 from eopt.executor.room import largest_step, require_room
 from eopt.executor.sessions import RuntimeFailure, Session
 from eopt.executor.verify import steering
 from eopt.executor.verify.coverage import Coverage
 from eopt.executor.verify.divergence import Subject
-from eopt.ir.constants import Pool
+from eopt.executor.verify.trips import Trips
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Model
-from eopt.ir.limits import Limits
 from eopt.ir.onnx.load import load
-from eopt.ir.shapes.engine import Inference
-from eopt.ir.shapes.symbols import Sizes
 
 # Limits that keep a check affordable: the inputs tried for one loop or branch, and for all of them.
 _TRIES_PER_GOAL, _TRIES = 40, 160
@@ -50,13 +46,15 @@ class Survey:
         self.warnings: dict[str, str] = {}
         self.unreached: list[str] = []
 
-    def trials(self, dims: Mapping[str, int], given: Sample | None) -> Iterator[OriginalRun]:
-        original, samples = _typed(self._subjects[0]), []
-        for trial in self._made_up(original, dims) if given is None else [self._given(given)]:
+    def trials(self, dims: Sequence[Mapping[str, int]], given: Sequence[Sample]) -> Iterator[OriginalRun]:
+        first, samples = _trips(self._subjects[0]), []
+        original = first.model
+        for trial in map(self._given, given) if given else self._made_up(original, dims):
             samples.append(trial.sample)
             yield trial
-        models = [original, *(_typed(b) for b in self._subjects[1:] if _has_subgraphs(b.model))]
-        yield from self._steered([model for model in models if _has_subgraphs(model)], samples, original)
+        both = [first, *(_trips(b) for b in self._subjects[1:] if _has_subgraphs(b.model))]
+        coverages = [Coverage(trips) for trips in both if _has_subgraphs(trips.model)]
+        yield from self._steered(coverages, samples, original)
 
     def first_accepted(
         self, candidates: Iterable[Sample], seconds: float | None = None
@@ -77,16 +75,17 @@ class Survey:
             return trial
         raise OptionError(f"the original fails on the given inputs. {self._failures[0]}")
 
-    def _made_up(self, original: Model, dims: Mapping[str, int]) -> Iterator[OriginalRun]:
+    def _made_up(self, original: Model, dims: Sequence[Mapping[str, int]]) -> Iterator[OriginalRun]:
+        """`dims` has sizes to include, the largest last."""
         axes, found = self._sampler.axes, False
-        require_room(largest_step(original.graph, axes.at(dims)[0]), "one step of the model")
+        require_room(largest_step(original.graph, axes.at(dims[-1])[0]), "one step of the model")
         for seed, choices in enumerate(axes.survey(), self._seed):
             if trial := self.first_accepted(self._sampler.candidates(choices, seed)):
                 found = True
                 yield trial
-        if dims:
+        for sizes in filter(None, dims):
             self._failures.clear()
-            if trial := self.first_accepted(self._sampler.candidates(axes.at(dims), self._seed)):
+            if trial := self.first_accepted(self._sampler.candidates(axes.at(sizes), self._seed)):
                 found = True
                 yield trial
             else:
@@ -97,18 +96,20 @@ class Survey:
             )
 
     def _steered(
-        self, models: Sequence[Model], samples: list[Sample], original: Model
+        self, coverages: Sequence[Coverage], samples: list[Sample], original: Model
     ) -> Iterator[OriginalRun]:
         """Trials for the loops and branches that the `samples` have not reached."""
-        coverages, tries = [Coverage(model) for model in models], itertools.count()
+        tries = itertools.count()
         for coverage, sample in itertools.product(coverages, samples):
             coverage.record(sample)
         base = next((sample for sample in samples if 1 not in sample.sizes.values()), samples[-1])
-        for coverage, model in zip(coverages, models, strict=True):
+        for coverage in coverages:
             for goal in coverage.unmet:
                 # The way into an inner subgraph starts from the inputs that reached the one around it.
                 start = coverage.entrances.get(goal.holder, base)
-                candidates = steering.towards(goal, model, self._sampler, start, self._seed, original)
+                candidates = steering.towards(
+                    goal, coverage.trips, self._sampler, start, self._seed, original
+                )
                 for sample in itertools.islice(candidates, _TRIES_PER_GOAL):
                     if goal not in coverage.unmet or next(tries) >= _TRIES:
                         break
@@ -122,9 +123,5 @@ def _has_subgraphs(model: Model) -> bool:
     return any(node.op.graphs for root in model.roots for node in root.nodes)
 
 
-def _typed(subject: Subject) -> Model:
-    model = load(subject.source, inline_all_but=()) if subject.model.functions else subject.model
-    seconds = Limits().for_model(len(model.graph.nodes)).seconds
-    return Inference(model, RuntimeEvaluator(model.opsets), Pool(), Sizes()).annotate(
-        time.monotonic() + seconds
-    )
+def _trips(subject: Subject) -> Trips:
+    return Trips(load(subject.source, inline_all_but=()) if subject.model.functions else subject.model)

@@ -25,7 +25,7 @@ def plan_bodies(branch: Branch) -> Sequence[Candidate]:
             stored_bytes=start.usage.stored_bytes - own.stored_bytes,
             loaded_bytes=start.usage.loaded_bytes - own.loaded_bytes,
         )
-        inner = replace(goal, outside=outside, work_before=own.work)
+        inner = replace(goal, outside=outside, works_before=own.range_work)
         best = search(SearchSpace(context, body, body, all_bits), inner, branch.moves)
         context.names.reserve(best.graph)
         decisions.extend(best.decisions)

@@ -14,6 +14,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from eopt.cost_models.meter import Works
 from eopt.extract.decisions import Candidate, Decision, Proposal
 from eopt.extract.moves.branch import Branch
 from eopt.extract.moves.sweep import swept
@@ -46,6 +47,7 @@ class Eviction:
     needs: tuple[Buffer, ...]
     extra: int
     work: float
+    works: Works
 
     @property
     def gain(self) -> int:
@@ -137,7 +139,7 @@ class Recomputer:
             ]
             if moved.issuperset(readers) and not any(name in graph.outputs for name in node.writes):
                 moved.add(node)
-        work = sum(meter.node_work(node, graph) for node in recipe if node not in moved)
+        works = sum(self.scheduled.copy_works(node) * (node not in moved) for node in recipe) + np.zeros(1)
         held = {need.name for need in needs if need.end > before}
         own = [
             {
@@ -157,9 +159,8 @@ class Recomputer:
             - results,
             0,
         )
-        return Eviction(
-            buffer, after, before, tuple(recipe), tuple(needs), extra, work + meter.cost.ns_per_node / 100
-        )
+        work = float(works[0]) + meter.cost.ns_per_node / 100
+        return Eviction(buffer, after, before, tuple(recipe), tuple(needs), extra, work, works)
 
     def _greedy(self, menu: Sequence[Eviction], level: float) -> tuple[float, list[Eviction]]:
         live = self.scheduled.profile.copy()
@@ -199,7 +200,8 @@ class Recomputer:
         if not taken:
             return None
         nodes = sum(len(eviction.recipe) for eviction in taken)
-        return Proposal(reached, sum(eviction.work for eviction in taken), nodes, partial(self._build, taken))
+        work, works = sum(e.work for e in taken), np.sum([e.works for e in taken], 0)
+        return Proposal(reached, work, nodes, partial(self._build, taken), works_added=works)
 
     def _build(self, taken: Sequence[Eviction]) -> tuple[Graph, list[Decision]]:
         builder = self.scheduled.builder()

@@ -96,7 +96,7 @@ class Rescheduler:
                 mask(bit[name] for name in node.reads if name in bit),
                 mask(bit[name] for name in node.writes),
                 liveness.inside.get(step, 0),
-                scheduled.context.meter.node_work(node, graph) if may_copy else None,
+                float(scheduled.copy_works(node)[0]) if may_copy else None,
             )
 
         def is_wanted(name: str) -> bool:

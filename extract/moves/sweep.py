@@ -11,7 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
+import numpy as np
+
 from eopt.cost_models import Usage
+from eopt.cost_models.meter import with_more_work
 from eopt.extract.decisions import Candidate, Proposal
 from eopt.extract.goals import Goal
 from eopt.extract.moves.branch import Branch
@@ -110,12 +113,14 @@ class Sweep:
         peak = proposal.reached
         if not scheduled.with_outputs:
             peak = min(max(peak, scheduled.liveness.output_bytes), usage.peak_bytes)
+        added = proposal.works_added
+        if added is None:
+            added = np.array(usage.range_work) * (proposal.work_added / max(usage.work, 1))
         return replace(
-            usage,
+            with_more_work(usage, added),
             peak_bytes=int(peak),
             working_bytes=scheduled.context.meter.working_bytes(peak, proposal.reached),
             loaded_bytes=usage.loaded_bytes + proposal.loaded_added,
-            work=usage.work + proposal.work_added,
             nodes=usage.nodes + proposal.nodes_added,
             node_bytes=usage.node_bytes + proposal.nodes_added * scheduled.context.target.bytes_per_node,
         )

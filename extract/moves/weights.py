@@ -7,7 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+from eopt.cost_models.meter import with_more_work
 from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate, Decision
 from eopt.extract.disjoint import components
@@ -28,15 +30,17 @@ def keep_weights(branch: Branch) -> Sequence[Candidate]:
 
         return space.once((keep_weights, start, kept), build)
 
-    def rank(loaded: int, stored: int, live: int, work: float) -> float:
+    def rank(change: _Change, live: int) -> float:
         usage = start.usage
         changed = replace(
-            usage, loaded_bytes=usage.loaded_bytes + loaded, stored_bytes=usage.stored_bytes + stored
+            usage,
+            loaded_bytes=usage.loaded_bytes + change.loaded,
+            stored_bytes=usage.stored_bytes + change.stored,
+            folding_bytes=max(usage.folding_bytes + change.folding, 0),
+            peak_bytes=live,
+            working_bytes=space.context.meter.working_bytes(live, live),
         )
-        changed = replace(
-            changed, peak_bytes=live, working_bytes=space.context.meter.working_bytes(live, live)
-        )
-        return goal.rank(replace(changed, work=max(usage.work + work, usage.work / 1000)))
+        return goal.rank(with_more_work(changed, change.work))
 
     others = weights.promising(rank) if goal.budget is None else [frozenset[Derivation]()]
     for kept in dict.fromkeys([weights.as_written(), *others]):
@@ -54,7 +58,10 @@ def keep_weights(branch: Branch) -> Sequence[Candidate]:
 
 @dataclass(frozen=True, eq=False)
 class Derivation:
-    """Connected nodes that read only weights. `at_load` says that the runtime would fold them."""
+    """Connected nodes that read only weights. `at_load` says that the runtime would fold them.
+
+    Their `inner` bytes are those of the tensors on the way to the results.
+    """
 
     nodes: tuple[Node, ...]
     results: tuple[str, ...]
@@ -62,6 +69,25 @@ class Derivation:
     largest: int
     work: float
     at_load: bool
+    inner: int
+
+
+class _Change(NamedTuple):
+    """In bytes and work, from the graph as it is written."""
+
+    loaded: int = 0
+    stored: int = 0
+    folding: int = 0
+    work: float = 0
+
+    def keeping(self, derivation: Derivation, sign: int = 1) -> _Change:
+        growth, at_load = sign * derivation.growth, derivation.at_load
+        return _Change(
+            self.loaded + growth,
+            self.stored + growth * (not at_load),
+            self.folding + sign * derivation.inner * at_load,
+            self.work - sign * derivation.work,
+        )
 
 
 class Weights:
@@ -94,15 +120,16 @@ class Weights:
         sizes = [tensor.nbytes for tensor in graph.types_of(results)]
         uses = max((len(readers[name]) for name in results), default=1) if not at_load else 1
         work = uses * sum(context.meter.node_work(node, graph) for node in nodes)
-        return Derivation(tuple(nodes), results, sum(sizes) - freed, max(sizes, default=0), work, at_load)
+        growth, inner = sum(sizes) - freed, sum(t.nbytes for t in graph.types_of(made)) - sum(sizes)
+        return Derivation(tuple(nodes), results, growth, max(sizes, default=0), work, at_load, inner)
 
     def as_written(self) -> frozenset[Derivation]:
         return frozenset(derivation for derivation in self.derivations if derivation.at_load)
 
-    def promising(self, rank: Callable[[int, int, int, float], float]) -> Iterator[frozenset[Derivation]]:
+    def promising(self, rank: Callable[[_Change, int], float]) -> Iterator[frozenset[Derivation]]:
         """The best sets to keep, if tiling can hide what the others take while they are live, and if not.
 
-        `rank` takes changes from the graph as written: loaded, stored and live bytes, and work.
+        `rank` also takes the bytes that are live.
         """
         sizes = sorted({d.largest for d in self.derivations}, reverse=True)[:WEIGHT_SIZES_TRIED]
         for caps in ([(sizes[0], 0)], [(size, size) for size in (*sizes, 0)]) if sizes else ():
@@ -112,19 +139,18 @@ class Weights:
             yield frozenset(self.derivations).difference(free[count:])
 
     def _prefixes(
-        self, cap: int, live: int, rank: Callable[[int, int, int, float], float]
+        self, cap: int, live: int, rank: Callable[[_Change, int], float]
     ) -> Iterator[tuple[float, int, int]]:
         """Keeps all that are larger than `cap`, and one more of the others each time."""
         free = [d for d in self.derivations if d.largest <= cap]
-        forced = [d for d in self.derivations if d.largest > cap and not d.at_load]
-        stored = sum(d.growth for d in forced)
-        loaded = stored - sum(d.growth for d in free if d.at_load)
-        work = sum(d.work for d in free if d.at_load) - sum(d.work for d in forced)
+        change = _Change()
+        for derivation in self.derivations:
+            if derivation.at_load == (derivation.largest <= cap):
+                change = change.keeping(derivation, -1 if derivation.at_load else 1)
         for count, derivation in enumerate(free):
-            yield rank(loaded, stored, live, work), cap, count
-            loaded, work = loaded + derivation.growth, work - derivation.work
-            stored += 0 if derivation.at_load else derivation.growth
-        yield rank(loaded, stored, 0, work), cap, len(free)
+            yield rank(change, live), cap, count
+            change = change.keeping(derivation)
+        yield rank(change, 0), cap, len(free)
 
     def filling(self, room: float) -> frozenset[Derivation]:
         """The set to keep that saves the most work within `room` bytes."""

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from eopt.cost_models.meter import Meter
-from eopt.cost_models.operators import Load, load_of
+import numpy as np
+
+from eopt.cost_models.meter import Meter, Workpiece, Works
 from eopt.extract.prices import Prices
 from eopt.extract.select import Choice, Problem, select
 from eopt.extract.select.rebuild import rebuild
@@ -134,14 +135,15 @@ class Chooser:
         if not isinstance(node, Apply):
             return 0
         inputs = tuple([UNKNOWN if o == OMITTED else classes[o].types[0] for o in node.operands])
-        load = load_of(node.op, inputs, classes[number].types)
+        works = self.meter.works(Workpiece(node.op, inputs, classes[number].types))
         growth = 0
         if self.meter.target.folds(node.op) and all(child in at_load for child in node.children):
-            load = Load(0, 0, 0)
+            works = np.full_like(works, self.meter.cost.ns_per_node)
             growth = max(sum(t.nbytes for t in classes[number].types) - sum(t.nbytes for t in inputs), 0)
         elif node.op.kind in traits.READS_SHAPE and isinstance(classes[node.operands[0]].nodes[0], Apply):
             # Asking a computed tensor for its shape keeps it alive, whole and unfused.
-            load = Load(0, 0, inputs[0].nbytes)
+            read = self.meter.bytes_of(inputs[0])
+            works = self.meter.times(0 * read, read)
         elif (
             node.op.name == "Gather"
             and node.operands[0] not in at_load
@@ -152,9 +154,13 @@ class Chooser:
         inner = [part for body in node.op.graphs for part in body.walk()]
         weights = sum(constant.nbytes for part in inner for constant in part.constants.values())
         count = 1 + sum(len(part.nodes) for part in inner) + (0 if node.origin else NOVELTY)
-        work = self.meter.cost.work(load) + sum(self.meter.usage(body).work for body in node.op.graphs)
+        for body in node.op.graphs:
+            works = works + self.meter.usage(body).range_work
         held = weights * prices.stored_byte + growth * prices.loaded_byte
-        return work * prices.work + count * prices.node + held
+        # Work on weights alone is the planner's to weigh, as it sees what storing them does to the memory.
+        on_weights = classes[number].foldable
+        work = prices.work * float(works[0]) if on_weights else prices.for_work(works, _mean)
+        return work + count * prices.node + held
 
     def _fold(
         self, egraph: EGraph, wanted: Iterable[int], recipes: Mapping[int, ENode], original: Graph
@@ -171,3 +177,7 @@ class Chooser:
             large = {name_of[number]: number for number, constant in known.items() if constant is None}
             known |= {large[name]: value for name, value in self.folder.compute(recipe, large).items()}
         return {number: Stored(constant) for number, constant in known.items() if constant is not None}
+
+
+def _mean(works: Works) -> float:
+    return float(works.sum()) / len(works)

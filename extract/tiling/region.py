@@ -79,9 +79,11 @@ def region_of(
         return None
     units, steps = measured
     outside = [name for name, _ in read if graph.producers.get(name) not in members]
-    sources = {name: graph.type_of(name) for name in outside if name not in scheduled.protected} | dict(
-        ambient
-    )
+    # Asking a tensor for its shape would keep it from being fused.
+    inner = {name for node in companions for name in node.writes}
+    outside += [name for node in companions for name in node.inputs if name]
+    sources = {n: graph.type_of(n) for n in outside if n not in scheduled.protected and n not in inner}
+    sources.update(ambient)
     spelled = [name for node, slicing in members.items() if slicing.shape_operand for name in node.writes]
     shapes = graph.types_of([*spelled, *(name for name, _ in (*inputs, *outputs))])
     extents = [(graph.type_of(name).shape or ())[cut.axis] for name, cut in (*inputs, *made)]
@@ -96,8 +98,16 @@ def region_of(
 def _companions(whole: list[str], members: Band, scheduled: ScheduledGraph) -> tuple[Node, ...] | None:
     """The producers that must come along, or None if one cannot."""
     graph, found = scheduled.graph, set[Node]()
+
+    def is_free_inside(name: str) -> bool:
+        """Left outside, it would be computed, where the product that reads it now does without."""
+        is_free = name in scheduled.read_through and name not in scheduled.absent
+        return is_free and all(reader in members or reader in found for reader in graph.consumers[name])
+
     while whole:
-        if (name := whole.pop()) in scheduled.protected and graph.producers[name] not in found:
+        if ((name := whole.pop()) in scheduled.protected or is_free_inside(name)) and (
+            graph.producers[name] not in found
+        ):
             found.add(graph.producers[name])
             whole += graph.producers[name].reads
     readers = [reader for node in found for name in node.writes for reader in graph.consumers.get(name, ())]

@@ -75,6 +75,7 @@ class Span:
                 graph.type_of(n),
                 n in graph.constants,
                 n in scheduled.fused,
+                n in scheduled.read_through,
                 n in scheduled.protected,
                 n in scheduled.keep_bits,
             )

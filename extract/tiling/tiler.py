@@ -17,11 +17,13 @@ from eopt.extract.tiling.loop import loop_body, write_loop
 from eopt.extract.tiling.parts import parts_of
 from eopt.extract.tiling.pricing import RegionCost, Tiling
 from eopt.extract.tiling.region import Region, region_of
+from eopt.extract.tiling.skipping import write_skipping
 from eopt.extract.tiling.spans import Span
 from eopt.extract.tiling.unroll import Unroller
 from eopt.extract.tuning import MAX_NESTING, SEED_SHARE
-from eopt.ir.builder import Builder, Sources
+from eopt.ir.builder import Builder
 from eopt.ir.graph import Graph, Names, Node, TensorType
+from eopt.ir.shapes.dims import Dim
 from eopt.ir.tiles import TileFacts
 
 
@@ -71,7 +73,7 @@ class Tiler:
         self._spans: list[Span] = []
         self._costs: dict[Hashable, RegionCost | None] = {}
         self._cost_at: dict[Span, RegionCost | None] = {}
-        self._inside: dict[RegionCost, Tiler] = {}
+        self._inside: dict[tuple[RegionCost, int], Tiler] = {}
         self._nested: dict[tuple[RegionCost, float | None], Tiling | None] = {}
         self._proposals: dict[float, Proposal | None] = {}
 
@@ -84,13 +86,16 @@ class Tiler:
         left = self.scheduled.profile.copy()
         for span, tiling in tiled:
             left[span.first : span.last + 1] = max(span.held + tiling.peak, span.least_peak)
-        work, nodes = sum(t.work_added for _, t in tiled), sum(t.nodes_added for _, t in tiled)
+        works = sum(
+            (tiling.works_added for _, tiling in tiled), np.zeros(len(self._context.before.range_work))
+        )
         return Proposal(
             float(left.max(initial=0)),
-            work,
-            nodes,
+            float(works[0]),
+            sum(tiling.nodes_added for _, tiling in tiled),
             lambda: self._build(tiled, self._context.names_beside(self._graph)),
             sum(tiling.loaded_added for _, tiling in tiled),
+            works,
         )
 
     def _cover(self, level: float) -> Sequence[tuple[Span, Tiling]] | None:
@@ -156,26 +161,32 @@ class Tiler:
             return None
         if fitting := [tiling for tiling in cost.tilings if tiling.peak <= room]:
             return min(fitting, key=price)
-        finest = next((tiling for tiling in cost.tilings if tiling.size == 1 and not tiling.unrolled), None)
-        if finest is None or self._depth >= MAX_NESTING:
+        if self._depth >= MAX_NESTING or (finest := cost.around_inner_tiles) is None:
             return None
         inner_level = room - cost.results
         return self._nested.get((cost, inner_level), replace(finest, inner_level=inner_level))
 
     def _with_inner_tiles(self, cost: RegionCost, finest: Tiling) -> Tiling | None:
-        if cost not in self._inside:
-            self._inside[cost] = self._tiler_inside(cost.region, self._context.names_beside(self._graph))
-        if (inner := self._inside[cost].at(finest.inner_level or 0)) is None:
+        if (inner := self._priced_inside(cost, finest.level).at(finest.inner_level or 0)) is None:
             return None
+        assert inner.works_added is not None
         return replace(
             finest,
+            level=cost.level_within(inner.reached),
             peak=cost.results + inner.reached,
-            work_added=finest.work_added + finest.trips * inner.work_added,
+            works_added=finest.works_added + cost.trips(finest) * inner.works_added,
             nodes_added=finest.nodes_added + inner.nodes_added,
         )
 
-    def _tiler_inside(self, region: Region, names: Names) -> Tiler:
-        body, originals = loop_body(region, 1, names, self._context.opset)
+    def _priced_inside(self, cost: RegionCost, level: int) -> Tiler:
+        if (cost, level) not in self._inside:
+            scratch = self.scheduled.builder()
+            scratch.ask(cost.region.sources)
+            self._inside[cost, level] = self._tiler_inside(scratch, cost.region, cost.size_of(level, 1))
+        return self._inside[cost, level]
+
+    def _tiler_inside(self, builder: Builder, region: Region, size: Dim) -> Tiler:
+        body, originals = loop_body(builder, region, size)
         all_bits = any(name in self.scheduled.keep_bits for name, _ in region.outputs)
         facts = {node: self._facts[original] for node, original in originals.items()}
         return Tiler(
@@ -195,32 +206,39 @@ class Tiler:
             elif step in ending:
                 span, region, tiling = ending[step]
                 decisions.append(self._decision(span, region, tiling))
-                builder.sources = Sources(region.sources)
-                builder.types.update(region.sources)
+                builder.ask(region.sources)
                 if tiling.unrolled:
                     unroller.write(region, tiling.trips)
                 else:
-                    write_loop(
-                        builder, region, tiling.size, self._body(span, region, tiling, names, decisions)
-                    )
+                    decisions += self._write_loop(builder, span, region, tiling)
                 builder.nodes += span.later
         return builder.graph().pruned(), decisions
 
-    def _body(
-        self, span: Span, region: Region, tiling: Tiling, names: Names, decisions: list[Decision]
-    ) -> Graph:
-        if tiling.inner_level is None:
-            return loop_body(region, tiling.size, names, self._context.opset)[0]
-        inner, cost = self._tiler_inside(region, names), self._cost(span)
+    def _write_loop(self, builder: Builder, span: Span, region: Region, tiling: Tiling) -> list[Decision]:
+        """Gives the decisions inside its body."""
+        cost = self._cost(span)
         assert cost
-        # The body of a like span has been priced already.
-        priced = self._inside[cost]
-        inner._costs, inner._inside, inner._nested = priced._costs, priced._inside, priced._nested
-        body, nested = inner._build(inner._cover(tiling.inner_level) or (), names)
-        for decision in nested:
-            detail = f"inside each tile, {decision.detail}"
-            decisions.append(replace(decision, detail=detail, work_added=decision.work_added * tiling.trips))
-        return body
+        size, nested = cost.size_of(tiling.level, tiling.size), list[Decision]()
+
+        def write(builder: Builder, results: Sequence[str]) -> None:
+            if tiling.inner_level is None:
+                body = loop_body(builder, region, size)[0]
+            else:
+                inner = self._tiler_inside(builder, region, size)
+                # The body of a like span may have been priced already.
+                priced = self._inside.setdefault((cost, tiling.level), inner)
+                inner._costs, inner._inside, inner._nested = priced._costs, priced._inside, priced._nested
+                body, nested[:] = inner._build(inner._cover(tiling.inner_level) or (), builder.names)
+            write_loop(builder, region, size, body, results)
+
+        if cost.is_skipped(tiling.level):
+            write_skipping(builder, region, size, write)
+        else:
+            write(builder, [name for name, _ in region.outputs])
+        return [
+            replace(d, detail=f"inside each tile, {d.detail}", work_added=d.work_added * tiling.trips)
+            for d in nested
+        ]
 
     def _decision(self, span: Span, region: Region, tiling: Tiling) -> Decision:
         made = [(name, slicing.cut) for node, slicing in region.members.items() for name in node.writes]
@@ -231,6 +249,5 @@ class Tiler:
             f"along axis {cut.axis} of {self._graph.type_of(name)}"
         )
         saved = self.scheduled.profile[span.first : span.last + 1].max() - span.held - tiling.peak
-        return Decision(
-            "tiled", tuple(dict.fromkeys([name, *dict(made)])), detail, int(saved), tiling.work_added
-        )
+        tensors = tuple(dict.fromkeys([name, *dict(made)]))
+        return Decision("tiled", tensors, detail, int(saved), float(tiling.works_added[0]))

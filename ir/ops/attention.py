@@ -68,6 +68,9 @@ class Attention(Operator):
         packed = 3 if len(inputs[0].sizes) == 5 else 1  # the keys and values may come with the queries
         return 2 * inputs[0].elements // packed * self.scores(op, inputs)[3]
 
+    def lanes(self, op: Op, inputs: Types) -> int:
+        return math.prod(self.scores(op, inputs)[:2])
+
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
         return SOFTMAX_EFFORT * math.prod(self.scores(op, inputs))
 

@@ -128,6 +128,10 @@ class Operator:
         """For a product whose result has so many elements."""
         return None
 
+    def lanes(self, op: Op, inputs: Types) -> int:
+        """Into how many parts the kernel of a product splits its work for threads."""
+        return MANY_LANES
+
     def visits(self, op: Op, inputs: Types, elements: int) -> int:
         """How many elements any other operator works on."""
         return elements if self.kind in traits.COPY else max(elements, inputs[0].elements)
@@ -166,6 +170,8 @@ class Operator:
 
 
 POSITION_BYTES = 8
+# More than any machine has threads.
+MANY_LANES = 1 << 20
 # What a record's formulas raise where a rank or an attribute is not as the operator needs it.
 UNFIT_OPERANDS = ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 

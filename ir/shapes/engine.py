@@ -9,6 +9,7 @@ from dataclasses import replace
 from eopt.ir.constants import Constant, Pool
 from eopt.ir.graph import UNKNOWN, Evaluator, Graph, Model, Op, TensorType
 from eopt.ir.shapes.calls import Calls
+from eopt.ir.shapes.dims import Dim
 from eopt.ir.shapes.facts import SizeFacts, is_plain
 from eopt.ir.shapes.nodes import NodeTyper
 from eopt.ir.shapes.scope import InferencePass, Scope
@@ -19,7 +20,7 @@ PASSES = 4
 
 
 class Inference:
-    """`input_dims` has the size that each input symbol is costed at; `defaulted` has those left unset."""
+    """`input_dims` has the size that each input symbol is costed at; `agreeing` is as in `SizeFacts`."""
 
     def __init__(
         self,
@@ -33,13 +34,17 @@ class Inference:
         self._model = model
         self._observed = sizes.observed
         self._assumed = sizes.observed if sizes.assume_observed else {}
-        self._inputs = InputSizes(model.graph, sizes)
+        self.inputs = InputSizes(model.graph, sizes)
         self._typer = NodeTyper(evaluator, pool, like or {}, model.opsets.get("", 0))
         self._calls = Calls(model)
         self._context = self._new_context(SizeFacts(), math.inf)
         self.timed_out = False
-        self.input_dims = self._inputs.estimates
-        self.defaulted = self._inputs.defaulted
+        self.input_dims = self.inputs.estimates
+        self.agreeing: list[tuple[Dim, Dim]] = []
+
+    @property
+    def input_symbols(self) -> Mapping[str, Dim]:
+        return self._context.symbols.inputs
 
     def annotate(self, deadline: float = math.inf) -> Model:
         """The model with a type for every tensor, and with old operators modernized where they can be.
@@ -62,11 +67,12 @@ class Inference:
             graph = Scope(self._context, self._model.graph, self._calls, learned).annotate(
                 self._input_types()
             )
+            self.agreeing = list(learned.agreeing)
             yield replace(self._model, graph=graph)
             learned.learn_estimates(graph.types, self._observed, self._context.symbols.inputs)
             only_bounds = replace(learned, least=facts.least) == facts
             is_done = learned == facts or (only_bounds and self._is_plain(graph))
-            if not passes_left or (not self._inputs.raise_defaults(learned.least) and is_done):
+            if not passes_left or (not self.inputs.raise_defaults(learned.least) and is_done):
                 break
             facts = learned
         # A function's own types must hold for every call, so they assume nothing of its inputs.
@@ -104,14 +110,14 @@ class Inference:
         return self._typer.constant(constant)
 
     def _new_context(self, facts: SizeFacts, deadline: float) -> InferencePass:
-        symbols = Symbols(self._inputs, facts)
+        symbols = Symbols(self.inputs, facts)
         return InferencePass(self._typer, symbols, facts, self._observed, self._assumed, deadline)
 
     def _input_types(self) -> list[TensorType]:
         graph, symbols = self._model.graph, self._context.symbols.inputs
         types = []
         for name in graph.inputs:
-            axes = self._inputs.shapes.get(name)
+            axes = self.inputs.shapes.get(name)
             shape = None if axes is None else tuple(symbols[a] if isinstance(a, str) else a for a in axes)
             types.append(TensorType(declared_dtype(graph.declared.get(name)), shape))
         return types

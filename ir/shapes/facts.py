@@ -28,11 +28,15 @@ def is_plain(size: Dim, inputs: Container[str]) -> bool:
 
 @dataclass
 class SizeFacts:
-    """Lower bounds and estimates by symbol name, and simpler equals of atoms by their text."""
+    """Lower bounds and estimates by symbol name, and simpler equals of atoms by their text.
+
+    `agreeing` has pairs of sizes that an operator needs to be equal. They guide estimates, and prove nothing.
+    """
 
     least: dict[str, int] = field(default_factory=dict)
     estimates: dict[str, int] = field(default_factory=dict)
     equals: dict[str, Dim] = field(default_factory=dict)
+    agreeing: dict[tuple[Dim, Dim], None] = field(default_factory=dict, compare=False)
 
     def copy(self) -> SizeFacts:
         return SizeFacts(dict(self.least), dict(self.estimates), dict(self.equals))
@@ -59,6 +63,7 @@ class SizeFacts:
 
     def learn_equal(self, left: Dim, right: Dim, inputs: Mapping[str, Dim]) -> None:
         """Notes that an unproven size or a broadcast is in fact a plain function of the inputs."""
+        self.agreeing[left, right] = None
         for stray, plain in ((left, right), (right, left)):
             if (
                 (atom := dims.as_atom(stray))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from onnx import TensorProto
 
 from eopt.ir.constants import KNOWN_ELEMENTS, Constant, Pool
 from eopt.ir.elements import numpy_dtype
@@ -180,9 +181,10 @@ def is_open(tensor: TensorType) -> bool:
     """Whether the type lacks something that the file or a fresh symbol can supply."""
     if tensor.shape is None or not tensor.dtype:
         return True
-    if tensor.dtype not in SIZE_TYPES or tensor.items is not None or len(tensor.shape) > 1:
+    if tensor.items is not None or len(tensor.shape) > 1 or tensor.static_shape is None:
         return False
-    return tensor.static_shape is not None and 0 < tensor.elements <= TRACKED_ITEMS
+    most = TRACKED_ITEMS if tensor.dtype in SIZE_TYPES else int(tensor.dtype == TensorProto.BOOL)
+    return 0 < tensor.elements <= most
 
 
 def _is_small(tensor: TensorType) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+from onnx import TensorProto
+
 from eopt.ir.constants import KNOWN_ELEMENTS
 from eopt.ir.elements import byte_size
 from eopt.ir.graph import UNKNOWN, Graph, Node, Op, TensorType
@@ -136,11 +138,13 @@ class Scope:
             return replace(tensor, guessed_bytes=size, is_sized=None not in hints)
         if context.known.equals:
             tensor = context.simplified(tensor)
-        if not (tensor.dtype and is_open(tensor)):  # only small integer tensors have items
+        if not (tensor.dtype and is_open(tensor)):  # only small integer tensors and flags have items
             return tensor
         # Read as a shape, the items describe a tensor of the usual unknown length.
         guesses = self._at_estimates(name, tensor).items
         is_open_ended = guesses is None or self._rests_on_a_guess(self.graph.producers.get(name))
+        if is_open_ended and tensor.dtype == TensorProto.BOOL:
+            return tensor
         if guesses is None:
             guesses = (round(UNKNOWN_LENGTH ** (1 / max(tensor.elements, 1))),) * tensor.elements
         data = (
@@ -193,7 +197,7 @@ class Scope:
         if name in self._estimated:
             return self._estimated[name]
         typer, found = self.context.typer, TensorType(tensor.dtype, tensor.sizes)
-        if tensor.items is not None and is_exact(*tensor.items):
+        if tensor.items is not None and (is_exact(*tensor.items) or _is_well_estimated(tensor.items)):
             items = tuple(map(dims.estimate, tensor.items))
             if all(item in ITEM_RANGES[tensor.dtype] for item in items):
                 found = typer.with_items(found, items)
@@ -213,3 +217,7 @@ def _at_shape(tensor: TensorType, seen: tuple[int, ...]) -> TensorType:
         return replace(tensor, shape=seen)
     pairs = zip(tensor.shape, seen, strict=True)
     return replace(tensor, shape=tuple(dim if isinstance(dim, int) else size for dim, size in pairs))
+
+
+def _is_well_estimated(items: Sequence[Dim]) -> bool:
+    return not is_made_up(*items) and not any(map(is_guess, items))

@@ -14,7 +14,7 @@ from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim, Symbol
 from eopt.ir.shapes.facts import SizeFacts
 
-# What an input dimension is costed at when the user does not say.
+# What inference first takes for an input dimension that the user left unset.
 DEFAULT_BATCH = 1
 DEFAULT_LENGTH = 128
 
@@ -51,7 +51,10 @@ def _name(written: str) -> str:
 
 
 class InputSizes:
-    """The symbol of every dynamic input axis, and the size that it is costed at."""
+    """The symbol of every dynamic input axis, and the size that it is costed at.
+
+    `flags` has the name that a user gives each symbol, and `unset` the symbols that got no size.
+    """
 
     def __init__(self, graph: Graph, sizes: Sizes) -> None:
         declared = {name: declared_shape(graph.declared.get(name)) for name in graph.inputs}
@@ -78,20 +81,30 @@ class InputSizes:
                         sampled.setdefault(name, seen[axis])
         _check(sizes.dims, dict.fromkeys([*flags.values(), *flags]))
         self.estimates: dict[str, int] = {}
-        self._unset: dict[str, str] = {}
-        self.defaulted: dict[str, int] = {}
+        self.flags, self.unset = flags, list[str]()
         for name, flag in flags.items():
             size = sizes.dims.get(name, sizes.dims.get(flag, sampled.get(name)))
-            if size is None:
-                size, self._unset[name] = self.defaulted.setdefault(flag, defaults[flag]), flag
-            self.estimates[name] = size
+            self.estimates[name] = defaults[flag] if size is None else size
+            self.unset += [name] if size is None else []
+        by_flag = {flag: self.estimates[name] for name, flag in flags.items()}
+        for name in self.unset:
+            if (total := spelled(flags[name], by_flag)) is not None:
+                self.estimates[name] = min(dims.estimate(total), LARGEST_SIZE)
 
     def raise_defaults(self, least: Mapping[str, int]) -> bool:
         """Lifts defaults at which the model could not run, and says whether there were any."""
-        low = {name: flag for name, flag in self._unset.items() if self.estimates[name] < least.get(name, 0)}
-        for name, flag in low.items():
-            self.estimates[name] = self.defaulted[flag] = least[name]
+        low = {name: least[name] for name in self.unset if self.estimates[name] < least.get(name, 0)}
+        self.estimates.update(low)
         return bool(low)
+
+
+def spelled(axis: str, sizes: Mapping[str, Dim]) -> Dim | None:
+    """The size of an axis whose name is a sum of others, such as `past + 1` or `2*frames`."""
+    terms = [[factor.strip() for factor in term.split("*")] for term in axis.split("+")]
+    factors = [factor for term in terms for factor in term]
+    if len(factors) < 2 or not all(f in sizes or (f.isdecimal() and len(f) < 19) for f in factors):
+        return None
+    return dims.total(dims.product(sizes[f] if f in sizes else int(f) for f in term) for term in terms)
 
 
 def _check(given: Mapping[str, int], known: Collection[str]) -> None:

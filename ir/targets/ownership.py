@@ -15,24 +15,28 @@ from eopt.ir.constants import Constant, ints
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Names, Node, Op
 from eopt.ir.onnx.schemas import canonical
-from eopt.ir.tiles import has_tiles, tile_body
+from eopt.ir.tiles import has_tiles, tile_graphs
 
 _MUST_OWN = "Conv", "QLinearConv", "DequantizeLinear"
 
 
+def _bodies(graph: Graph) -> Iterator[Graph]:
+    return (body for node in graph.nodes for body in tile_graphs(node))
+
+
 def _tree(graph: Graph) -> Iterator[Graph]:
     yield graph
-    for body in filter(None, map(tile_body, graph.nodes)):
+    for body in _bodies(graph):
         yield from _tree(body)
 
 
 def _read_directly(graph: Graph) -> dict[str, None]:
-    reads = (name for node in graph.nodes for name in (node.inputs if tile_body(node) else node.reads))
+    reads = (name for node in graph.nodes for name in (node.inputs if tile_graphs(node) else node.reads))
     return dict.fromkeys([*graph.outputs, *reads])
 
 
 def _in_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> list[Node]:
-    return [node.with_graphs(change) if tile_body(node) else node for node in graph.nodes]
+    return [node.with_graphs(change) if tile_graphs(node) else node for node in graph.nodes]
 
 
 def with_weights_in_tiles(graph: Graph, names: Names) -> Graph:
@@ -43,7 +47,7 @@ def with_weights_in_tiles(graph: Graph, names: Names) -> Graph:
         direct = _read_directly(part)
         owned = {name: values[name] for name in direct if name in values and name not in above}
         below: set[str] = set()
-        for body in filter(None, map(tile_body, part.nodes)):
+        for body in _bodies(part):
             read = [
                 n for inner in _tree(body) for n in _read_directly(inner) if n in values and n not in above
             ]
@@ -83,7 +87,7 @@ def with_weights_at_top(graph: Graph, names: Names) -> Graph:
         return replace(body, nodes=nodes, constants=constants)
 
     nodes = [
-        node.with_graphs(borrow if tile_body(node) else lambda body: with_weights_at_top(body, names))
+        node.with_graphs(borrow if tile_graphs(node) else lambda body: with_weights_at_top(body, names))
         for node in graph.nodes
     ]
     return replace(graph, nodes=nodes, constants={**graph.constants, **lifted})
@@ -105,7 +109,7 @@ def with_weights_given_back(graph: Graph, names: Names) -> Graph:
         return replace(body, nodes=[node.reading(original) for node in _in_bodies(body, restore)]).pruned()
 
     nodes = [
-        node.with_graphs(restore if tile_body(node) else lambda body: with_weights_given_back(body, names))
+        node.with_graphs(restore if tile_graphs(node) else lambda body: with_weights_given_back(body, names))
         for node in graph.nodes
     ]
     restored = replace(graph, nodes=nodes)

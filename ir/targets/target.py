@@ -20,13 +20,14 @@ from eopt.ir.targets.tools import GraphTools
 class Target:
     """`arena_overhead` is what the runtime holds beyond each live byte of intermediates.
 
-    One that `optimizes` folds, merges and fuses nodes at load.
+    `process_bytes` is what a process holds with the runtime and no model. One that `optimizes` folds, merges and fuses nodes at load.
     """
 
     name: str
     optimizes: bool = False
     bytes_per_node: int = 0
     arena_overhead: float = 0
+    process_bytes: int = 0
 
     @property
     def unoptimized(self) -> Target:
@@ -50,6 +51,10 @@ class Target:
     def folded(self, graph: Graph) -> set[str]:
         """Tensors that are computed once at load, and then stay in memory."""
         return set()
+
+    def repeats(self, op: Op) -> bool:
+        """Whether it computes such a node anew for each reader."""
+        return False
 
     def packed(self, graph: Graph) -> list[tuple[Node, Node]]:
         """Dequantizations, each with the product that takes its weight in and never widens it."""
@@ -77,6 +82,10 @@ class Target:
 
     def prepacks(self, op: Op) -> bool:
         """Whether each such node gets a copy of its weight, laid out for the kernel."""
+        return False
+
+    def leaves_unpacked(self, op: Op, depth: int) -> bool:
+        """Whether such a node, this many subgraphs below its stored weight, runs as on a computed one."""
         return False
 
     def unreleased_bytes(self, nodes: Iterable[Node], body: Graph) -> int:

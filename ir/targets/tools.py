@@ -27,6 +27,7 @@ class GraphTools:
     evaluator: Evaluator
     opset: int
     names: Names
+    exact: bool = False
 
     def names_beside(self, graph: Graph) -> Names:
         """Names that are free in the model and in this plan for one of its graphs."""

@@ -25,7 +25,7 @@ SIGNATURES = {
 }
 CLASSES = """Stats Usage CostModel MemoryCost FlopsCost SizeCost
     EoptError ModelError OptionError RuleError OutputError CheckError BudgetError LimitError"""
-OPTIONS = """cost budget dims inputs trust_dim_names outputs input_shapes opset rules skip enable exact
+OPTIONS = """cost budget dims inputs threads trust_dim_names outputs input_shapes opset rules skip enable exact
     runtime effort max_nodes max_iterations time_limit memory_limit strict"""
 DIMS = {"a": 8, "b": 16, "c": 32}
 
@@ -54,11 +54,11 @@ def test_a_model_a_path_and_a_file_give_one_result_and_the_argument_is_unchanged
     assert eopt.optimize(str(path), dims=DIMS) == optimized
     stats = eopt.optimize_file(path, tmp_path / "out.onnx", dims=DIMS)
     assert onnx.load(tmp_path / "out.onnx") == optimized
-    assert json.loads(stats.to_json())["after"] == asdict(stats.after)
+    assert json.loads(stats.to_json())["after"] == json.loads(json.dumps(asdict(stats.after)))
 
 
 def test_an_unset_dimension_warns(path):
-    with pytest.warns(UserWarning, match="c=128"):
+    with pytest.warns(UserWarning, match="assume --dim c="):
         eopt.optimize(path, dims={"a": 1, "b": 1})
 
 

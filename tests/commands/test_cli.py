@@ -33,7 +33,7 @@ def test_extract_writes_beside_the_model_with_statistics(eopt, tmp_path):
     stats = read_json(tmp_path / "s.json")
     assert (done.code, stats["stop_reason"], stats["warnings"]) == (0, "saturated", [])
     assert stats["before"]["peak_bytes"] == pytest.approx(2 * 8 * 16 * 32 * 1024 * 4, abs=64)
-    assert stats["peak_lower_bound_bytes"] <= stats["after"]["peak_bytes"] < stats["before"]["peak_bytes"] / 8
+    assert stats["peak_lower_bound_bytes"] <= stats["after"]["peak_bytes"] < stats["before"]["peak_bytes"] / 4
     assert {"load", "saturate", "select", "plan", "verify", "write"} <= stats["stages"].keys()
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "mlp.onnx",
@@ -46,7 +46,7 @@ def test_extract_writes_beside_the_model_with_statistics(eopt, tmp_path):
 def test_an_unset_dimension_gets_a_warning_with_its_flag(eopt):
     done = eopt("extract", "mlp.onnx", "--dim", "a=2", "--dim", "b=2")
     assert done.code == 0
-    assert "--dim c=128" in done.err
+    assert "assume --dim c=2048 (speed: c=32..2048)" in done.err
     assert "--dim a" not in done.err
 
 

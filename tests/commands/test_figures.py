@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from case_checks import model_of
+from planning import LEAN
 
 import eopt
 from eopt.ir.onnx import inlining
@@ -19,8 +20,8 @@ SPARSE = "g (float[8] x) => (float[?,?] y) { i = NonZero(x)  f = Cast<to = 1>(i)
 
 def test_a_function_costs_and_tiles_as_its_body_does():
     model = model_of(CALLING, 17)
-    _, flat = eopt.optimize_with_stats(model_of(f"{PORTS} {{ {WIDE} }}", 17))
-    result, stats = eopt.optimize_with_stats(model)
+    _, flat = eopt.optimize_with_stats(model_of(f"{PORTS} {{ {WIDE} }}", 17), cost=LEAN)
+    result, stats = eopt.optimize_with_stats(model, cost=LEAN)
     assert stats.before.peak_bytes == eopt.inspect(model).peak_bytes == flat.before.peak_bytes >= 4 << 20
     assert stats.after.peak_bytes == flat.after.peak_bytes < 1 << 20
     assert eopt.verify(model, result).kind == "equal"

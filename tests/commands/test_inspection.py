@@ -54,8 +54,8 @@ def test_sizes_come_from_inputs_or_from_defaults_with_a_warning():
     said = []
     assert inspect(LAYER, inputs={"x": np.ones((3, 8), np.float32)}, on_warning=said.append).dims == {"n": 3}
     assert not said
-    assert inspect(LAYER, on_warning=said.append).dims == {"n": 1}
-    assert "--dim n=1" in said[0]
+    assert inspect(LAYER, on_warning=said.append).dims == {"n": 256}
+    assert "--dim n=256" in said[0]
     with pytest.raises(OptionError, match="no input dimension 'm'"):
         inspect(LAYER, dims={"m": 1})
 

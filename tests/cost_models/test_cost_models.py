@@ -84,7 +84,7 @@ def test_a_slowdown_that_shows_needs_a_large_saving(scale):
         return eopt.MemoryCost().score(eopt.Usage(size, size, 0, 0, 0, 0, work * scale, 0, input_work=scale))
 
     assert score(0.95, 1.03) < score(1, 1) < score(0.75, 1.15)
-    assert score(0.25, 5) < score(1, 1)
+    assert score(0.1, 5) < score(1, 1) < score(0.25, 5)
     assert score(1, 0.2) < score(1, 1) < score(2, 0.2)
 
 

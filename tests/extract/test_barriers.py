@@ -22,7 +22,9 @@ def speech_front_end(request, tmp_path_factory):
 
 
 def test_tiles_pass_a_normalization_over_time(speech_front_end):
-    model, stats = eopt.optimize_with_stats(speech_front_end, dims={"samples": 160_000})
+    """By themselves these nodes then take twice as long, which the default would not accept."""
+    cost = eopt.MemoryCost(slowdown_charge=0, process_weight=0)
+    model, stats = eopt.optimize_with_stats(speech_front_end, dims={"samples": 160_000}, cost=cost)
     assert stats.after.peak_bytes < stats.before.peak_bytes / 8
     before, after = session(speech_front_end), session(model, defaults=True)
     for samples in (20, 4001, 50_021):

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from planning import LEAN
 
 import eopt
 from benchmarks.synthetic import deep_int4, deep_int4_external
@@ -92,7 +93,7 @@ EARLY_AND_LATE = """
 
 @pytest.mark.parametrize("runtime", ["plain", "onnxruntime"])
 def test_only_the_cheap_tensor_is_recomputed(runtime):
-    model, cost = parsed(EARLY_AND_LATE), eopt.MemoryCost(work_weight=2)
+    model, cost = parsed(EARLY_AND_LATE), eopt.MemoryCost(work_weight=2, process_weight=0)
     result, stats = eopt.optimize_with_stats(model, cost=cost, runtime=runtime, skip=["tile"])
     assert [d.tensors for d in stats.decisions if d.kind == "recomputed"] == [("cheap",)]
     assert stats.before.peak_bytes - stats.after.peak_bytes == pytest.approx(512 * 1024, rel=0.02)
@@ -122,7 +123,7 @@ def test_skipping_fold_stores_nothing(decoder, skip, left):
 @pytest.mark.parametrize("runtime", ["plain", "onnxruntime"])
 def test_the_peak_does_not_grow_with_depth(decoder, runtime):
     def peak(layers):
-        options = {"runtime": runtime, "skip": ["fold", "tile"], "dims": {"tokens": 64}}
+        options = {"runtime": runtime, "skip": ["fold", "tile"], "dims": {"tokens": 64}, "cost": LEAN}
         return eopt.optimize_with_stats(decoder(layers, 512), **options)[1].after.peak_bytes
 
     assert peak(13) == peak(52) == peak(104) < 1.5 * 4 * 512 * 512
@@ -200,6 +201,6 @@ def test_tiles_of_external_weights_do_not_pile_up_with_depth(tmp_path):
 @pytest.mark.parametrize("layers", [3, 6])
 def test_the_memory_cost_does_not_store_dequantized_weights_for_speed(tmp_path, layers):
     deep_int4(tmp_path / "shallow.onnx", layers, width=512)
-    stats = eopt.optimize_with_stats(tmp_path / "shallow.onnx", dims={"tokens": 8})[1]
+    stats = eopt.optimize_with_stats(tmp_path / "shallow.onnx", dims={"tokens": 8}, cost=LEAN)[1]
     assert stats.after.stored_bytes < 1.01 * stats.before.stored_bytes
     assert stats.after.peak_bytes < stats.before.peak_bytes / 2

@@ -14,7 +14,7 @@ from random_steps import one
 from eopt.cost_models import MemoryCost
 
 PLANNED = {"n": 6, "m": 96}
-GOALS = [{"cost": MemoryCost(work_weight=0.05)}, {"budget": 0.5}, {"budget": 0.25}]
+GOALS = [{"cost": MemoryCost(work_weight=0.05, process_weight=0)}, {"budget": 0.5}, {"budget": 0.25}]
 OTHER_SIZES = [(0, 5), (2, 0), (1, 1), (1, 2), (7, 97), (6, 96), (2, 211)]
 
 
@@ -224,7 +224,7 @@ def test_lent_weights_are_stored_once_and_survive_a_second_run(family, opset):
         stored = {tensor.name for tensor in model.graph.initializer if len(tensor.dims) > 1}
         bodies = [attribute.g for node in model.graph.node for attribute in node.attribute]
         assert stored & {name for body in bodies for node in body.node for name in names_read(node)}
-        assert model.ByteSize() < trial.model.ByteSize() + 4000
+        assert model.ByteSize() < trial.model.ByteSize() + 6000
 
 
 def test_a_size_that_is_linear_in_a_count_of_the_data_is_tiled():

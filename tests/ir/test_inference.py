@@ -126,7 +126,7 @@ def test_sizes_at_which_the_model_cannot_run_are_ruled_out():
     body = "c = Conv <dilations = [200]> (x, w)\ny = Slice (x, at1, end, rest)"
     inference = inference_of(parse("float[1,1,n] x", body, "float[1,1,2] w = {1, 1}"))
     assert str(inference.annotate().graph.types["y"]) == "float[1, 1, n - 1]"
-    assert inference.defaulted == {"n": 201}
+    assert inference.input_dims == {"n": 201}
 
 
 def test_matmul_settles_a_broadcast():
@@ -228,7 +228,9 @@ def test_input_dimensions_and_their_defaults():
     assert trusting.input_dims == {"b": 1, "s": 7, "x:2": 128}
     wary = inference_of(proto, dims={"s": 7}, trust_dim_names=False)
     assert wary.input_dims == {"x:0": 1, "x:1": 7, "x:2": 128, "v:0": 7}
-    assert trusting.defaulted == wary.defaulted == {"b": 1, "x:2": 128}
+    assert [{one.inputs.flags[name] for name in one.inputs.unset} for one in (trusting, wary)] == [
+        {"b", "x:2"}
+    ] * 2
 
 
 @pytest.mark.parametrize(

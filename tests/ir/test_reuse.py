@@ -15,7 +15,7 @@ def declared_rows(**options):
     text = f"g ({inputs}) => (float[n,8] x3) {{{layers}}}"
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
     graph = eopt.optimize(onnx.shape_inference.infer_shapes(model), dims={"n": 8192}, **options).graph
-    assert "Loop" in {node.op_type for node in graph.node}
+    assert "If" in {node.op_type for node in graph.node}
     return {v.name: v.type.tensor_type.shape.dim[0].dim_param for v in (*graph.value_info, *graph.output)}
 
 

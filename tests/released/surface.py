@@ -133,7 +133,8 @@ def write_files(folder, scratch):
 
     model = source(folder, scratch).name
     command("extract", model, "-o", "result.onnx", "--stats", "statistics.json", "--measure")
-    command("run", "result.onnx", "--plan", "arena_plan.json")
+    stored = folder / "result.onnx"  # a plan's fields depend on the kinds of subgraph that the model has
+    command("run", str(stored), "--plan", "arena_plan.json")
     (scratch / "frontier.json").write_bytes(command("frontier", model, "--json"))
     (scratch / "inspection.json").write_bytes(command("inspect", model, "--json"))
 

@@ -6,6 +6,7 @@ import onnx.parser
 import pytest
 from case_checks import session
 from onnx import TensorProto, helper, numpy_helper
+from planning import LEAN
 
 import eopt
 
@@ -42,7 +43,7 @@ def run(model, **feeds):
 def test_a_look_up_dequantizes_only_its_rows(table, q, s):
     body = f"{table} rows = Gather(table, ids) y = MatMul(rows, w)"
     model = model_of(f"(int64[2,n] ids, float[{WIDTH},1024] w) => (float[2,n,1024] y) {{ {body} }}", q=q, s=s)
-    result, stats = eopt.optimize_with_stats(model, dims={"n": 8})
+    result, stats = eopt.optimize_with_stats(model, dims={"n": 8}, cost=LEAN)
     assert stats.after.peak_bytes + stats.after.loaded_bytes < 1.5 * ROWS * WIDTH
     feeds = {"ids": np.array([[0, -1, 77], [ROWS - 1, 5, 5]]), "w": scales(WIDTH, 1024)}
     np.testing.assert_array_equal(run(result, **feeds), run(model, **feeds))

@@ -31,14 +31,19 @@ from random_steps import DTYPES, grow, narrow, widen
 
 import eopt
 from eopt.cost_models import FlopsCost, MemoryCost, SizeCost
+from eopt.executor.verify.coverage import Coverage
+from eopt.executor.verify.trips import Trips
 from eopt.ir.closeness import Standard, gap
 from eopt.ir.onnx.load import load
 from eopt.ir.targets.ort.fusions import packed_products
+from eopt.ir.tiles import tile_graphs
 
 SEEDS = 10_000
 EXCUSED = "excused: "
 _SUGGESTED = re.compile(r"--budget (\S+)\)")
 RULES = [rule.name for rule in eopt.list_rules() if rule.contract != "opt-in"]
+# Around the sizes that results run at. A range that starts high leaves a Loop with no branch that skips it.
+_TILED_AT = 7, 11, 23, 29, 61, 300, (22, 23), (28, 29), (10, 11)
 
 
 class PeakCost(eopt.CostModel):
@@ -87,8 +92,8 @@ def random_options(rng: random.Random, symbols: set[str], exact: bool, for_tiles
     weights = {"work_weight": rng.choice([0, 0.05, 0.8, 5]), "file_weight": rng.choice([0, 0.25, 10])}
     costs = (
         "memory",
-        MemoryCost(**machine, **weights),
-        MemoryCost(**weights),
+        MemoryCost(**machine, **weights, process_weight=0),
+        MemoryCost(**weights, process_weight=0),
         FlopsCost(**machine),
         SizeCost(),
     )
@@ -106,7 +111,8 @@ def random_options(rng: random.Random, symbols: set[str], exact: bool, for_tiles
     if for_tiles:
         options |= {
             "cost": PeakCost(work_weight=rng.choice([0, 0.02, 0.1]), ns_per_node=rng.choice([0, 1, 20])),
-            "dims": {symbol: rng.choice([23, 29, 61, 300]) for symbol in sorted(symbols)},
+            "dims": {symbol: rng.choice(_TILED_AT) for symbol in sorted(symbols)},
+            "threads": rng.choice([None, 1, 8]),
             "skip": [name for name in options["skip"] if rng.random() < 0.2],
             "budget": rng.choice([None] * 7 + [0.1]),
         }
@@ -152,8 +158,8 @@ def random_trial(seed: int) -> Trial:
         ]
         symbols = {dim for shape in draft.inputs.values() for dim in shape if isinstance(dim, str)}
         options = random_options(rng, symbols, draft.exact, for_tiles)
-        empty = rng.choice([{"n": 0, "m": 2}, {"n": 2, "m": 0}])
-        others = [*[empty] * draft.may_be_empty, {"n": 29, "m": 23}] if symbols else []
+        empty = [rng.choice([{"n": 0, "m": 2}, {"n": 2, "m": 0}])] * draft.may_be_empty
+        others = [*empty, {"n": 1, "m": 1}, {"n": 29, "m": 23}, {"n": 37, "m": 31}] if symbols else []
         with suppress(Exception):  # shape inference refuses some graphs whose nodes all ran
             if ends:
                 return Trial.of(draft, list(dict.fromkeys(outputs)), options, others)
@@ -241,6 +247,28 @@ def check_result(trial: Trial, result: onnx.ModelProto) -> None:
             raise
 
 
+def extents_reached(trial: Trial, result: onnx.ModelProto) -> set[str]:
+    """What the outermost tiles of a result did on the trial's inputs."""
+    trips = Trips(load(result))
+    coverage, graph, reached = Coverage(trips), trips.model.graph, set()
+    branches = [body for node in graph.nodes if node.op.kind == "If" for body in tile_graphs(node)]
+    loops = [(n, g) for g in (graph, *branches) for n in g.nodes if n.op.kind == "Loop" and tile_graphs(n)]
+    axes = {value.name: value.type.tensor_type.shape.dim for value in trial.model.graph.input}
+    for feed, _ in trial.runs if loops else ():
+        pairs = (pair for name, array in feed.items() for pair in zip(axes[name], array.shape, strict=False))
+        sizes, runs = {dim.dim_param: size for dim, size in pairs if dim.dim_param}, coverage.runs(feed)
+        reached.update(f"tiles at an extent of {size}" for size in sizes.values() if size < 2)
+        for loop, holder in loops if runs else ():
+            count = runs[loop.op.graphs[0]]
+            if holder is not graph and not runs[holder]:
+                reached.add("a Loop skipped")
+            elif count < 2:
+                reached.add(("no trip", "one trip")[count])
+            elif count > 2 and trips.has_rest(loop, holder, sizes):
+                reached.add("many trips and a ragged last one")
+    return reached
+
+
 def check(seed: int, show=lambda model: None) -> set[str]:
     """Raises at any fault. Returns the rules that matched, the kinds of decision, and any excuses."""
     trial = random_trial(seed)
@@ -255,6 +283,7 @@ def check(seed: int, show=lambda model: None) -> set[str]:
         check_result(trial, again)
     matched = {name for name, record in stats.egraph.rules.items() if record.matches}
     notes = {EXCUSED + excuse for excuse in trial.excuses} | ({"odd form"} if trial.is_odd else set())
+    notes |= extents_reached(trial, result)
     notes |= {"newest opset" for entry in trial.model.opset_import if entry.version == OPSETS[-1]}
     notes |= {"other opset"} if result.opset_import[0] != trial.model.opset_import[0] else set()
     notes |= {

@@ -5,11 +5,15 @@ from contextlib import contextmanager
 import numpy as np
 from case_checks import session
 
+from eopt.cost_models import MemoryCost
 from eopt.extract.space import SearchSpace
 from eopt.ir.onnx.save import to_proto
 from eopt.options import Settings
 from eopt.pipeline import extraction
 from eopt.stats import Progress
+
+# The default cost finds nothing worth saving in a model that is small beside the runtime.
+LEAN = MemoryCost(process_weight=0)
 
 
 @contextmanager

@@ -29,7 +29,7 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
 
     def value(atom: Atom) -> int:
         if isinstance(atom, Symbol):
-            return sizes.get(atom.name, atom.estimate)
+            return atom.at(sizes)
         return _FUNCTIONS[atom.function](evaluate(atom.left, sizes), evaluate(atom.right, sizes))
 
     return sum(factor * math.prod(map(value, atoms)) for atoms, factor in terms(dim).items())

@@ -26,6 +26,10 @@ class Symbol:
     least: int = 0
     is_made_up: bool = False
 
+    def at(self, sizes: Mapping[str, int]) -> int:
+        """The value where the named symbols have these sizes."""
+        return sizes.get(self.name, self.estimate)
+
     @cached_property
     def text(self) -> str:
         """The name, quoted if it could be mistaken for an expression."""

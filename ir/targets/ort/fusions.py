@@ -77,20 +77,30 @@ def _packs(dequantize: Node, product: Node, graph: Graph) -> bool:
     )
 
 
-def transposes_in_products(graph: Graph) -> Iterator[Node]:
-    """Those that swap the last two axes for products alone, which then read the operand as it lies."""
-    for node in graph.nodes:
-        if node.op.kind != "Transpose" or not node.writes or (name := node.writes[0]) in graph.outputs:
+def taken_into_products(graph: Graph) -> set[str]:
+    """Operands that products read as they lie, with no node to scale them or to swap their last two axes."""
+    taken: set[str] = set()
+    for node in reversed(graph.nodes):
+        if node.op.kind not in (*_SCALING, "Transpose") or not node.writes:
             continue
-        axes = tuple(range(len((result := graph.type_of(name)).sizes)))
-        is_swap = len(axes) > 1 and node.op.get("perm", axes[::-1]) == (*axes[:-2], *axes[:-3:-1])
-        if is_swap and result.dtype in (TensorProto.FLOAT, TensorProto.DOUBLE):
-            readers = graph.consumers.get(name, [node])
-            if all(
-                reader.op.kind in traits.MATRIX_PRODUCT and name not in reader.inputs[2:]
+        result, readers = graph.type_of(name := node.writes[0]), graph.consumers.get(node.writes[0], [node])
+        if name in graph.outputs or result.dtype not in (TensorProto.FLOAT, TensorProto.DOUBLE):
+            continue
+        if node.op.kind in _SCALING:
+            factors = map(graph.constants.get, node.inputs[node.op.kind == "Div" :])
+            fits = [reader.op.kind for reader in readers] == ["MatMul"] and any(
+                f and f.size == 1 for f in factors
+            )
+        else:
+            axes = tuple(range(len(result.sizes)))
+            fits = len(axes) > 1 and node.op.get("perm", axes[::-1]) == (*axes[:-2], *axes[:-3:-1])
+            fits = fits and all(
+                (reader.op.kind in traits.MATRIX_PRODUCT and name not in reader.inputs[2:])
+                or (reader.op.kind in _SCALING and reader.writes[0] in taken)
                 for reader in readers
-            ):
-                yield node
+            )
+        taken.update([name] * fits)
+    return taken
 
 
 def misfused(graph: Graph) -> Iterator[Node]:

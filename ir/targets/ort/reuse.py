@@ -9,35 +9,48 @@ from __future__ import annotations
 
 from copy import deepcopy
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from onnx import ValueInfoProto
 
-from eopt.ir.graph import Graph, Names
+from eopt.ir.builder import declaration
+from eopt.ir.graph import Graph, Names, Node
 from eopt.ir.targets.declarations import size_names
-from eopt.ir.tiles import has_tiles
+from eopt.ir.tiles import has_tiles, tile_graphs
 
 _STARTS_A_NORMALIZATION = {"LayerNormalization", "RMSNormalization", "ReduceMean", "Pow", "Cast"}
+# The runtime infers what is not declared, so a tensor this large beside the largest gets a declaration.
+_LARGE_SHARE = 1 / 8
 
 
-def without_reuse(graph: Graph) -> Graph:
+def without_reuse(graph: Graph, keeps_bits: bool) -> Graph:
     """In a tiled graph, each inner declaration gets names of its own for its symbolic sizes."""
-    return _renamed(graph, size_names(graph)) if has_tiles(graph) else graph
+    return _renamed(graph, graph.outputs, size_names(graph), keeps_bits) if has_tiles(graph) else graph
 
 
-def _renamed(graph: Graph, taken: Names) -> Graph:
-    nodes = [
-        node.with_graphs(lambda body: _renamed(body, taken) if has_tiles(body) else body)
-        for node in graph.nodes
-    ]
-    kept = _around_residual_sums(graph)
-    if not kept <= graph.declared.keys():  # the runtime infers these from the others
-        return replace(graph, nodes=nodes)
-    kept.update(graph.outputs)
+def _renamed(graph: Graph, ends: tuple[str, ...], taken: Names, keeps_bits: bool) -> Graph:
+    def inside(node: Node, body: Graph) -> Graph:
+        # The names of a branch's results would pass to those of its If.
+        ends = () if tile_graphs(node) and node.op.kind == "If" else body.outputs
+        return _renamed(body, ends, taken, keeps_bits) if tile_graphs(node) or has_tiles(body) else body
+
+    # The fused kernel is several times slower than its parts. So a sum's operands stay alike only where
+    # the file says that they are, or where losing that fusion would change bits that must be kept.
+    summed = _around_residual_sums(graph)
+    kept = {*ends, *(summed if keeps_bits else summed.intersection(graph.declared))}
+    computed = {name: graph.type_of(name) for name in graph.producers if name not in graph.outputs}
+    least = _LARGE_SHARE * max((tensor.nbytes for tensor in computed.values()), default=0)
+    added = {
+        name: declaration(name, tensor)
+        for name, tensor in computed.items()
+        if (name in summed or tensor.nbytes >= least) and name not in graph.declared
+        if tensor.dtype and tensor.shape and tensor.static_shape is None
+    }
     declared = {
         name: _apart(info, taken) if name in graph.producers and name not in kept else info
-        for name, info in graph.declared.items()
+        for name, info in {**graph.declared, **added}.items()
     }
+    nodes = [node.with_graphs(partial(inside, node)) for node in graph.nodes]
     return replace(graph, nodes=nodes, declared=declared)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.graph import Graph, Model, Node, Op
+from eopt.ir.ops import traits
 from eopt.ir.ops.records import workspace_of
 from eopt.ir.order import depth_first
 from eopt.ir.targets.ort.fusions import (
@@ -15,8 +16,9 @@ from eopt.ir.targets.ort.fusions import (
     fused_tensors,
     half_precision,
     packed_products,
-    transposes_in_products,
+    taken_into_products,
 )
+from eopt.ir.targets.ort.half_weights import with_products_widened
 from eopt.ir.targets.ort.kernels import lacks_float16
 from eopt.ir.targets.ort.loading import (
     folded_tensors,
@@ -29,6 +31,7 @@ from eopt.ir.targets.ort.reuse import without_reuse
 from eopt.ir.targets.quantized import DEQUANTIZE
 from eopt.ir.targets.target import Target
 from eopt.ir.targets.tools import GraphTools
+from eopt.ir.tiles import has_tiles
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class UnoptimizedRuntime(Target):
 
     def loaded(self, graph: Graph) -> Graph:
         return self.ordered(with_own_dequantizations(graph))
+
+    def repeats(self, op: Op) -> bool:
+        return op.name == DEQUANTIZE
 
     def workspace(self, node: Node, graph: Graph) -> int:
         """Only with its weight packed at load does MatMulNBits not widen all of it."""
@@ -71,14 +77,17 @@ class OnnxRuntime(UnoptimizedRuntime):
         return list(packed_products(graph))
 
     def read_through(self, graph: Graph) -> set[str]:
-        nodes = (*(weight for weight, _ in packed_products(graph)), *transposes_in_products(graph))
-        return {node.outputs[0] for node in nodes}
+        return {weight.outputs[0] for weight, _ in packed_products(graph)} | taken_into_products(graph)
 
     def fused(self, graph: Graph) -> set[str]:
         return fused_tensors(graph)
 
     def prepacks(self, op: Op) -> bool:
         return op.name in _PREPACKED
+
+    def leaves_unpacked(self, op: Op, depth: int) -> bool:
+        """It looks for the weight only in the node's own graph and the next one out."""
+        return depth > 1 and op.kind in traits.PACKS_WEIGHT
 
     def unreleased_bytes(self, nodes: Iterable[Node], body: Graph) -> int:
         return sum(body.type_of(node.inputs[0]).nbytes for node in nodes if node.op.name == DEQUANTIZE)
@@ -109,11 +118,15 @@ class OnnxRuntime(UnoptimizedRuntime):
         return [graph, self.ordered(graph)]
 
     def written(self, graph: Graph, tools: GraphTools) -> Graph:
-        return without_reuse(super().written(graph, tools))
+        keeps_bits = tools.exact or (has_tiles(graph) and bool(ahead_of_amplifiers(graph, self, False)))
+        written = with_products_widened(super().written(graph, tools), tools, self.lacks_float16)
+        return without_reuse(written, keeps_bits)
 
 
 _PREPACKED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 
 UNOPTIMIZED_ONNXRUNTIME = UnoptimizedRuntime("onnxruntime without optimizations")
 # Its arena keeps the fragments of the first run beside one block for the later runs.
-ONNXRUNTIME = OnnxRuntime("onnxruntime", optimizes=True, bytes_per_node=4500, arena_overhead=2)
+ONNXRUNTIME = OnnxRuntime(
+    "onnxruntime", optimizes=True, bytes_per_node=4500, arena_overhead=2, process_bytes=48 << 20
+)

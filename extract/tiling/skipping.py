@@ -1,0 +1,57 @@
+"""Lets an input that fits in one tile skip the Loop, with its slices and joins: an If runs it untiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from onnx import TensorProto
+
+from eopt.extract.tiling.region import Region
+from eopt.ir.builder import Builder
+from eopt.ir.graph import Graph, Node, Op, TensorType
+from eopt.ir.shapes import dims
+from eopt.ir.shapes.dims import Dim
+from eopt.ir.tiles import TILE_SHELL
+
+
+def write_skipping(
+    builder: Builder, region: Region, size: Dim, write_loop: Callable[[Builder, Sequence[str]], None]
+) -> None:
+    """`write_loop` gets the builder of its branch, and the names to give the region's outputs there."""
+    results = [name for name, _ in region.outputs]
+    is_larger = dims.maximum(dims.minimum(region.units - size, 1), 0)
+    sides = builder.size(size), builder.size(region.units)
+    condition = builder.add("Less", sides, TensorType(TensorProto.BOOL, (1,), (is_larger,)))
+
+    tiled, inner = _branch(builder, region), [builder.names.fresh(f"{name}_tiled") for name in results]
+    write_loop(tiled, inner)
+    branches = {"then_branch": _finished(tiled, inner), "else_branch": _untiled(builder, region)}
+    builder.nodes.append(Node(Op.of("If", **branches), (condition,), tuple(results)))
+    for name in results:
+        if name not in builder.declared:
+            builder.declare(name)
+
+
+def _untiled(outer: Builder, region: Region) -> Graph:
+    branch, copies = _branch(outer, region), dict[str, str]()
+    for node in (*region.companions, *region.members):
+        branch.nodes.append(replace(branch.copy_of(node, copies, "whole"), notes=b""))
+    results = [copies[name] for name, _ in region.outputs]
+    for name, copy in copies.items():
+        if name in region.graph.declared or copy in results:
+            branch.declare(copy)
+    return _finished(branch, results)
+
+
+def _branch(outer: Builder, region: Region) -> Builder:
+    """Like a Loop's body, it holds every weight that it reads."""
+    graph = region.graph
+    used = [name for node in (*region.companions, *region.members) for name in (*node.reads, *node.writes)]
+    types = {**region.sources, **{name: graph.type_of(name) for name in used}}
+    constants = {name: graph.constants[name] for name in used if name in graph.constants}
+    return Builder(Graph((), (), (), constants, types, shell=TILE_SHELL), outer.names, outer.opset, outer)
+
+
+def _finished(branch: Builder, results: Sequence[str]) -> Graph:
+    return replace(branch.graph(), outputs=tuple(results)).pruned()
