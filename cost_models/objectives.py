@@ -119,7 +119,7 @@ class MemoryCost(CostModel):
         default=1.5, ge=0, description="The charge at three times that, and beyond"
     )
     speedup_share: float = Field(
-        default=0.25, ge=0, le=1, description="How much work below the input's counts"
+        default=0.15, ge=0, le=1, description="How much work below the input's counts"
     )
 
     def score(self, usage: Usage) -> float:

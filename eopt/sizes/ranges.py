@@ -105,7 +105,7 @@ class SizeRanges:
         def working(sizes: Mapping[str, int]) -> int:
             graph = self.point(self.by_symbol(sizes)).graph(self.graph)
             run, fed = liveness_of(graph, meter.target), sum(t.nbytes for t in graph.types_of(graph.inputs))
-            return fed + meter.working_bytes(run.peak,  run.scratch.max(initial=0))
+            return fed + meter.working_bytes(run.peak, run.scratch.max(initial=0))
 
         # What is made from weights does not grow. If that is most of it at any size, small sizes will do.
         least = working(sizes)

@@ -93,7 +93,9 @@ def _goals(graph: Graph) -> Iterator[Subgraph]:
         else:
             is_fixed = graph.type_of(node.inputs[-1]).static_shape is not None
         for body in bodies:
-            yield from [Subgraph(node, body, graph)] * (not is_fixed)
+            # The branch around a Loop over tiles is reached on the way to that Loop's trips.
+            is_passed = bool(tile_graphs(node)) and body is node.op.get("then_branch")
+            yield from [Subgraph(node, body, graph)] * (not is_fixed and not is_passed)
             yield from _goals(body)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -12,15 +13,17 @@ from eopt.executor.inputs.axes import MAX_GUESSES, Sizes
 from eopt.executor.inputs.samples import Sample, Sampler
 from eopt.executor.room import largest_step, room_bytes
 from eopt.executor.verify.coverage import Subgraph
-from eopt.executor.verify.trips import LARGEST_TRIED, Trips
+from eopt.executor.verify.trips import DEARER, LARGEST_TRIED, Trips
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Model
 from eopt.ir.ops import traits
+from eopt.ir.tiles import tile_graphs
 
 _NODES_TRACED = 200
 _VARIANTS_TRIED = 3
 
 _USUAL_VALUES = 0, 1, -1, 5, 100, -100
+_SMALL_SIZES = 1, 32
 
 
 def towards(
@@ -33,7 +36,10 @@ def towards(
         return 2 * largest_step(original.graph, sizes) < room_bytes()
 
     def resized(changed: Sizes) -> Iterator[Sample]:
-        choices = list(filter(fits, sampler.axes.around(base.sizes, changed)))
+        most = DEARER * math.prod(max(size, 1) for size in (base.sizes | changed).values())
+        choices = [
+            c for c in sampler.axes.around(base.sizes, changed) if math.prod(c.values()) <= most and fits(c)
+        ]
         # Switches and rates stay as they are, since they may have led into the graph around the goal.
         lone = {name: value for name, value in base.feeds.items() if sampler.is_fixed_number(name)}
         with suppress(OptionError):  # an input that cannot be made up
@@ -43,6 +49,10 @@ def towards(
     if trips.count(goal.node, goal.holder) is not None:
         for sizes in trips.several(goal.node, goal.holder, base.sizes):
             yield from resized(sizes)
+        return
+    if tile_graphs(goal.node):  # the branch for inputs that are too small to tile
+        for size in _SMALL_SIZES:
+            yield from resized({axis: min(size, now) for axis, now in base.sizes.items()})
         return
     by_value, by_shape, numbers = _deciders(goal, trips.model)
     near = [number + step for number in numbers for step in (0, 1, -1)]

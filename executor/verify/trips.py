@@ -21,9 +21,10 @@ from eopt.ir.tiles import tile_graphs
 
 # A first trip, one in the middle, and a last.
 SEVERAL_TRIPS = 3
-# Limits that keep a check affordable: the largest size to try, and the sizes tried for a ragged tile.
+# Limits that keep a check affordable: the largest size to try, the sizes tried for a ragged tile,
+# and how much larger than the smallest inputs that would do any others may be.
 LARGEST_TRIED = 1 << 24
-_NEARBY = 4
+_NEARBY, DEARER = 4, 8
 # Strided and windowed models accept only multiples of some power of two.
 _GRAINS = 1, 8, 32, 64
 
@@ -73,30 +74,42 @@ class Trips:
         sides = [body.type_of(name).items for name in (size, last)]
         if not (sides[0] and sides[1]) or isinstance(units := sides[0][0] + sides[1][0], int):
             return None
-        return bool(self._value(units, sizes) % max(self._value(sides[0][0], sizes), 1))
+        extent, size_there = (self._value(dim, sizes) for dim in (units, sides[0][0]))
+        if extent % max(size_there, 1):
+            return True
+        # No input may change the extent, as with attention's heads. Tiles of those are mostly even.
+        return (
+            None if extent == self._value(units, {axis: 2 * n + 64 for axis, n in sizes.items()}) else False
+        )
 
     def several(self, loop: Node, holder: Graph, base: Mapping[str, int]) -> Iterator[dict[str, int]]:
-        """About the least sizes of each grain, raising all the axes that the trips depend on, or one."""
-        count = self.count(loop, holder) or 0
-        names = {symbol.name for symbol in dims.symbols(count)}
+        """For each grain, the smallest inputs first. It raises one axis that the trips depend on, or all."""
+        names = {symbol.name for symbol in dims.symbols(self.count(loop, holder) or 0)}
         axes = sorted(names.intersection(base) if names <= self._axes.keys() else base)
-        for grain, raised in itertools.product(_GRAINS, dict.fromkeys([tuple(axes), *((a,) for a in axes)])):
+        for grain in _GRAINS:
+            ways = dict.fromkeys([*((axis,) for axis in axes), tuple(axes)])
+            found = filter(None, (self._raised(loop, holder, base, way, grain) for way in ways))
+            volumes = sorted((math.prod({**base, **sizes}.values()), [*sizes.items()]) for sizes in found)
+            yield from (dict(sizes) for volume, sizes in volumes if volume <= DEARER * volumes[0][0])
 
-            def at(multiple: int, grain: int = grain, raised: tuple[str, ...] = raised) -> dict[str, int]:
-                return {**base, **dict.fromkeys(raised, grain * multiple)}
+    def _raised(
+        self, loop: Node, holder: Graph, base: Mapping[str, int], axes: tuple[str, ...], grain: int
+    ) -> dict[str, int] | None:
+        """About the least multiple of `grain` for these axes at which the loop takes several trips."""
 
-            def is_several(multiple: int) -> bool:
-                return self._value(count, at(multiple)) >= SEVERAL_TRIPS
+        def at(multiple: int) -> dict[str, int]:
+            return {**base, **dict.fromkeys(axes, grain * multiple)}
 
-            ladder = [
-                math.isqrt(1 << step) | 1 for step in range(2, 2 * (LARGEST_TRIED // grain).bit_length())
-            ]
-            if (step := bisect.bisect_left(ladder, True, key=is_several)) < len(ladder):
-                nearby = itertools.islice(filter(_is_prime, itertools.count(ladder[step])), _NEARBY)
-                fitting = (
-                    m for m in nearby if is_several(m) and self.has_rest(loop, holder, at(m)) is not False
-                )
-                yield dict.fromkeys(raised, grain * next(fitting, ladder[step]))
+        def is_several(multiple: int) -> bool:
+            return self._value(self.count(loop, holder) or 0, at(multiple)) >= SEVERAL_TRIPS
+
+        ladder = sorted({round(2 ** (step / 8)) for step in range(8 * (LARGEST_TRIED // grain).bit_length())})
+        if not is_several(ladder[-1]):
+            return None
+        least = ladder[bisect.bisect_left(ladder, True, key=is_several)]
+        nearby = itertools.islice(filter(_is_prime, itertools.count(least)), _NEARBY)
+        ragged = (m for m in nearby if is_several(m) and self.has_rest(loop, holder, at(m)) is not False)
+        return dict.fromkeys(axes, grain * next(ragged, least))
 
 
 def _reader(graph: Graph, names: set[str], *kinds: str) -> tuple[str, str]:

@@ -18,7 +18,7 @@ from eopt.extract.prices import Prices
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.cuts import Cut
 from eopt.extract.tiling.footprint import unit_bytes
-from eopt.extract.tiling.loop import extents, trimming_copies
+from eopt.extract.tiling.loop import trimming_copies
 from eopt.extract.tiling.region import Region
 from eopt.extract.tuning import (
     BOUND_NODES,
@@ -28,7 +28,7 @@ from eopt.extract.tuning import (
     SHRINKING_SLOWDOWN,
     TRIP_COUNTS,
 )
-from eopt.ir.builder import Sources, resized
+from eopt.ir.builder import resized
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.host.memo import memoized
@@ -130,22 +130,22 @@ class RegionCost:
     def size_of(self, level: int, planned: int) -> Dim:
         """For a Loop to be written. Its tiles shrink for larger inputs as far as that costs little."""
         floors = sorted({1, *(max(planned >> halvings, 1) for halvings in range(4))})
-        works = self._loop_works(self._fitted([level] * len(floors), floors))
+        works = self._loop_works([level], self._fitted([level] * len(floors), floors))
         is_cheap = (works <= works[-1] + SHRINKING_SLOWDOWN * self._whole).all(-1)
-        return self._sizing.size(level, floors[int(is_cheap.argmax())])
+        return self.sizing.size(level, floors[int(is_cheap.argmax())])
 
     @cached_property
-    def _sizing(self) -> Sizing:
+    def sizing(self) -> Sizing:
         region = self.region
         return Sizing(region.units, unit_bytes(region, self._liveness), region.halo, self._has_single_rows)
 
     def _level(self, size: int) -> int:
-        return min((size + 2 * self.region.halo) * dims.estimate(self._sizing.unit_bytes), LARGEST_SIZE >> 8)
+        return min((size + 2 * self.region.halo) * dims.estimate(self.sizing.unit_bytes), LARGEST_SIZE >> 8)
 
     def _fitted(self, levels: Sequence[int], floors: Sequence[int]) -> NDArray[np.float64]:
-        each = np.maximum(self._meter.values(self._sizing.unit_bytes), 1)
+        each = np.maximum(self._meter.values(self.sizing.unit_bytes), 1)
         columns = (np.array(values, np.float64)[:, None] for values in (levels, floors))
-        return np.asarray(self._sizing.fitted(self._units, each, *columns))
+        return np.asarray(self.sizing.fitted(self._units, each, *columns))
 
     @cached_property
     def _has_single_rows(self) -> bool:
@@ -164,7 +164,7 @@ class RegionCost:
 
     def _looped(self, levels: Sequence[int], floors: Sequence[int]) -> list[Tiling]:
         region, sizes, tilings = self.region, self._fitted(levels, floors), []
-        rows = zip(levels, sizes, self._loop_works(sizes), self._is_ragged(sizes), strict=True)
+        rows = zip(levels, sizes, self._loop_works(levels, sizes), self._is_ragged(sizes), strict=True)
         for level, (planned, *_), works, is_ragged in rows:
             size, trips = int(planned), math.ceil(self._units[0] / planned)
             # An arena seldom finds a free block for the copy that cuts out what the last tile repeats.
@@ -177,11 +177,11 @@ class RegionCost:
 
     def is_skipped(self, level: int) -> bool:
         """Whether small inputs get the nodes untiled, in a branch beside the Loop."""
-        return self._can_skip and level >= self._least_bytes
+        return self._can_skip and bool(level >= self._untiled_bytes.min())
 
     @cached_property
-    def _least_bytes(self) -> float:
-        return float((self._meter.values(self._sizing.unit_bytes) * self._units).min())
+    def _untiled_bytes(self) -> NDArray[np.float64]:
+        return self._meter.values(self.sizing.unit_bytes) * self._units
 
     @cached_property
     def _can_skip(self) -> bool:
@@ -197,12 +197,12 @@ class RegionCost:
 
     def _is_ragged(self, sizes: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Whether the graph must be ready for a last tile that repeats part of another."""
-        if not isinstance(self._sizing.unit_bytes, int):
+        if not isinstance(self.sizing.unit_bytes, int):
             return np.full(len(sizes), True)
         is_static = isinstance(self.region.units, int)
         return np.asarray(self._units[0] % sizes[:, 0] != 0 if is_static else sizes[:, 0] > 1)
 
-    def _loop_works(self, sizes: NDArray[np.float64]) -> Works:
+    def _loop_works(self, levels: Sequence[int], sizes: NDArray[np.float64]) -> Works:
         meter, is_ragged = self._meter, self._is_ragged(sizes)[:, None]
         works = self._tile_works(sizes, in_loop=True)
         for name, cut in self.region.outputs:
@@ -212,7 +212,8 @@ class RegionCost:
         each_trip = TRIP_NODES + BOUND_NODES + len(self.region.inputs)
         works += (3 * GLUE_NODES + trips * each_trip) * meter.cost.ns_per_node
         skipped = self._unfusing + (TRIP_NODES + 2) * meter.cost.ns_per_node
-        return np.where(trips <= 1, skipped, works) if self._can_skip else works
+        fits = meter.on_all_threads(self._untiled_bytes) <= np.array(levels, np.float64)[:, None]
+        return np.where(fits & self._can_skip, skipped, works)
 
     def _unrolled(self, sizes: Sequence[int]) -> Iterator[Tiling]:
         region, units = self.region, dims.estimate(self.region.units)
@@ -310,9 +311,7 @@ class RegionCost:
     def _can_loop(self) -> bool:
         opset = self._scheduled.context.opset
         has_loop = opset >= LOOP_SINCE and is_reviewed("Loop", opset) and not self._loses_packed_bits
-        return (
-            has_loop and not any(self._is_split(name) for name, _ in self.region.inputs) and self._can_count
-        )
+        return has_loop and not any(self._is_split(name) for name, _ in self.region.inputs)
 
     @property
     def _depth(self) -> int:
@@ -329,12 +328,6 @@ class RegionCost:
             and (node.inputs[1] in graph.constants or node.inputs[1] in context.whole.constants)
             for node in self.region.members
         )
-
-    @property
-    def _can_count(self) -> bool:
-        """Whether the graph can compute a Loop's trips and the widths of its tiles."""
-        size = self._sizing.size(self._level(2), 2)
-        return all(map(Sources(self.region.sources).can_compute_with, extents(self.region, size)))
 
     @cached_property
     def _can_unroll(self) -> bool:

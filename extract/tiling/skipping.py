@@ -1,4 +1,4 @@
-"""Lets an input that fits in one tile skip the Loop, with its slices and joins: an If runs it untiled."""
+"""Lets an input that fits under the level skip the Loop, with its slices and joins: an If runs it untiled."""
 
 from __future__ import annotations
 
@@ -16,12 +16,16 @@ from eopt.ir.tiles import TILE_SHELL
 
 
 def write_skipping(
-    builder: Builder, region: Region, size: Dim, write_loop: Callable[[Builder, Sequence[str]], None]
+    builder: Builder,
+    region: Region,
+    unit_bytes: Dim,
+    level: int,
+    write_loop: Callable[[Builder, Sequence[str]], None],
 ) -> None:
     """`write_loop` gets the builder of its branch, and the names to give the region's outputs there."""
     results = [name for name, _ in region.outputs]
-    is_larger = dims.maximum(dims.minimum(region.units - size, 1), 0)
-    sides = builder.size(size), builder.size(region.units)
+    is_larger = dims.maximum(dims.minimum(region.units * unit_bytes - level, 1), 0)
+    sides = builder.ints(level), builder.scaled(builder.size(region.units), unit_bytes)
     condition = builder.add("Less", sides, TensorType(TensorProto.BOOL, (1,), (is_larger,)))
 
     tiled, inner = _branch(builder, region), [builder.names.fresh(f"{name}_tiled") for name in results]

@@ -200,7 +200,7 @@ def test_tiles_of_external_weights_do_not_pile_up_with_depth(tmp_path):
 
 @pytest.mark.parametrize("layers", [3, 6])
 def test_the_memory_cost_does_not_store_dequantized_weights_for_speed(tmp_path, layers):
-    deep_int4(tmp_path / "shallow.onnx", layers, width=512)
-    stats = eopt.optimize_with_stats(tmp_path / "shallow.onnx", dims={"tokens": 8}, cost=LEAN)[1]
+    deep_int4(tmp_path / "shallow.onnx", layers, width=1024)
+    stats = eopt.optimize_with_stats(tmp_path / "shallow.onnx", dims={"tokens": 8})[1]
     assert stats.after.stored_bytes < 1.01 * stats.before.stored_bytes
     assert stats.after.peak_bytes < stats.before.peak_bytes / 2
