@@ -143,6 +143,7 @@ def _relations(graph: Graph, inference: Inference) -> Iterator[tuple[str, Dim]]:
         if (size := spelled(flag, by_flag)) is not None:
             yield name, size
     sizes = dict.fromkeys(dim for tensor in dict.fromkeys(graph.types.values()) for dim in tensor.shape or ())
+    sizes |= dict.fromkeys(dim for pair in inference.agreeing for dim in pair)
     calls = (atom for dim in sizes if isinstance(atom := dims.as_atom(dim), Operation))
     pairs = [*inference.agreeing, *((a.left, a.right) for a in calls if a.function == "broadcast")]
     found = [(_name_of(a), b) for pair in pairs for a, b in (pair, pair[::-1]) if _name_of(a) in symbols]

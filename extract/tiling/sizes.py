@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from eopt.extract.context import PlanningContext
-from eopt.extract.tiling.pricing import LOOP_SINCE
+from eopt.extract.tiling.forms import LOOP_SINCE
 from eopt.ir.builder import Builder, Sources
 from eopt.ir.graph import Graph, Node
 

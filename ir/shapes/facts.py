@@ -39,7 +39,7 @@ class SizeFacts:
     agreeing: dict[tuple[Dim, Dim], None] = field(default_factory=dict, compare=False)
 
     def copy(self) -> SizeFacts:
-        return SizeFacts(dict(self.least), dict(self.estimates), dict(self.equals))
+        return SizeFacts(dict(self.least), dict(self.estimates), dict(self.equals), dict(self.agreeing))
 
     def learn_at_least(self, size: Dim, least: int) -> None:
         terms = dict(dims.terms(size))

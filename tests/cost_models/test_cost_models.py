@@ -88,6 +88,28 @@ def test_a_slowdown_that_shows_needs_a_large_saving(scale):
     assert score(1, 0.2) < score(1, 1) < score(2, 0.2)
 
 
+def scored(mib, works, **weights):
+    """For a plan of a model that takes 10 ms at the planned size and 0.1 ms at the smallest."""
+    before, size = (1e7, 1e7, 1e5), mib << 20
+    usage = eopt.Usage(size, size, 0, 0, 0, 0, works[0], 0, before[0], 48 << 20, 0, works, before)
+    return eopt.MemoryCost(**weights).score(usage)
+
+
+def test_a_saving_counts_against_the_whole_process():
+    same, slower = (1e7, 1e7, 1e5), (6e7, 6e7, 6e5)
+    assert scored(8, same) < scored(0, slower)
+    assert scored(8, same, process_weight=0) > scored(0, slower, process_weight=0)
+
+
+def test_the_runtimes_memory_does_not_make_bytes_cheap_to_spend_on_speed():
+    assert scored(1, (1e7, 1e7, 1e5)) < scored(2, (2e6, 2e6, 2e4))
+
+
+def test_the_worst_size_counts_unless_its_run_is_too_short_to_notice():
+    assert scored(200, (1e7, 1e7, 1e5)) < scored(100, (1e7, 1.3e7, 1e5))
+    assert scored(200, (1e7, 1e7, 1e5)) > scored(100, (1e7, 1e7, 1.5e5))
+
+
 def test_a_cost_model_needs_a_score():
     with pytest.raises(eopt.OptionError, match="score"):
         cost_model(eopt.CostModel())

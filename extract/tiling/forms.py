@@ -1,0 +1,88 @@
+"""The forms in which a region's tiles can be written: as a Loop, with a branch that skips it, or unrolled."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from eopt.extract.scheduled import ScheduledGraph
+from eopt.extract.tiling.region import Region
+from eopt.ir.elements import BITS
+from eopt.ir.ops import traits
+from eopt.ir.ops.records import is_reviewed, record_of
+
+LOOP_SINCE = 11
+
+
+class Forms:
+    def __init__(self, region: Region, scheduled: ScheduledGraph) -> None:
+        self.region, self._scheduled, self._graph = region, scheduled, scheduled.graph
+
+    @cached_property
+    def can_loop(self) -> bool:
+        opset = self._scheduled.context.opset
+        has_loop = opset >= LOOP_SINCE and is_reviewed("Loop", opset) and not self._loses_packed_bits
+        return has_loop and not any(self.is_split(name) for name, _ in self.region.inputs)
+
+    @cached_property
+    def can_unroll(self) -> bool:
+        region, graph = self.region, self._graph
+        is_dear = any(node.outputs[0] in self._scheduled.protected for node in region.companions)
+        if is_dear or not all(isinstance(d, int) for d in (region.units, *region.steps.values())):
+            return False
+        for name, _ in region.inputs:
+            weight = graph.constants.get(name)
+            if self.is_split(name) and not (weight and BITS[weight.dtype] < 8):
+                return False
+        if not all(isinstance((graph.type_of(n).shape or ())[cut.axis], int) for n, cut in region.inputs):
+            return False
+        # Each copy of a node would get a packed copy of a weight that it reads whole.
+        return not any(
+            self._scheduled.context.target.prepacks(node.op)
+            and slicing.operands[slot := record_of(node.op.kind).weight_slot] is None
+            and node.inputs[slot] not in self._scheduled.liveness.home
+            and node.inputs[slot] not in graph.inputs
+            for node, slicing in region.members.items()
+        )
+
+    @cached_property
+    def can_skip(self) -> bool:
+        """Not with a weight that a kernel may pack: each branch would hold a copy, or the Loop's have none."""
+        context, graph = self._scheduled.context, self._graph
+        nodes = (*self.region.companions, *self.region.members)
+        packing = (n for n in nodes if n.op.kind not in traits.ELEMENTWISE and n.op.kind not in traits.COPY)
+        operands = {name for node in packing for name in node.inputs}
+        stored = (graph.constants.get(name) or context.whole.constants.get(name) for name in operands)
+        has_weight = any(weight and not weight.is_small for weight in stored)
+        is_folded = not self._scheduled.absent.isdisjoint(operands)
+        return is_reviewed("If", context.opset) and not has_weight and not is_folded
+
+    @cached_property
+    def has_single_rows(self) -> bool:
+        """Whether one unit gives a single row to a product whose bits must be kept. That takes another kernel."""
+        return any(
+            node.op.kind in traits.MATRIX_PRODUCT
+            and (name := node.writes[0]) in self._scheduled.keep_bits
+            and self.region.tile_type((name, slicing.cut), 1).sizes[-2:-1] == (1,)
+            and self._graph.type_of(name).sizes[-2] > 1
+            for node, slicing in self.region.members.items()
+        )
+
+    def is_split(self, name: str) -> bool:
+        """A weight that no kernel can slice is stored in pieces."""
+        return not self._scheduled.context.can_run("Slice", self._graph.type_of(name).dtype)
+
+    @property
+    def depth(self) -> int:
+        """How far a Loop's body would be below the main graph: 1, or 2 for any more."""
+        return 1 + (self._graph.inputs != self._scheduled.context.whole.inputs)
+
+    @property
+    def _loses_packed_bits(self) -> bool:
+        """On a weight that is not packed, a single row rounds differently."""
+        graph, context = self._graph, self._scheduled.context
+        return any(
+            context.target.leaves_unpacked(node.op, self.depth)
+            and node.writes[0] in self._scheduled.keep_bits
+            and (node.inputs[1] in graph.constants or node.inputs[1] in context.whole.constants)
+            for node in self.region.members
+        )
