@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,10 +53,13 @@ class ScheduledGraph:
     def may_copy(self, node: Node) -> bool:
         return self.context.may_recompute(node) and self.protected.isdisjoint((*node.reads, *node.writes))
 
-    def copy_works(self, node: Node) -> Works:
+    @cached_property
+    def copy_works(self) -> Callable[[Node], Works]:
         """What one more run of a node adds, at each size."""
-        meter = self.context.meter
-        return meter.works(meter.workpiece(node, self.graph)) * (not meter.target.repeats(node.op))
+        meter, graph = self.context.meter, self.graph
+        return cache(
+            lambda node: meter.works(meter.workpiece(node, graph)) * (not meter.target.repeats(node.op))
+        )
 
     @cached_property
     def keep_bits(self) -> set[str]:

@@ -21,8 +21,6 @@ from eopt.sizes.axis_roles import AxisRole, axis_facts
 
 # An unset axis grows until the model's tensors take this many times the rest of its process.
 _OUTWEIGH = 3
-# Speed is priced on inputs this many times the planned size, where tiles have shrunk.
-_BEYOND = 4
 # Past this many axes, those of one role change together, which bounds the sizes to price.
 _MOST_AXES = 4
 # The order in which unset axes grow. Lengths come first, as attention grows with their square.
@@ -138,7 +136,7 @@ class SizeRanges:
         yield {name: math.isqrt(max(a.low, 1) * a.planned) if a.planned else 0 for name, a in axes.items()}
         for group in self._groups if not self.samples else ():
             yield self.planned | {name: axes[name].low for name in group}
-            yield self.planned | {name: min(axes[name].high, _BEYOND * axes[name].planned) for name in group}
+            yield self.planned | {name: axes[name].high for name in group}
 
     @cached_property
     def _groups(self) -> list[list[str]]:

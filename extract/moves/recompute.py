@@ -14,7 +14,6 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from eopt.cost_models.meter import Works
 from eopt.extract.decisions import Candidate, Decision, Proposal
 from eopt.extract.moves.branch import Branch
 from eopt.extract.moves.sweep import swept
@@ -38,6 +37,7 @@ class Eviction:
     """`buffer` is not held after step `after`; `recipe` makes it again just before step `before`.
 
     The recipe reads `needs`, which live until then if they did not already, and takes `extra` bytes.
+    Its `copied` nodes run once more, and the others only move.
     """
 
     buffer: Buffer
@@ -47,7 +47,7 @@ class Eviction:
     needs: tuple[Buffer, ...]
     extra: int
     work: float
-    works: Works
+    copied: tuple[Node, ...]
 
     @property
     def gain(self) -> int:
@@ -139,7 +139,7 @@ class Recomputer:
             ]
             if moved.issuperset(readers) and not any(name in graph.outputs for name in node.writes):
                 moved.add(node)
-        works = sum(self.scheduled.copy_works(node) * (node not in moved) for node in recipe) + np.zeros(1)
+        copied = tuple(node for node in recipe if node not in moved)
         held = {need.name for need in needs if need.end > before}
         own = [
             {
@@ -159,8 +159,8 @@ class Recomputer:
             - results,
             0,
         )
-        work = float(works[0]) + meter.cost.ns_per_node / 100
-        return Eviction(buffer, after, before, tuple(recipe), tuple(needs), extra, work, works)
+        work = sum(self.scheduled.copy_works(node).item(0) for node in copied) + meter.cost.ns_per_node / 100
+        return Eviction(buffer, after, before, tuple(recipe), tuple(needs), extra, work, copied)
 
     def _greedy(self, menu: Sequence[Eviction], level: float) -> tuple[float, list[Eviction]]:
         live = self.scheduled.profile.copy()
@@ -200,7 +200,8 @@ class Recomputer:
         if not taken:
             return None
         nodes = sum(len(eviction.recipe) for eviction in taken)
-        work, works = sum(e.work for e in taken), np.sum([e.works for e in taken], 0)
+        copies = [self.scheduled.copy_works(node) for eviction in taken for node in eviction.copied]
+        work, works = sum(eviction.work for eviction in taken), np.sum(copies, 0) if copies else None
         return Proposal(reached, work, nodes, partial(self._build, taken), works_added=works)
 
     def _build(self, taken: Sequence[Eviction]) -> tuple[Graph, list[Decision]]:

@@ -114,7 +114,8 @@ class RegionCost:
         """For a Loop to be written. Its tiles shrink for larger inputs as far as that costs little."""
         floors = sorted({1, *(max(planned >> halvings, 1) for halvings in range(4))})
         works = self._loop_works([level], self._fitted([level] * len(floors), floors))
-        is_cheap = (works <= works[-1] + SHRINKING_SLOWDOWN * self._work.whole).all(-1)
+        shares = works / np.maximum(self._work.whole, 1)
+        is_cheap = (shares <= np.maximum(shares[-1], shares[-1, 0]) + SHRINKING_SLOWDOWN).all(-1)
         return self.sizing.size(level, floors[int(is_cheap.argmax())])
 
     @cached_property

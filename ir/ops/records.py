@@ -223,6 +223,7 @@ def is_reviewed(kind: str, opset: int) -> bool:
     return schema is None or schema.since_version <= known.version
 
 
+@memoized
 def workspace_of(op: Op, inputs: Types, outputs: Types) -> int:
     with suppress(*UNFIT_OPERANDS):
         return min(max(int(record_of(op.kind).workspace_for(op, inputs, outputs)), 0), MOST_COUNTED)

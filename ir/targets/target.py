@@ -16,7 +16,7 @@ from eopt.ir.targets.quantized import quantized_groups
 from eopt.ir.targets.tools import GraphTools
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Target:
     """`arena_overhead` is what the runtime holds beyond each live byte of intermediates.
 

@@ -34,7 +34,7 @@ from eopt.ir.targets.tools import GraphTools
 from eopt.ir.tiles import has_tiles
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class UnoptimizedRuntime(Target):
     """With its optimizations off, it still ignores the file's order."""
 
@@ -58,7 +58,7 @@ class UnoptimizedRuntime(Target):
         return lacks_float16(op.domain, op.name)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class OnnxRuntime(UnoptimizedRuntime):
     @property
     def unoptimized(self) -> Target:
