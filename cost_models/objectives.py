@@ -87,12 +87,10 @@ class CostModel(BaseModel):
         shared = np.minimum(alone, alone / threads + self.ns_per_fork)
         return np.asarray(np.where(effort > 0, shared, alone) + self.ns_per_node)
 
-    def worst_slowdown(self, usage: Usage) -> float:
-        """The largest share of work that a plan adds to the input's, at any size and count of threads."""
+    def slowdowns(self, usage: Usage) -> list[float]:
+        """The share of work that a plan adds to the input's, at each size and count of threads."""
         pairs = zip(usage.range_work, usage.input_range_work, strict=False)
-        return max(
-            ((new - old) / max(old, self.shortest_run_ns) for new, old in pairs), default=usage.slowdown
-        )
+        return [(new - old) / max(old, self.shortest_run_ns) for new, old in pairs] or [usage.slowdown]
 
     def file_bytes(self, usage: Usage) -> float:
         return usage.stored_bytes + self.file_bytes_per_node * usage.nodes
@@ -101,7 +99,8 @@ class CostModel(BaseModel):
 class MemoryCost(CostModel):
     """`memory_weight · log(memory) + work_weight · (log(work) + a charge for a slowdown that shows)`.
 
-    Memory is the whole process's. Work counts at the size where the plan is worst against the input.
+    Memory is the whole process's. A slowdown counts by its mean over the range of sizes, and the charge
+    by its worst.
     """
 
     memory_weight: float = Field(default=1, ge=0, description="Weight of memory")
@@ -127,10 +126,11 @@ class MemoryCost(CostModel):
         memory, work = held + self.file_weight * self.file_bytes(usage), math.log1p(usage.work)
         if not usage.input_work:
             return self.memory_weight * math.log1p(memory) + self.work_weight * work
-        worst = max(self.worst_slowdown(usage), 0)
+        slowdowns = [max(slowdown, 0) for slowdown in self.slowdowns(usage)]
+        worst, mean = max(slowdowns), sum(slowdowns) / len(slowdowns)
         noticed = min(max((worst / self.unnoticed_slowdown - 1) / 2, 0), 1)
-        at_worst = math.log1p(usage.input_work * (1 + worst))
-        work += (1 - self.speedup_share) * (at_worst - work) + self.slowdown_charge * noticed
+        over_range = math.log1p(usage.input_work * max(1 + mean, (1 + worst) / (1 + self.unnoticed_slowdown)))
+        work += (1 - self.speedup_share) * (over_range - work) + self.slowdown_charge * noticed
         # The runtime's own memory makes a small saving worth little time. It must not make bytes cheap to
         # spend on speed, so a speed-up counts as a discount on the model's own bytes.
         speedup = self.speedup_share * max(math.log1p(usage.input_work) - math.log1p(usage.work), 0)

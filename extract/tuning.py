@@ -67,8 +67,9 @@ MAX_UNROLLED = 64
 MAX_NESTING = 2
 # A tile with Loops inside it is priced as if they left this share of its bytes.
 INNER_SHARE = 1 / 4
-# Tiles shrink for a larger input until that would add this share to their region's work.
-SHRINKING_SLOWDOWN = 0.1
+# Tiles shrink for a larger input until that would add this share to their region's work. The sizes to stop
+# at are the planned one, so many halvings of it, and a single unit.
+SHRINKING_SLOWDOWN, SHRINKING_HALVINGS = 0.1, 3
 # The graph computes a tile's bytes from this many products of sizes: the largest.
 SIZE_TERMS = 3
 # The nodes that it takes to find where a tile starts, and to go on to the next.

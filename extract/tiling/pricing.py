@@ -23,6 +23,7 @@ from eopt.extract.tuning import (
     GLUE_NODES,
     INNER_SHARE,
     MAX_UNROLLED,
+    SHRINKING_HALVINGS,
     SHRINKING_SLOWDOWN,
     TRIP_COUNTS,
 )
@@ -112,7 +113,7 @@ class RegionCost:
 
     def size_of(self, level: int, planned: int) -> Dim:
         """For a Loop to be written. Its tiles shrink for larger inputs as far as that costs little."""
-        floors = sorted({1, *(max(planned >> halvings, 1) for halvings in range(4))})
+        floors = sorted({1, *(max(planned >> halvings, 1) for halvings in range(SHRINKING_HALVINGS + 1))})
         works = self._loop_works([level], self._fitted([level] * len(floors), floors))
         shares = works / np.maximum(self._work.whole, 1)
         is_cheap = (shares <= np.maximum(shares[-1], shares[-1, 0]) + SHRINKING_SLOWDOWN).all(-1)
@@ -139,7 +140,10 @@ class RegionCost:
 
     def _looped(self, levels: Sequence[int], floors: Sequence[int]) -> list[Tiling]:
         region, sizes, tilings = self.region, self._fitted(levels, floors), []
-        rows = zip(levels, sizes, self._loop_works(levels, sizes), self._is_ragged(sizes), strict=True)
+        # Which floor suits larger inputs is settled only when the Loop is written.
+        shrunk = self._fitted(levels, [max(floor >> SHRINKING_HALVINGS, 1) for floor in floors])
+        both = self._loop_works([*levels, *levels], np.concatenate([sizes, shrunk]))
+        rows = zip(levels, sizes, np.minimum(*np.split(both, 2)), self._is_ragged(sizes), strict=True)
         for level, (planned, *_), works, is_ragged in rows:
             size, trips = int(planned), math.ceil(self._units[0] / planned)
             # An arena seldom finds a free block for the copy that cuts out what the last tile repeats.
