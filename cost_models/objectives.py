@@ -123,20 +123,19 @@ class MemoryCost(CostModel):
 
     def score(self, usage: Usage) -> float:
         held = usage.loaded_bytes + usage.node_bytes + max(usage.working_bytes, usage.folding_bytes)
-        memory, work = held + self.file_weight * self.file_bytes(usage), math.log1p(usage.work)
-        if not usage.input_work:
-            return self.memory_weight * math.log1p(memory) + self.work_weight * work
-        slowdowns = [max(slowdown, 0) for slowdown in self.slowdowns(usage)]
-        worst, mean = max(slowdowns), sum(slowdowns) / len(slowdowns)
-        noticed = min(max((worst / self.unnoticed_slowdown - 1) / 2, 0), 1)
-        over_range = math.log1p(usage.input_work * max(1 + mean, (1 + worst) / (1 + self.unnoticed_slowdown)))
-        work += (1 - self.speedup_share) * (over_range - work) + self.slowdown_charge * noticed
+        memory = 1 + held + self.file_weight * self.file_bytes(usage)
+        work, before = math.log1p(usage.work), math.log1p(usage.input_work or usage.work)
+        speedup = self.speedup_share * max(before - work, 0)
+        if usage.input_work:
+            slowdowns = [max(slowdown, 0) for slowdown in self.slowdowns(usage)]
+            worst, mean = max(slowdowns), sum(slowdowns) / len(slowdowns)
+            over_range = before + math.log(max(1 + mean, (1 + worst) / (1 + self.unnoticed_slowdown)))
+            noticed = min(max((worst / self.unnoticed_slowdown - 1) / 2, 0), 1)
+            work += (1 - self.speedup_share) * (over_range - work) + self.slowdown_charge * noticed
         # The runtime's own memory makes a small saving worth little time. It must not make bytes cheap to
-        # spend on speed, so a speed-up counts as a discount on the model's own bytes.
-        speedup = self.speedup_share * max(math.log1p(usage.input_work) - math.log1p(usage.work), 0)
+        # spend on speed, so a speed-up counts as a discount on the model's own bytes instead.
         if self.memory_weight:
-            memory = (1 + memory) * math.exp(-speedup * self.work_weight / self.memory_weight)
-            work += speedup
+            memory, work = memory * math.exp(-speedup * self.work_weight / self.memory_weight), work + speedup
         process = max(memory + self.process_weight * usage.process_bytes, sys.float_info.min)
         return self.memory_weight * math.log(process) + self.work_weight * work
 

@@ -10,7 +10,7 @@ from typing import TypeAlias, TypedDict, TypeVar
 
 from eopt.cost_models import CostModel
 from eopt.cost_models.files import MODELS, cost_model
-from eopt.ir.arguments import GivenDims, GivenFeeds, several_feeds, size_bounds, whole_number
+from eopt.ir.arguments import Bounds, GivenDims, GivenFeeds, several_feeds, size_bounds, whole_number
 from eopt.ir.errors import OptionError
 from eopt.ir.host.units import parse_bytes
 from eopt.ir.limits import Limits
@@ -53,7 +53,7 @@ class Settings:
 
     cost: CostModel
     budget: int | None
-    bounds: Mapping[str, tuple[int, int]]
+    bounds: Bounds
     inputs: tuple[GivenFeeds, ...]
     threads: tuple[int, ...]
     trust_dim_names: bool

@@ -44,11 +44,7 @@ def measure_draft(source: Source, draft: Path, job: Job, planned: Graph) -> None
     given = [given_feeds(feeds) for feeds in job.settings.inputs[:1]]
     with job.progress.stage("measure"):
         require_room(as_run(job.whole, UNOPTIMIZED_ONNXRUNTIME).peak, "the original's tensors")
-        feeds = (
-            check_feeds(draft, given[0])
-            if given
-            else make_feeds(draft, job.ranges.planned | job.settings.dims)
-        )
+        feeds = check_feeds(draft, given[0]) if given else make_feeds(draft, job.progress.stats.dims)
         for label, path, graph in (("before", source, job.whole), ("after", draft, planned)):
             default, plain = measure(path, feeds), measure(path, feeds, settings="plain")
             predicted = as_run(graph, UNOPTIMIZED_ONNXRUNTIME).peak

@@ -34,8 +34,12 @@ class Prices:
 
     @staticmethod
     def around(usage: Usage, meter: Meter, peak: int = 0) -> Prices:
-        """Planning may remove most of the working memory, so bytes are priced as if only `peak` were left."""
-        base = replace(usage, peak_bytes=peak, working_bytes=meter.working_bytes(peak, peak), folding_bytes=0)
+        """Planning may remove most of the working memory, so bytes are priced as if only `peak` were left.
+
+        Prices also say what to spend on speed, so they leave out what would make bytes look cheap.
+        """
+        usage = replace(usage, folding_bytes=0, process_bytes=0)
+        base = replace(usage, peak_bytes=peak, working_bytes=meter.working_bytes(peak, peak))
         score = meter.cost.score
         file = int(meter.cost.file_bytes(usage))
         work, size, nodes = usage.work / 100 + 1, file // 100 + 1, usage.nodes // 100 + 1

@@ -11,6 +11,8 @@ from eopt.ir.errors import OptionError
 
 # One size, or a range: its lowest and highest size, or a `range`.
 GivenDims: TypeAlias = Mapping[str, int | tuple[int, int] | range]
+# The lowest and the highest size of each axis. One that was given a single size has no lowest.
+Bounds: TypeAlias = Mapping[str, tuple[int | None, int]]
 # Arrays by name, or an .npz file of them.
 GivenFeeds: TypeAlias = Mapping[str, Any] | str | os.PathLike[str]
 
@@ -21,16 +23,18 @@ def whole_number(value: Any, what: str) -> int:
     return operator.index(value)
 
 
-def size_bounds(dims: GivenDims | None) -> dict[str, tuple[int, int]]:
-    """The lowest and the highest size of each axis."""
-    bounds = {}
-    for name, given in (dims or {}).items():
-        ends: Any = (given[0], given[-1]) if isinstance(given, range) and given else given
-        pair = ends if isinstance(ends, tuple | list) and len(ends) == 2 else (ends, ends)
-        low, high = bounds[name] = tuple(whole_number(end, f"the size of {name!r}") for end in pair)
-        if low > high:
-            raise OptionError(f"the range of {name!r} starts at {low}, which is above its end, {high}")
-    return bounds  # type: ignore[return-value]
+def size_bounds(dims: GivenDims | None) -> Bounds:
+    return {name: _bounds(name, given) for name, given in (dims or {}).items()}
+
+
+def _bounds(name: str, given: Any) -> tuple[int | None, int]:
+    ends = (given[0], given[-1]) if isinstance(given, range) and given else given
+    if not (isinstance(ends, tuple | list) and len(ends) == 2):
+        return None, whole_number(given, f"the size of {name!r}")
+    low, high = (whole_number(end, f"the size of {name!r}") for end in ends)
+    if low > high:
+        raise OptionError(f"the range of {name!r} starts at {low}, which is above its end, {high}")
+    return low, high
 
 
 def several_feeds(inputs: GivenFeeds | Sequence[GivenFeeds] | None) -> tuple[GivenFeeds, ...]:

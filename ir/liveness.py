@@ -6,7 +6,7 @@ reshaped tensor is a view of its operand, as in ONNX Runtime.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.ops import traits
 from eopt.ir.ops.site import is_made_up
 from eopt.ir.shapes.dims import Dim, estimate
+from eopt.ir.shapes.points import SizePoint
 from eopt.ir.targets.target import Target
 from eopt.ir.targets.widening import widening_of
 
@@ -137,8 +138,13 @@ def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> L
 
 def as_run(graph: Graph, target: Target) -> Liveness:
     """For the graph that the runtime makes of this one."""
-    loaded = target.loaded(graph)
-    return liveness_of(loaded, target, {weight.outputs[0] for weight, _ in target.packed(graph)})
+    return runs_of(graph, target)(None)
+
+
+def runs_of(graph: Graph, target: Target) -> Callable[[SizePoint | None], Liveness]:
+    """`as_run` at other sizes."""
+    loaded, absent = target.loaded(graph), {weight.outputs[0] for weight, _ in target.packed(graph)}
+    return lambda point: liveness_of(point.graph(loaded) if point else loaded, target, absent)
 
 
 def stacked_results(loop: Node, graph: Graph) -> tuple[TensorType, ...]:

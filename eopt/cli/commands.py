@@ -203,7 +203,7 @@ def verify(
     verdict = eopt.verify(
         a,
         b,
-        dims=settings.bounds,
+        dims=options.get("dims"),
         inputs=settings.inputs,
         outputs=settings.outputs,
         fixed_shapes=fixed_shapes,

@@ -88,8 +88,8 @@ def _names(flags: Sequence[str]) -> list[str]:
     return list(filter(None, parts))
 
 
-def _dims(flags: Sequence[str]) -> dict[str, tuple[int, int]]:
-    dims: dict[str, tuple[int, int]] = {}
+def _dims(flags: Sequence[str]) -> dict[str, int | tuple[int, int]]:
+    dims: dict[str, int | tuple[int, int]] = {}
     for flag in flags:
         pattern = r"\s*(.+?)\s*=\s*([0-9]{1,18})(?:\s*\.\.\s*([0-9]{1,18}))?\s*"
         if not (match := re.fullmatch(pattern, flag, re.DOTALL)):
@@ -99,7 +99,7 @@ def _dims(flags: Sequence[str]) -> dict[str, tuple[int, int]]:
             )
         if re.search(r"=\s*[0-9.]+\s*[, ]", match[1]):
             raise OptionError(f"--dim takes one dimension, not {flag!r}; repeat the flag for each")
-        bounds = int(match[2]), int(match[3] or match[2])
+        bounds = (int(match[2]), int(match[3])) if match[3] else int(match[2])
         if dims.setdefault(match[1], bounds) != bounds:
             raise OptionError(f"--dim gives {match[1]!r} two different sizes")
     return dims

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from eopt.cost_models import Usage
 from eopt.ir.graph import Graph
-from eopt.ir.liveness import Liveness, liveness_of
+from eopt.ir.liveness import Liveness, runs_of
 from eopt.ir.shapes import dims
 from eopt.job import Job
 from eopt.stats import AtSizes
@@ -14,13 +14,12 @@ from eopt.stats import AtSizes
 
 def over_range(job: Job, before: Usage, result: Graph, after: Usage) -> list[AtSizes]:
     """From the least work to the most. A model of fixed sizes has one entry."""
-    ranges, meter, target = job.ranges, job.meter, job.meter.target
-    graphs = (job.whole, result) if ranges.shown else ()
-    runs = [(target.loaded(g), {weight.outputs[0] for weight, _ in target.packed(g)}) for g in graphs]
+    ranges, meter = job.ranges, job.meter
+    runs = [runs_of(graph, meter.target) for graph in (job.whole, result) if ranges.shown]
     count, rows = 1 + len(meter.points), []
     for index, sizes in enumerate([job.progress.stats.dims, *ranges.shown]):
         if index:
-            old, new = (liveness_of(meter.points[index - 1].graph(g), target, absent) for g, absent in runs)
+            old, new = (run_at(meter.points[index - 1]) for run_at in runs)
             peaks, is_guessed = (old.peak, new.peak), _is_guessed(old, job.whole, sizes)
         else:
             peaks, is_guessed = (before.peak_bytes, after.peak_bytes), bool(job.progress.stats.guessed)

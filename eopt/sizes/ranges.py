@@ -10,14 +10,17 @@ from functools import cached_property
 from statistics import geometric_mean
 
 from eopt.cost_models.meter import Meter
+from eopt.ir.arguments import Bounds
 from eopt.ir.graph import Graph, Model
-from eopt.ir.liveness import liveness_of
+from eopt.ir.liveness import runs_of
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim, Symbol
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.facts import SizeFacts
 from eopt.ir.shapes.points import SizePoint
-from eopt.sizes.axis_roles import AxisRole, axis_facts
+from eopt.sizes.axis_roles import AxisRole, axis_roles, caches_of
+from eopt.sizes.derived import derived_axes
+from eopt.sizes.positions import position_limits
 
 # An unset axis grows until the model's tensors take this many times the rest of its process.
 _OUTWEIGH = 3
@@ -56,26 +59,33 @@ class SizeRanges:
     def of(
         model: Model,
         inference: Inference,
-        given: Mapping[str, tuple[int, int]],
+        given: Bounds,
         observed: Sequence[Mapping[str, tuple[int, ...]]],
     ) -> SizeRanges:
         """Each axis is planned at the size that inference took. `observed` has the shapes in sample runs."""
         samples = [_sizes_in(shapes, model.graph) for shapes in observed] if len(observed) > 1 else []
-        facts, inputs, axes = axis_facts(model, inference), inference.inputs, dict[str, AxisRange]()
-        for symbol, role in facts.roles.items():
-            name, planned = symbol if symbol in given else inputs.flags[symbol], inputs.estimates[symbol]
-            seen = [sample[symbol] for sample in samples if symbol in sample and name not in given]
-            low, high = given.get(name, (min(seen, default=0), max(seen, default=0)))
-            if low == high:
-                low, high = role.value or (planned, planned)
-                least = int(dims.lower_bound(inference.input_symbols[symbol]))
-                low, high = max(low, least), max(facts.limits.get(symbol, high), least)
-                high -= role is AxisRole.CACHE  # it leaves room for a new token
-            if is_assumed := symbol in inputs.unset:
+        graph, inputs, axes = model.graph, inference.inputs, dict[str, AxisRange]()
+        names = {symbol: symbol if symbol in given else flag for symbol, flag in inputs.flags.items()}
+        lows = {s: low for s, name in names.items() if name in given and (low := given[name][0]) is not None}
+        caches = caches_of(graph, names)
+        derived, unset = derived_axes(model, inference, caches, lows), set(inputs.unset)
+        roles = axis_roles(graph, {s: flag for s, flag in inputs.flags.items() if s not in derived}, caches)
+        limits = position_limits(graph, roles)
+        for symbol, role in roles.items():
+            name, planned = names[symbol], inputs.estimates[symbol]
+            if symbol in lows:
+                low, high = lows[symbol], planned
+            elif seen := [sample[symbol] for sample in samples if symbol in sample and name not in given]:
+                low, high = min(seen), max(seen)
+            else:
+                (low, high), least = role.value or (planned, planned), inference.learned.least.get(symbol, 0)
+                high = limits.get(symbol, high) - (role is AxisRole.CACHE)  # it leaves room for a new token
+                low, high = max(low, least), max(high, least)
+            if is_assumed := symbol in unset:
                 planned = min(planned, high)
             symbols = (*axes[name].symbols, symbol) if name in axes else (symbol,)
             axes[name] = AxisRange(symbols, role, min(low, planned), planned, max(high, planned), is_assumed)
-        return SizeRanges(model.graph, axes, facts.derived, samples)
+        return SizeRanges(graph, axes, derived, samples)
 
     @property
     def planned(self) -> dict[str, int]:
@@ -100,9 +110,11 @@ class SizeRanges:
         sizes = self.planned | {n: max(a.low, min(a.high, 2 * bool(a.low))) for n, a in unset.items()}
         has_tokens = any(axis.role is AxisRole.SEQUENCE for axis in self.axes.values())
 
+        run_at = runs_of(self.graph, meter.target)
+
         def working(sizes: Mapping[str, int]) -> int:
-            graph = self.point(self.by_symbol(sizes)).graph(self.graph)
-            run, fed = liveness_of(graph, meter.target), sum(t.nbytes for t in graph.types_of(graph.inputs))
+            run = run_at(self.point(self.by_symbol(sizes)))
+            fed = sum(tensor.nbytes for tensor in run.graph.types_of(run.graph.inputs))
             return fed + meter.working_bytes(run.peak, run.scratch.max(initial=0))
 
         # What is made from weights does not grow. If that is most of it at any size, small sizes will do.

@@ -19,7 +19,7 @@ from eopt.executor.verify.randomness import Randomness, find_randomness
 from eopt.executor.verify.standards import FLOOR, Standards
 from eopt.executor.verify.survey import OriginalRun, Survey
 from eopt.executor.verify.verdict import Verdict
-from eopt.ir.arguments import GivenDims, GivenFeeds, several_feeds, size_bounds
+from eopt.ir.arguments import Bounds, GivenDims, GivenFeeds, several_feeds, size_bounds
 from eopt.ir.closeness import Depth, Gap, gap
 from eopt.ir.errors import OptionError, unknown_name
 from eopt.ir.host.memo import forgetting
@@ -87,10 +87,9 @@ class Comparison:
         self._largest_error = 0.0
         self._divergence: str | None = None
 
-    def run(
-        self, bounds: Mapping[str, tuple[int, int]], inputs: Sequence[GivenFeeds], fixed_shapes: bool
-    ) -> Verdict:
-        low, high = ({name: ends[side] for name, ends in bounds.items()} for side in (0, 1))
+    def run(self, bounds: Bounds, inputs: Sequence[GivenFeeds], fixed_shapes: bool) -> Verdict:
+        high = {name: top for name, (_, top) in bounds.items()}
+        low = high | {name: bottom for name, (bottom, _) in bounds.items() if bottom is not None}
         self._sampler.axes.check(high)
         given = [self._sampler.given(fit_feeds(self._a.model.graph, given_feeds(feeds))) for feeds in inputs]
         trials = self._run_plain([high] if low == high else [low, high], given, fixed_shapes)

@@ -239,6 +239,7 @@ class SkipNormalization(Operator):
     LAYER,
     dtypes=lambda site: [site.dtype(2), TensorProto.INT32, site.dtype(2)],
     effort=100,
+    positions_slot=3,
 )
 class EmbedNormalization(Operator):
     def shape(self, site: Site) -> Shapes:

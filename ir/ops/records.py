@@ -64,6 +64,7 @@ class Operator:
     axes_slot: int | None = None
     length_slot: int | None = None  # a number of elements along some other operand's axis
     index_slot: int | None = None  # a position, which must lie within some other operand
+    positions_slot: int | None = None  # a table with a row for each position in the first operand
     sizing_slots: tuple[int, ...] = ()  # their values decide the shapes of the results
 
     dtypes: Callable[[Site], list[int]] | None = None  # of the first results, where the schema does not say

@@ -20,7 +20,7 @@ PASSES = 4
 
 
 class Inference:
-    """`input_dims` has the size that each input symbol is costed at; `agreeing` is as in `SizeFacts`."""
+    """`input_dims` has the size that each input symbol is costed at; `learned` has what the passes found out."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Inference:
         self._context = self._new_context(SizeFacts(), math.inf)
         self.timed_out = False
         self.input_dims = self.inputs.estimates
-        self.agreeing: list[tuple[Dim, Dim]] = []
+        self.learned = SizeFacts()
 
     @property
     def input_symbols(self) -> Mapping[str, Dim]:
@@ -67,7 +67,7 @@ class Inference:
             graph = Scope(self._context, self._model.graph, self._calls, learned).annotate(
                 self._input_types()
             )
-            self.agreeing = list(learned.agreeing)
+            self.learned = learned
             yield replace(self._model, graph=graph)
             learned.learn_estimates(graph.types, self._observed, self._context.symbols.inputs)
             only_bounds = replace(learned, least=facts.least) == facts

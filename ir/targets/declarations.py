@@ -17,6 +17,7 @@ from eopt.ir.constants import ints
 from eopt.ir.graph import Graph, Names, TensorType
 from eopt.ir.onnx.schemas import NEGATIVE_AXES_SINCE
 from eopt.ir.shapes.dims import Dim, Symbol, estimate, symbols, terms
+from eopt.ir.shapes.dims.calls import evaluate
 
 # At this opset, onnx infers that a sliced axis keeps its symbolic size.
 _OPSET_OF_FALSE_SLICES = 10
@@ -35,6 +36,7 @@ def corrected(graph: Graph, input_dims: Collection[str]) -> Graph:
 class _Corrector:
     def __init__(self, taken: Names, input_dims: Collection[str]) -> None:
         self._taken, self._input_dims = taken, input_dims
+        self._spare = {name: 256 * (index + 3) for index, name in enumerate(input_dims)}
         self._names: dict[str, dict[int, str]] = {}  # for each name in the file, a name for each size
 
     def graph(self, graph: Graph) -> Graph:
@@ -72,12 +74,14 @@ class _Corrector:
             zip(info.type.tensor_type.shape.dim, proven.shape or (), strict=False)
         ):
             if (said := dim.dim_param) and self._follows_inputs(size):
-                names = self._names.setdefault(said, {estimate(size): said})
-                if estimate(size) not in names:
-                    names[estimate(size)] = self._taken.fresh(said)
-                if names[estimate(size)] != said:
+                # At sizes of 0 and 1 too many are alike.
+                apart = {s.name: self._spare[s.name] for s in symbols(size) if s.estimate < 2}
+                names = self._names.setdefault(said, {(value := evaluate(size, apart)): said})
+                if value not in names:
+                    names[value] = self._taken.fresh(said)
+                if names[value] != said:
                     info = deepcopy(info)
-                    info.type.tensor_type.shape.dim[axis].dim_param = names[estimate(size)]
+                    info.type.tensor_type.shape.dim[axis].dim_param = names[value]
         return info
 
 

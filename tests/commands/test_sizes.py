@@ -160,6 +160,7 @@ def test_a_budget_assumes_small_sizes():
         ("n = Slice(shape, ones, twos)  places = Slice(table, zeros, n)", 300, 300),
         ("at = CumSum(ids, one)  places = Gather(table, at)", 514, 512),
         ("places = Gather(table, ids)", 300, 2048),
+        ("at = CumSum(ids, one)  places = Gather(table, at)", 2, 2048),
     ],
 )
 def test_a_position_table_ends_the_range(positions, rows, limit):
@@ -177,6 +178,7 @@ def test_a_position_table_ends_the_range(positions, rows, limit):
         ("float[b,samples] x", {"b": [1, 256], "samples": [16, 1 << 18]}),
         ("float[b,frames,80] x", {"b": [1, 256], "frames": [1, 2048]}),
         ("float[rays,3] x, float[faces,3] other", {"rays": [1, 1 << 14], "faces": [1, 1 << 14]}),
+        ("float[nodes,3] x, int64[edges] other", {"nodes": [1, 1 << 14], "edges": [1, 1 << 14]}),
     ],
 )
 def test_an_axis_gets_the_range_of_its_role(inputs, ranges):
@@ -191,6 +193,40 @@ def test_a_mask_follows_the_cache_and_the_new_tokens(name):
     stats = eopt.optimize_with_stats(model, dims={"batch": 1, "new": 7, "past": 100})[1]
     assert stats.dims[name.strip('"')] == 107 and not stats.warnings
     assert assumed(model).ranges == {"batch": [1, 256], "new": [1, 2048], "past": [0, 2047]}
+
+
+@pytest.mark.parametrize(
+    ("body", "samples"),
+    [
+        ("a = Conv(x, short)  y = Conv(a, short)", [21, 1 << 18]),
+        ("y = Concat<axis = 2>(short, x)", [16, 1 << 18]),
+        (
+            """a = Conv<strides = [320]>(x, wide)  frames = Shape<start = 2>(a)
+            places = Slice(table, zeros, frames, ones)  y = Add(a, places)""",
+            [320, 160_000],
+        ),
+    ],
+    ids=["shortened", "lengthened", "strided into a table"],
+)
+def test_a_signal_is_no_cache_and_has_the_limits_of_its_frames(body, samples):
+    text = (
+        f"g (float[1,1,n] x) => (float[1,?,?] y) <int64[1] zeros = {{0}}, int64[1] ones = {{1}}> {{ {body} }}"
+    )
+    model = model_of(text, short=normal(1, 1, 11), wide=normal(4, 1, 320), table=normal(4, 500))
+    assert assumed(model).ranges == {"n": samples}
+
+
+def test_a_range_that_was_given_is_kept():
+    model = model_of("g (float[n,8] a, float[m,8] b) => (float[?,8] y) { y = Add(a, b) }")
+    assert eopt.optimize_with_stats(model, dims={"n": 64, "m": (32, 64)})[1].ranges["m"] == [32, 64]
+    assert eopt.optimize_with_stats(model, dims={"n": (64, 64)})[1].ranges == {"n": [64, 64]}
+
+
+def test_an_empty_cache_does_not_hide_a_false_declaration():
+    model = model_of("""g (float[b,s,8] x, float[b,past,8] cache) => (float[b,?,8] present, float y)
+        <float[b,s,8] u> { present = Concat<axis = 1>(cache, x)  u = Exp(present)  y = ReduceMax<keepdims = 0>(u) }""")
+    result = eopt.optimize(model, dims={"b": 1, "s": 9, "past": 0})
+    assert [info.type.tensor_type.shape.dim[1].dim_param != "s" for info in result.graph.value_info] == [True]
 
 
 def test_axes_that_must_agree_are_asked_for_once():

@@ -67,7 +67,7 @@ def test_sharing_flips_to_recomputing_as_memory_gains_weight(decoder, width, mer
         result = eopt.optimize(path, cost=cost, skip=["fold", "tile"], runtime="plain", dims=TOKENS)
         return count(result)["DequantizeLinear"]
 
-    counts = [dequantizations(weight) for weight in (0, 0.03, 0.5, 10)]
+    counts = [dequantizations(weight) for weight in (0, 0.01, 0.5, 10)]
     assert counts == sorted(counts)
     assert counts[:2] == [12, 12]
     assert counts[-1] >= 23
