@@ -15,7 +15,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import page, paired, peers, prediction, threshold, whole_process, work_model, yardstick
+from benchmarks import (
+    page,
+    paired,
+    peers,
+    prediction,
+    slowdown_weights,
+    threshold,
+    whole_process,
+    work_model,
+    yardstick,
+)
 from benchmarks.page import ABLATED, ABLATIONS, REAL, SYNTHETIC, Outcome
 from benchmarks.workloads import HELD_OUT, REFERENCE, WORKLOADS, Workload
 
@@ -29,6 +39,7 @@ _SIDE_TABLES = {
     "work_model": work_model,
     "prediction": prediction,
     "whole_process": whole_process,
+    "slowdown_weights": slowdown_weights,
 }
 
 

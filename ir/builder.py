@@ -29,7 +29,7 @@ def resized(tensor: TensorType, axis: int, extent: Dim) -> TensorType:
 
 @dataclass(frozen=True)
 class Computed(Symbol):
-    """A size that the graph computes from its `operands` by more than arithmetic, so proofs know nothing of it."""
+    """A size that the graph computes from its `operands` by more than arithmetic. Proofs cannot use it."""
 
     @property
     def operands(self) -> tuple[Dim, ...]:

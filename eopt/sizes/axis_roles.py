@@ -67,7 +67,7 @@ def symbol_name(dim: Dim) -> str:
 
 
 def caches_of(graph: Graph, symbols: Collection[str]) -> dict[str, Dim | None]:
-    """The axes along which an input comes out again with more appended, each with its length then if known."""
+    """The axes along which an input comes out with more appended, each with its new length if known."""
     return {**dict.fromkeys(_named_as_caches(graph, symbols)), **dict(_appended_to(graph))}
 
 
@@ -81,7 +81,7 @@ def _appended_to(graph: Graph) -> Iterator[tuple[str, Dim]]:
 
 
 def _named_as_caches(graph: Graph, symbols: Collection[str]) -> Iterator[str]:
-    """No shape is inferred through a branch or an unknown operator, but exporters name these axes tellingly."""
+    """No shape is inferred through a branch or an unknown operator, but the axes' names show a cache."""
 
     def said(name: str) -> tuple[int | str, ...]:
         return tuple(declared_shape(graph.declared.get(name)) or ())

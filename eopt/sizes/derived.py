@@ -18,7 +18,7 @@ from eopt.sizes.axis_roles import symbol_name
 def derived_axes(
     model: Model, inference: Inference, caches: Mapping[str, Dim | None], ranged: Collection[str]
 ) -> dict[str, Dim]:
-    """By symbol. An axis with a size follows others only if they lead to that size, and a `ranged` one never."""
+    """By symbol. An axis with a size follows others only if they give that size; a `ranged` one never."""
     unset, derived = set(inference.inputs.unset), dict[str, Dim]()
     for name, size in (*_masks(model, caches), *_relations(model.graph, inference)):
         if name in derived or name in ranged or not is_plain(size, inference.input_symbols):

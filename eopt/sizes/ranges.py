@@ -133,7 +133,7 @@ class SizeRanges:
 
     @cached_property
     def shown(self) -> list[dict[str, int]]:
-        """Sizes by symbol, other than the planned ones: the smallest, each axis alone at its largest, the samples."""
+        """Sizes by symbol besides the planned: the smallest, each axis alone at its top, and the samples."""
         lows = {name: axis.low for name, axis in self.axes.items()}
         ends = (lows | {name: self.axes[name].high for name in group} for group in self._groups)
         return self._distinct([*map(self.by_symbol, (lows, *ends)), *self.samples])
@@ -166,7 +166,7 @@ class SizeRanges:
         return [sizes for key, sizes in distinct.items() if key != tuple(planned.values())]
 
     def point(self, sizes: Mapping[str, int]) -> SizePoint:
-        """A size that is unproven, and not among these, is taken to change as the lengths of the inputs do."""
+        """A size that is unproven, and not among these, is taken to change as the inputs' lengths do."""
         inputs, unproven = self._symbols
         known = {name: symbol.estimate for name, symbol in inputs.items() if symbol.estimate and sizes[name]}
         free = [(axis.role, name) for axis in self.axes.values() for name in axis.symbols if name in known]

@@ -46,7 +46,7 @@ class Forms:
 
     @cached_property
     def can_skip(self) -> bool:
-        """Not with a weight that a kernel may pack: each branch would hold a copy, or the Loop's have none."""
+        """Not with a weight that a kernel may pack, since each branch would hold a packed copy."""
         context, graph = self._scheduled.context, self._graph
         nodes = (*self.region.companions, *self.region.members)
         packing = (n for n in nodes if n.op.kind not in traits.ELEMENTWISE and n.op.kind not in traits.COPY)
@@ -58,7 +58,7 @@ class Forms:
 
     @cached_property
     def has_single_rows(self) -> bool:
-        """Whether one unit gives a single row to a product whose bits must be kept. That takes another kernel."""
+        """Whether one unit gives a product that keeps its bits a single row, which takes another kernel."""
         return any(
             node.op.kind in traits.MATRIX_PRODUCT
             and (name := node.writes[0]) in self._scheduled.keep_bits

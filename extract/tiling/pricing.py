@@ -39,7 +39,7 @@ from eopt.ir.tile_sizes import Sizing
 class Tiling:
     """Tiles of `size` units at the planned sizes. `peak` leaves out what is live around the region.
 
-    A Loop keeps its tiles under `level` bytes at every size. Its body may be tiled too, down to `inner_level`.
+    A Loop keeps its tiles under `level` bytes at every size. Its body may be tiled too, to `inner_level`.
     """
 
     size: int

@@ -20,7 +20,7 @@ PASSES = 4
 
 
 class Inference:
-    """`input_dims` has the size that each input symbol is costed at; `learned` has what the passes found out."""
+    """`input_dims` has the size that each input symbol is costed at; `learned`, what the passes found."""
 
     def __init__(
         self,

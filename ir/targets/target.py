@@ -20,7 +20,8 @@ from eopt.ir.targets.tools import GraphTools
 class Target:
     """`arena_overhead` is what the runtime holds beyond each live byte of intermediates.
 
-    `process_bytes` is what a process holds with the runtime and no model. One that `optimizes` folds, merges and fuses nodes at load.
+    `process_bytes` is what a process holds with the runtime and no model.
+    One that `optimizes` folds, merges and fuses nodes at load.
     """
 
     name: str

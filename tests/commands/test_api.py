@@ -25,8 +25,8 @@ SIGNATURES = {
 }
 CLASSES = """Stats Usage CostModel MemoryCost FlopsCost SizeCost
     EoptError ModelError OptionError RuleError OutputError CheckError BudgetError LimitError"""
-OPTIONS = """cost budget dims inputs threads trust_dim_names outputs input_shapes opset rules skip enable exact
-    runtime effort max_nodes max_iterations time_limit memory_limit strict"""
+OPTIONS = """cost budget dims inputs threads trust_dim_names outputs input_shapes opset rules skip enable
+    exact runtime effort max_nodes max_iterations time_limit memory_limit strict"""
 DIMS = {"a": 8, "b": 16, "c": 32}
 
 

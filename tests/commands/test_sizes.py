@@ -30,7 +30,8 @@ ATTENTION = model_of("""g (float[batch,seq,16] x) => (float[batch,seq,16] y) {
     keys = Transpose<perm = [0, 2, 1]>(x)  scores = MatMul(x, keys)
     shares = Softmax(scores)  y = MatMul(shares, x) }""")
 MLP = model_of(
-    "g (float[batch,seq,16] x) => (float[batch,seq,16] y) { a = MatMul(x, up)  b = Tanh(a)  y = MatMul(b, down) }",
+    """g (float[batch,seq,16] x) => (float[batch,seq,16] y) {
+    a = MatMul(x, up)  b = Tanh(a)  y = MatMul(b, down) }""",
     up=normal(16, 2048),
     down=normal(2048, 16),
 )
@@ -42,7 +43,8 @@ DECODER = """g (int64[batch,new] ids, int64[batch,MASK] mask, float[batch,2,past
     => (float[batch,2,new,?] y, float[batch,2,?,8] present) <int64[1] one = {1}, int64[2] axes = {1, 2}> {
     words = Gather(vocabulary, ids)  lifted = Unsqueeze(words, one)  heads = Concat<axis = 1>(lifted, lifted)
     present = Concat<axis = 2>(cache, heads)  keys = Transpose<perm = [0, 1, 3, 2]>(present)
-    scores = MatMul(heads, keys)  seen = Cast<to = 1>(mask)  wide = Unsqueeze(seen, axes)  y = Mul(scores, wide) }"""
+    scores = MatMul(heads, keys)  seen = Cast<to = 1>(mask)  wide = Unsqueeze(seen, axes)
+    y = Mul(scores, wide) }"""
 
 
 def assumed(model, **options):
@@ -224,7 +226,8 @@ def test_a_range_that_was_given_is_kept():
 
 def test_an_empty_cache_does_not_hide_a_false_declaration():
     model = model_of("""g (float[b,s,8] x, float[b,past,8] cache) => (float[b,?,8] present, float y)
-        <float[b,s,8] u> { present = Concat<axis = 1>(cache, x)  u = Exp(present)  y = ReduceMax<keepdims = 0>(u) }""")
+        <float[b,s,8] u> {
+        present = Concat<axis = 1>(cache, x)  u = Exp(present)  y = ReduceMax<keepdims = 0>(u) }""")
     result = eopt.optimize(model, dims={"b": 1, "s": 9, "past": 0})
     assert [info.type.tensor_type.shape.dim[1].dim_param != "s" for info in result.graph.value_info] == [True]
 
