@@ -20,6 +20,8 @@ TIE_BREAK = 1e-5
 NOVELTY = 1e-3
 # Another selection takes about as long as this many nodes, plus the graph's own. Effort buys so many nodes.
 NODES_IN_A_TRIAL, NODES_PER_EFFORT = 100, 4_000
+# The largest choices come first, so without a budget the search ends once this share has failed in a row.
+FRUITLESS_SHARE = 1 / 4
 
 # Sweeps.
 

@@ -6,6 +6,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
 
 from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate
@@ -15,8 +16,13 @@ from eopt.extract.moves.branch import Branch
 from eopt.extract.moves.recompute import recompute_after_tiles
 from eopt.extract.moves.tile import tile
 from eopt.extract.select.choose import Avoided, Selection
-from eopt.extract.tuning import NODES_IN_A_TRIAL, NODES_PER_EFFORT
+from eopt.extract.tuning import FRUITLESS_SHARE, NODES_IN_A_TRIAL, NODES_PER_EFFORT
 from eopt.ir.egraph import Apply, ENode
+
+
+class _Trial(NamedTuple):
+    promise: float  # the best rank that the selection could reach
+    is_fruitless: bool
 
 
 def reselect(branch: Branch) -> Sequence[Candidate]:
@@ -27,32 +33,36 @@ def reselect(branch: Branch) -> Sequence[Candidate]:
         return [best]
     quick = branch.without(open_barriers, plan_bodies, tile, recompute_after_tiles)
 
-    def rank(selection: Selection) -> float:
+    def trial(selection: Selection) -> _Trial:
         nonlocal best
-        best = quick.best_from(start := space.start_from(selection), best)
-        return space.rank_at_floor(start, goal)
+        before, start = goal.rank(best.usage), space.start_from(selection)
+        best = quick.best_from(start, best)
+        has_gained = goal.rank(best.usage) < before - space.context.close_enough
+        return _Trial(space.rank_at_floor(start, goal), goal.budget is None and not has_gained)
 
     if space.can_gain(branch.start, goal, goal.rank(best.usage)):
-        _try_selections(space.selection, space.context, rank)
+        _try_selections(space.selection, space.context, trial)
     return [best]
 
 
-def _try_selections(first: Selection, context: PlanningContext, rank: Callable[[Selection], float]) -> None:
-    """Passes other selections to `rank`. Each avoids one more choice than the best so far that has any."""
+def _try_selections(first: Selection, context: PlanningContext, trial: Callable[[Selection], _Trial]) -> None:
+    """Passes other selections to `trial`. Each avoids one more choice than the best so far that has any."""
     age, seen = itertools.count(), {frozenset(first.taken.items())}
     queue = [(-math.inf, next(age), avoided) for avoided in _choices(first)]
     tried: set[Avoided] = set()
     trials = context.effort * NODES_PER_EFFORT // (NODES_IN_A_TRIAL + len(first.graph.nodes))
-    while queue and len(tried) < trials and context.has_time():
+    fruitless = 0
+    while queue and len(tried) < trials and fruitless < trials * FRUITLESS_SHARE and context.has_time():
         if (avoided := heapq.heappop(queue)[-1]) in tried:
             continue
         tried.add(avoided)
         other = first.avoiding(avoided)
         if (picks := frozenset(other.taken.items())) not in seen:
             seen.add(picks)
-            place = rank(other)
+            promise, is_fruitless = trial(other)
+            fruitless = fruitless + 1 if is_fruitless else 0
             for more in _choices(other):
-                heapq.heappush(queue, (place, next(age), avoided | more))
+                heapq.heappush(queue, (promise, next(age), avoided | more))
 
 
 def _choices(selection: Selection) -> Iterator[Avoided]:
