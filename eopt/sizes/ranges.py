@@ -45,6 +45,12 @@ class AxisRange:
     high: int
     is_assumed: bool
 
+    @property
+    def between(self) -> int:
+        """Halfway from `low` to `planned`, by ratio. For a batch, a power of two, as most batches are."""
+        size = math.isqrt(max(self.low, 1) * self.planned)
+        return max(1 << size.bit_length() >> 1, self.low) if self.role is AxisRole.BATCH else size
+
 
 @dataclass(frozen=True)
 class SizeRanges:
@@ -97,9 +103,10 @@ class SizeRanges:
         return free | {symbol: max(dims.evaluate(size, free), 0) for symbol, size in self.derived.items()}
 
     def grown(self, meter: Meter) -> SizeRanges:
-        """With the unset axes just large enough for the model's tensors to outweigh the rest of its process.
+        """With the unset axes large enough for half a batch's tensors to outweigh the rest of the process.
 
-        Below that there is little to save, and above it tiles keep their level by themselves.
+        Below that there is little to save, and above it a Loop's tiles keep their level by themselves. With
+        half, a plan that only splits the batch falls short wherever a single item is large.
         """
         unset = {name: axis for name, axis in self.axes.items() if axis.is_assumed and axis.role.value}
         if not unset:
@@ -108,6 +115,8 @@ class SizeRanges:
         enough = _OUTWEIGH * (weights + meter.target.process_bytes)
         # Tiles along an axis can only be planned where it has two units.
         sizes = self.planned | {n: max(a.low, min(a.high, 2 * bool(a.low))) for n, a in unset.items()}
+        batches = {name: axis for name, axis in unset.items() if axis.role is AxisRole.BATCH}
+        sizes |= {name: axis.low for name, axis in batches.items()}
         has_tokens = any(axis.role is AxisRole.SEQUENCE for axis in self.axes.values())
 
         run_at = runs_of(self.graph, meter.target)
@@ -129,6 +138,7 @@ class SizeRanges:
             # A decoder needs the most for a long prompt, when its cache is empty.
             if roles != (AxisRole.CACHE,) or not has_tokens:
                 sizes = _doubled(sizes, {n: a.high for n, a in unset.items() if a.role in roles}, is_enough)
+        sizes |= {name: min(2 * sizes[name], axis.high) for name, axis in batches.items()}
         return replace(self, axes={n: replace(axis, planned=sizes[n]) for n, axis in self.axes.items()})
 
     @cached_property
@@ -145,7 +155,7 @@ class SizeRanges:
 
     def _around_planned(self) -> Iterator[dict[str, int]]:
         axes = self.axes
-        yield {name: math.isqrt(max(a.low, 1) * a.planned) if a.planned else 0 for name, a in axes.items()}
+        yield {name: axis.between for name, axis in axes.items()}
         for group in self._groups if not self.samples else ():
             yield self.planned | {name: axes[name].low for name in group}
             yield self.planned | {name: axes[name].high for name in group}

@@ -145,10 +145,19 @@ def test_each_sample_gives_its_own_sizes_that_depend_on_data():
 
 def test_with_no_sizes_the_saving_holds_at_large_ones():
     with pytest.warns(
-        UserWarning, match=r"assume --dim batch=2 --dim seq=2048 \(speed: batch=1..256, seq=1..2048\)"
+        UserWarning, match=r"assume --dim batch=4 --dim seq=2048 \(speed: batch=1..256, seq=1..2048\)"
     ):
         result = eopt.optimize(ATTENTION)
     assert peak(result, batch=8, seq=2048) < peak(ATTENTION, batch=8, seq=2048) / 10
+
+
+@pytest.mark.filterwarnings("ignore:no size was given")
+def test_with_no_sizes_a_single_large_item_is_tiled_too():
+    model = model_of(
+        "g (float[batch,8,seq,64] x) => (float[batch,8,seq,64] y) { y = Attention<is_causal = 1>(x, x, x) }",
+        opset=23,
+    )
+    assert peak(eopt.optimize(model), batch=1, seq=2048) < peak(model, batch=1, seq=2048) / 2
 
 
 def test_a_budget_assumes_small_sizes():
