@@ -129,11 +129,11 @@ class Meter:
             work=float(works[0]),
             nodes=sum(len(part.nodes) for part in parts),
             process_bytes=self.target.process_bytes,
-            folding_bytes=sum(self._folding_bytes(part) for part in parts),
+            folding_bytes=sum(self.folding_bytes(part) for part in parts),
             range_work=tuple(works.tolist()),
         )
 
-    def _folding_bytes(self, graph: Graph) -> int:
+    def folding_bytes(self, graph: Graph) -> int:
         folded = self.target.folded(graph)
         passing = (n for n in folded if all(folded.issuperset(r.writes) for r in graph.consumers.get(n, ())))
         return sum(graph.type_of(name).nbytes for name in passing if name not in graph.outputs)

@@ -128,7 +128,8 @@ class SizeRanges:
 
         # What is made from weights does not grow. If that is most of it at any size, small sizes will do.
         least = working(sizes)
-        if least >= enough > working(sizes | {name: axis.high for name, axis in unset.items()}) - least:
+        fixed, tops = least + meter.folding_bytes(self.graph), {name: a.high for name, a in unset.items()}
+        if fixed >= enough > working(sizes | tops) - least:
             enough = 0
 
         def is_enough(sizes: Mapping[str, int]) -> bool:

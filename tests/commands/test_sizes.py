@@ -154,10 +154,23 @@ def test_with_no_sizes_the_saving_holds_at_large_ones():
 @pytest.mark.filterwarnings("ignore:no size was given")
 def test_with_no_sizes_a_single_large_item_is_tiled_too():
     model = model_of(
-        "g (float[batch,8,seq,64] x) => (float[batch,8,seq,64] y) { y = Attention<is_causal = 1>(x, x, x) }",
+        """g (float[batch,8,seq,64] q, float[batch,8,seq,64] k, float[batch,8,seq,64] v)
+        => (float[batch,8,seq,64] y) { y = Attention<is_causal = 1>(q, k, v) }""",
         opset=23,
     )
     assert peak(eopt.optimize(model), batch=1, seq=2048) < peak(model, batch=1, seq=2048) / 2
+
+
+def test_a_model_that_is_mostly_unpacked_weights_assumes_small_sizes():
+    steps = " ".join(
+        f"a{i} = Mul(wide, s{i})  b{i} = Neg(a{i})  x{i + 1} = MatMul(x{i}, b{i})" for i in range(16)
+    )
+    model = model_of(
+        f"g (float[1,n,2048] x0) => (float[1,n,2048] x16) {{ wide = Cast<to = 1>(packed)  {steps} }}",
+        packed=RANDOM.integers(-8, 8, (2048, 2048), np.int8),
+        **{f"s{i}": normal(2048) for i in range(16)},
+    )
+    assert assumed(model, skip=["tile", "reorder-matmuls"]).dims == {"n": 2}
 
 
 def test_a_budget_assumes_small_sizes():
