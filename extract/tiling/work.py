@@ -22,6 +22,7 @@ from eopt.ir.builder import resized
 from eopt.ir.graph import Node, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.ops.records import record_of
+from eopt.ir.shapes import dims
 
 # How many nodes there are of each kind, with the loads of one for an empty tile and for the whole.
 _Loads: TypeAlias = tuple[NDArray[np.float64], NDArray[np.float64], NDArray[np.float64]]
@@ -86,10 +87,18 @@ class RegionWork:
         return self._loads_unrolled if is_alike else self._loads(is_unpacked)
 
     def _loads(self, is_unpacked: Callable[[Node], bool]) -> _Loads:
-        graph, meter = self._graph, self._meter
+        graph, meter, region = self._graph, self._meter, self.region
+        is_windowed = any(slicing.window for slicing in region.members.values())
 
         def emptied(name: str, cut: Cut | None) -> TensorType:
-            return _emptied(graph.type_of(name), cut.axis) if cut and name else graph.type_of(name)
+            if not (cut and name):
+                return graph.type_of(name)
+            # Unpadded windows reach past a tile's units, so even a tile of none has elements.
+            if is_windowed and (name, cut) in region.steps:
+                overhang = region.tile_type((name, cut), 0)
+                if dims.estimate((overhang.shape or ())[cut.axis]) > 0:
+                    return overhang
+            return _emptied(graph.type_of(name), cut.axis)
 
         pairs, scheduled = Counter[tuple[Workpiece, Workpiece]](), self._scheduled
         for node in (*self.region.companions, *self.region.members):

@@ -173,6 +173,19 @@ def test_a_model_that_is_mostly_unpacked_weights_assumes_small_sizes():
     assert assumed(model, skip=["tile", "reorder-matmuls"]).dims == {"n": 2}
 
 
+def test_tiles_of_unpadded_windows_stop_shrinking_before_their_overlap_costs_much():
+    layers = " ".join(f"c{i} = Conv<strides = [2]>(x{i}, w)  x{i + 1} = Tanh(c{i})" for i in range(6))
+    model = model_of(
+        f"""g (float[batch,1,samples] x) => (float[batch,256,?] x6) {{
+        x0 = Conv<strides = [5]>(x, first)  {layers} }}""",
+        first=normal(256, 1, 10),
+        w=normal(256, 256, 3),
+    )
+    stats = eopt.optimize_with_stats(model, dims={"batch": 1, "samples": 250_000})[1]
+    assert stats.after.peak_bytes < stats.before.peak_bytes / 4
+    assert max(np.divide(stats.after.range_work, stats.before.range_work)[[0, -1]]) < 1.15
+
+
 def test_a_budget_assumes_small_sizes():
     assert assumed(ATTENTION, budget="1MiB").dims == {"batch": 1, "seq": 128}
 
