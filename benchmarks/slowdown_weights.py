@@ -21,7 +21,7 @@ _VARIANTS: dict[str, dict[str, float]] = {
     "no charge, `work_weight` 2": {"slowdown_charge": 0, "work_weight": 2},
     "speed-ups in full": {"speedup_share": 1},
 }
-_NAMES = "training_step", "minilm_fp16", "ocr_detector", "piper", "int4_merged"
+_NAMES = "training_step", "minilm_fp16", "ocr_detector", "piper", "int4_merged", "int4_unpack"
 COLUMNS = "workload", *_VARIANTS
 
 
