@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import tomllib
 from collections import Counter
 from pathlib import Path
 
@@ -71,3 +72,9 @@ def test_no_list_of_operators_stands_twice():
         and all(name in RECORDS for name in names)
     )
     assert lists and not [sorted(names) for names, count in lists.items() if count > 1]
+
+
+def test_the_wheel_has_every_package():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    packages = {module_of(path) for folder in FOLDERS for path in (ROOT / folder).rglob("__init__.py")}
+    assert set(settings["tool"]["setuptools"]["packages"]) == packages
