@@ -20,7 +20,7 @@ from eopt.extract.tuning import FRUITLESS_SHARE, NODES_IN_A_TRIAL, NODES_PER_EFF
 from eopt.ir.egraph import Apply, ENode
 
 
-class _Trial(NamedTuple):
+class _Prospect(NamedTuple):
     promise: float  # the best rank that the selection could reach
     is_fruitless: bool
 
@@ -33,19 +33,21 @@ def reselect(branch: Branch) -> Sequence[Candidate]:
         return [best]
     quick = branch.without(open_barriers, plan_bodies, tile, recompute_after_tiles)
 
-    def trial(selection: Selection) -> _Trial:
+    def trial(selection: Selection) -> _Prospect:
         nonlocal best
         before, start = goal.rank(best.usage), space.start_from(selection)
         best = quick.best_from(start, best)
         has_gained = goal.rank(best.usage) < before - space.context.close_enough
-        return _Trial(space.rank_at_floor(start, goal), goal.budget is None and not has_gained)
+        return _Prospect(space.rank_at_floor(start, goal), goal.budget is None and not has_gained)
 
     if space.can_gain(branch.start, goal, goal.rank(best.usage)):
         _try_selections(space.selection, space.context, trial)
     return [best]
 
 
-def _try_selections(first: Selection, context: PlanningContext, trial: Callable[[Selection], _Trial]) -> None:
+def _try_selections(
+    first: Selection, context: PlanningContext, trial: Callable[[Selection], _Prospect]
+) -> None:
     """Passes other selections to `trial`. Each avoids one more choice than the best so far that has any."""
     age, seen = itertools.count(), {frozenset(first.taken.items())}
     queue = [(-math.inf, next(age), avoided) for avoided in _choices(first)]
