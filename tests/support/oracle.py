@@ -101,7 +101,8 @@ def random_puzzle(seed):
         tensors.append(steps[-1])
     while len(ends := unread()) > 2:
         tensors.append(step("Concat", *sorted(ends, key=size)[:2]))
-    cost = eopt.MemoryCost(work_weight=rng.choice([0.6, 0.3, 0.1]), file_bytes_per_node=0)
+    # `score` knows one thread and no shortest run, so the planner must be asked for the same.
+    cost = eopt.MemoryCost(work_weight=rng.choice([0.6, 0.3, 0.1]), file_bytes_per_node=0, shortest_run_ns=1)
     return Puzzle(steps, ends, cost)
 
 
@@ -265,6 +266,7 @@ def optimized(puzzle, folder):
         model_of(puzzle),
         cost=puzzle.cost,
         runtime="plain",
+        threads=1,
         rules=[rules],
         skip=sorted(files - KEPT_RULE_FILES),
     )
