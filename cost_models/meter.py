@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple, TypeAlias
@@ -16,7 +16,9 @@ from eopt.cost_models.operators import Load, load_of
 from eopt.ir.graph import MOST_COUNTED, Graph, Node, Op, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.liveness import Liveness, as_run, branch_taken, stacked_results
+from eopt.ir.ops import traits
 from eopt.ir.ops.records import record_of
+from eopt.ir.packaging import Packaging
 from eopt.ir.shapes.dims import Dim, estimate
 from eopt.ir.shapes.points import SizePoint
 from eopt.ir.targets.target import Target
@@ -44,6 +46,10 @@ class Meter:
     target: Target
     points: tuple[SizePoint, ...] = ()
     threads: tuple[int, ...] = (1,)
+    packaging: Packaging = Packaging()  # noqa: RUF009 (it is frozen)
+
+    def packaged(self, packaging: Packaging) -> Meter:
+        return self if packaging == self.packaging else replace(self, packaging=packaging)
 
     def node_work(self, node: Node, graph: Graph) -> float:
         return float(self.works(self.workpiece(node, graph))[0])
@@ -59,11 +65,19 @@ class Meter:
         types, slot = tuple(tile) or graph.types_of(names), record_of(node.op.kind).weight_slot
         is_stored = not is_unpacked and (slot >= count or names[slot] in graph.constants)
         if node not in (widening := widening_of(graph, self.target)).nodes:
-            return Workpiece(node.op, types[:count], types[count:], is_stored)
+            op = node.op if is_stored else self.target.with_transpose_taken(node, graph)
+            return Workpiece(op, types[:count], types[count:], is_stored)
         at_load = () if is_unpacked else graph.constants
         pairs = zip(names, types, strict=True)
         converted = tuple(t for name, t in pairs if name in widening.converted and name not in at_load)
         return Workpiece(node.op, as_float32(types[:count]), as_float32(types[count:]), is_stored, converted)
+
+    def unpacking_works(self, node: Node, slot: int, graph: Graph) -> Works:
+        """What a run of the node takes more if this operand is not known at load."""
+        unpacked = self.workpiece(node, graph, is_unpacked=True)
+        if slot != record_of(node.op.kind).weight_slot:
+            return 0 * self.works(unpacked)
+        return self.works(unpacked) - self.works(self.workpiece(node, graph)._replace(has_stored_weight=True))
 
     @memoized
     def loads(self, piece: Workpiece) -> NDArray[np.float64]:
@@ -103,26 +117,30 @@ class Meter:
         """At each size."""
         return np.array([tensor.nbytes, *(point.typed(tensor).nbytes for point in self.points)], np.float64)
 
+    @property
+    def arena_overhead(self) -> float:
+        """What the runtime holds beyond each live byte of intermediates."""
+        return self.target.fragmentation + self.target.second_block * (not self.packaging.wrapped)
+
     def working_bytes(self, peak: float, scratch: float) -> int:
-        return int(peak + self.target.arena_overhead * scratch)
+        return int(peak + self.arena_overhead * scratch)
+
+    def _working(self, liveness: Liveness) -> int:
+        return self.working_bytes(liveness.peak, liveness.scratch.max(initial=0))
 
     def usage(self, graph: Graph) -> Usage:
         return self.leanest([graph])[1]
 
     def leanest(self, listings: Iterable[Graph]) -> tuple[Graph, Usage]:
         """The first with the fewest working bytes."""
-
-        def working(liveness: Liveness) -> int:
-            return self.working_bytes(liveness.peak, liveness.scratch.max(initial=0))
-
         runs = ((graph, as_run(graph, self.target)) for graph in listings)
-        graph, liveness = min(runs, key=lambda entry: working(entry[1]))
+        graph, liveness = min(runs, key=lambda entry: self._working(entry[1]))
         flops, works, loaded_bytes, loaded_nodes = self._totals(liveness.graph, graph)
         parts = list(graph.walk())
-        return graph, Usage(
+        usage = Usage(
             peak_bytes=liveness.peak,
-            working_bytes=working(liveness),
-            stored_bytes=sum(map(_weight_bytes, parts)),
+            working_bytes=self._working(liveness),
+            stored_bytes=sum(part.weight_bytes for part in parts),
             loaded_bytes=loaded_bytes,
             node_bytes=loaded_nodes * self.target.bytes_per_node,
             flops=int(flops),
@@ -131,26 +149,52 @@ class Meter:
             process_bytes=self.target.process_bytes,
             folding_bytes=sum(self.folding_bytes(part) for part in parts),
             range_work=tuple(works.tolist()),
+            session_bytes=self.target.session_bytes,
         )
+        return graph, self._with_weight_memory(usage, graph)
+
+    def repriced(self, usage: Usage, graph: Graph) -> Usage:
+        """`usage` is the graph's in another packaging, or under other session options."""
+        working = self._working(as_run(graph, self.target))
+        return self._with_weight_memory(replace(usage, working_bytes=working), graph)
+
+    def _with_weight_memory(self, usage: Usage, graph: Graph) -> Usage:
+        weights = self.target.weight_memory(graph, self.packaging)
+        mapped = min(weights.mapped, usage.loaded_bytes)
+        copied = max(weights.private - (usage.loaded_bytes - mapped), 0)
+        spike = max(weights.loading - (usage.loaded_bytes - mapped + copied), 0)
+        highest = max(spike + weights.paged_at_load, usage.working_bytes + weights.paged_in_runs)
+        paged = self.target.code_bytes + highest - max(spike, usage.working_bytes)
+        return replace(usage, mapped_bytes=mapped, copied_bytes=copied, spike_bytes=spike, paged_bytes=paged)
 
     def folding_bytes(self, graph: Graph) -> int:
         folded = self.target.folded(graph)
         passing = (n for n in folded if all(folded.issuperset(r.writes) for r in graph.consumers.get(n, ())))
         return sum(graph.type_of(name).nbytes for name in passing if name not in graph.outputs)
 
-    def _totals(self, loaded: Graph, written: Graph, depth: int = 0) -> tuple[float, Works, int, int]:
-        """FLOPs, work, bytes of weights and nodes, subgraphs included."""
-        free, weights, nodes = self.target.read_through(written), _weight_bytes(loaded), len(loaded.nodes)
+    def _totals(
+        self, loaded: Graph, written: Graph, depth: int = 0, outer: Collection[str] = ()
+    ) -> tuple[float, Works, int, int]:
+        """FLOPs, work, bytes of weights and nodes, subgraphs included. `outer` has the next graph's weights."""
+
+        def piece_of(node: Node) -> Workpiece:
+            is_unpacked = self.target.leaves_unpacked(node.op, depth)
+            piece = self.workpiece(node, loaded, (), is_unpacked)
+            is_captured = node.op.kind in traits.PACKS_WEIGHT and any(name in outer for name in node.inputs[1:2])
+            return piece._replace(has_stored_weight=True) if is_captured and not is_unpacked else piece
+
+        free, weights, nodes = self.target.read_through(written), loaded.weight_bytes, len(loaded.nodes)
         running = [node for node in loaded.nodes if free.isdisjoint(node.writes)]
-        pieces = Counter(
-            self.workpiece(node, loaded, (), self.target.leaves_unpacked(node.op, depth)) for node in running
-        )
+        pieces = Counter(map(piece_of, running))
         flops = sum(count * float(self.loads(piece)[0, 0]) for piece, count in pieces.items())
         works = np.zeros((1 + len(self.points)) * len(self.threads))
         for piece, count in pieces.items():
             works += count * self.works(piece)
         for node in (node for node in running if node.op.graphs):
-            bodies = [self._totals(self.target.loaded(body), body, depth + 1) for body in node.op.graphs]
+            bodies = [
+                self._totals(self.target.loaded(body), body, depth + 1, loaded.constants)
+                for body in node.op.graphs
+            ]
             trips, runs = self.trips(node, loaded), self._runs(node, loaded)
             flops += float(trips[0]) * max(
                 body[0] * bool(run[0]) for body, run in zip(bodies, runs, strict=True)
@@ -161,6 +205,15 @@ class Meter:
             for body in node.op.graphs:
                 weights += self.target.unreleased_bytes((n for n, _ in self.target.packed(body)), body)
         return flops, works, weights, nodes
+
+    def each_run(self, graph: Graph) -> Iterator[tuple[Node, Node, Graph, Works]]:
+        """Every node, after the one of this graph that it is or lies in; its own graph, and how often it runs."""
+        once = self.on_all_threads(np.ones(1 + len(self.points)))
+        for top in graph.nodes:
+            yield top, top, graph, once
+            for body, runs in zip(top.op.graphs, self._runs(top, graph) if top.op.graphs else (), strict=True):
+                times = self.on_all_threads(runs * self.trips(top, graph))
+                yield from ((top, node, part, times * inner) for _, node, part, inner in self.each_run(body))
 
     def _runs(self, node: Node, graph: Graph) -> NDArray[np.bool_]:
         """Whether each subgraph may run, at each size."""
@@ -184,11 +237,6 @@ class Meter:
 TRIP_NODES = 2
 # For each element that goes between float16 and float32.
 _CONVERSION_EFFORT = 50
-
-
-def _weight_bytes(graph: Graph) -> int:
-    dense = sum(constant.nbytes for constant in (*graph.constants.values(), *graph.defaults.values()))
-    return dense + sum(tensor.ByteSize() for tensor in graph.shell.sparse_initializer)
 
 
 def with_more_work(usage: Usage, added: ArrayLike) -> Usage:

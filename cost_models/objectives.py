@@ -20,7 +20,7 @@ class Usage:
     peak_bytes: int
     """The most bytes of computed tensors that are live at once. Weights and inputs are not counted."""
     working_bytes: int
-    """What the runtime holds for them. ONNX Runtime's arena takes several times the intermediates."""
+    """What the runtime holds for them. ONNX Runtime's arena takes more than the intermediates."""
     stored_bytes: int
     """Weights in the file."""
     loaded_bytes: int
@@ -41,6 +41,35 @@ class Usage:
     """The work at each size and count of threads at which speed counts. The first is `work`."""
     input_range_work: tuple[float, ...] = ()
     """The same for the model as it was given, where this is a plan for it."""
+    mapped_bytes: int = 0
+    """The part of `loaded_bytes` that takes no private memory, as the runtime maps it from external data."""
+    copied_bytes: int = 0
+    """The runtime's further copies of weights, and those that it freed but the process keeps."""
+    spike_bytes: int = 0
+    """What loading takes at its highest, beyond the weights and copies that stay."""
+    session_bytes: int = 0
+    """What a session takes whatever its model."""
+    paged_bytes: int = 0
+    """The pages of files that are in memory at its highest: mapped weights, and the runtime's code."""
+    private_bytes: int = 0
+    """The most memory that the model adds to its process and the system cannot drop. It follows from the rest."""
+    resident_bytes: int = 0
+    """The same with `paged_bytes`: the process's peak, as `top` shows it."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "private_bytes", sum(self.private_parts.values()))
+        object.__setattr__(self, "resident_bytes", self.private_bytes + self.paged_bytes)
+
+    @property
+    def private_parts(self) -> dict[str, int]:
+        """They add up to `private_bytes`. Loading and running take turns, so only the larger counts."""
+        return {
+            "session and nodes": self.session_bytes + self.node_bytes,
+            "weights": self.loaded_bytes - self.mapped_bytes,
+            "copies of weights": self.copied_bytes,
+            "arena": self.working_bytes,
+            "spike while loading": max(max(self.folding_bytes, self.spike_bytes) - self.working_bytes, 0),
+        }
 
     @property
     def slowdown(self) -> float:
@@ -113,6 +142,9 @@ class MemoryCost(CostModel):
     file_weight: float = Field(
         default=0.25, ge=0, description="Extra charge for a byte that is also downloaded"
     )
+    mapped_weight: float = Field(
+        default=0.5, ge=0, description="How much a byte counts that is mapped from a file, not private"
+    )
     unnoticed_slowdown: float = Field(default=0.09, gt=0, description="Slowdown at which the charge begins")
     slowdown_charge: float = Field(
         default=1.5, ge=0, description="The charge at three times that, and beyond"
@@ -122,7 +154,7 @@ class MemoryCost(CostModel):
     )
 
     def score(self, usage: Usage) -> float:
-        held = usage.loaded_bytes + usage.node_bytes + max(usage.working_bytes, usage.folding_bytes)
+        held = max(usage.private_bytes - usage.session_bytes + self.mapped_weight * usage.mapped_bytes, 0)
         memory = 1 + held + self.file_weight * self.file_bytes(usage)
         work, before = math.log1p(usage.work), math.log1p(usage.input_work or usage.work)
         speedup = self.speedup_share * max(before - work, 0)

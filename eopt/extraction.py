@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from eopt.executor.fusions.optimizer import UnansweredError
 from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate
 from eopt.extract.goals import Goal
+from eopt.extract.packager import Packager
 from eopt.extract.planner import plan
 from eopt.extract.space import SearchSpace
 from eopt.fidelity import Fidelity
+from eopt.fitting import Fitter
 from eopt.guesses import setting_the_peak, warn_of_guesses
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Graph, Model
@@ -55,7 +60,9 @@ class Extraction:
             strict=settings.strict,
         )
         wanted = before if settings.outputs is None else job.meter.usage(job.model.graph.pruned())
-        goal = Goal(settings.cost, before.stored_bytes, works_before=wanted.range_work)
+        goal = Goal(
+            settings.cost, before.stored_bytes, works_before=wanted.range_work, is_fit=settings.fit is not None
+        )
         return Extraction(job, simplified, context, goal, fidelity)
 
     def plan(self, budget: int | None) -> Candidate:
@@ -105,18 +112,47 @@ class Extraction:
             self.goal.require_within(best := self.plan(0), budget, self.context.target)
         return best
 
+    def _forms_within(self, size: int) -> list[Candidate]:
+        return self.packager.forms(self.plan(size))
+
+    def _measured(self, plan: Candidate) -> int | None:
+        from eopt.trials import private_bytes
+
+        began = time.monotonic()
+        size = private_bytes(self._written(plan.graph, plan.packaging.wrapped), plan, self.job)
+        self.context.deadline += time.monotonic() - began  # a run is no part of the search
+        return size
+
+    @cached_property
+    def packager(self) -> Packager:
+        return Packager(self.job.meter, self.job.settings.external_data, self._may_wrap)
+
+    def _may_wrap(self, graph: Graph) -> bool:
+        """Not if the runtime would then fuse otherwise, where that matters."""
+        if not self.context.target.can_wrap(graph, self.context):
+            return False
+        with suppress(UnansweredError):
+            return self.fidelity is None or not self.fidelity.deviation(self._written(graph, wrapped=True))
+        return False
+
     def best(self) -> Candidate:
         """The plan that the settings ask for, which is entered in the statistics."""
-        stats, budget = self.job.progress.stats, self.job.settings.budget
+        stats, settings = self.job.progress.stats, self.job.settings
         with self.job.progress.stage("plan"):
-            best = self.plan(None) if budget is None else self._within(budget)
+            if settings.fit is not None:
+                best, stats.fit = Fitter(settings.fit, self._forms_within, self._measured, settings.target).best()
+            elif settings.budget is not None:
+                best = self.packager.plain(self._within(settings.budget))
+            else:
+                best = self.packager.best(self.plan(None), self.goal)
         stats.after = replace(self.goal.beside_input(best.usage), nodes=self.nodes_of(best))
+        stats.external_data, stats.private_bytes_with = best.packaging.external, self.packager.savings(best)
         stats.steps, stats.decisions = list(best.steps), list(best.decisions)
         run = as_run(best.graph, self.context.target)
         stats.peak_lower_bound_bytes = max(run.output_bytes, run.floor(run.graph.nodes))
         stats.guessed = setting_the_peak((self.job.whole, best.graph), self.job.settings.target)
         stats.over_range = over_range(self.job, self.context.before, best.graph, best.usage)
-        warn_of_guesses(self.job, stats.guessed, None if budget is None else best.graph)
+        warn_of_guesses(self.job, stats.guessed, None if settings.budget is settings.fit is None else best.graph)
         if self.context.timed_out:
             self.job.progress.warn("the limit on time was reached; planning stopped at the best plan so far")
         reached = stats.egraph.stops or self.context.timed_out
@@ -125,11 +161,15 @@ class Extraction:
 
     def nodes_of(self, plan: Candidate) -> int:
         written = with_weights_at_top(plan.graph, self.context.names_beside(plan.graph))
+        if plan.packaging.wrapped:
+            written = self.context.target.wrapped(written, self.context)
         return sum(len(part.nodes) for part in written.walk())
 
     def model(self, plan: Candidate) -> Model:
         original = replace(self.job.model, graph=self.job.whole)
-        return with_true_references(self._written(plan.graph), original, self.job.progress.warn)
+        written = self._written(plan.graph, plan.packaging.wrapped)
+        return with_true_references(written, original, self.job.progress.warn)
 
-    def _written(self, planned: Graph) -> Model:
-        return replace(self.simplified, graph=self.context.target.written(planned, self.context))
+    def _written(self, planned: Graph, wrapped: bool = False) -> Model:
+        graph = self.context.target.written(planned, self.context)
+        return replace(self.simplified, graph=self.context.target.wrapped(graph, self.context) if wrapped else graph)

@@ -27,7 +27,8 @@ def setting_the_peak(graphs: Iterable[Graph], target: Target) -> list[str]:
 def warn_of_guesses(job: Job, at_peak: list[str], bounded: Graph | None = None) -> None:
     """A budget is a promise about all of the `bounded` graph, where a guess may also be too low."""
     names = at_peak or (list(_guessed(bounded)) if bounded else [])
-    doubt = "the budget may not hold" if bounded else "the peak may be far off"
+    promise = "budget" if job.settings.fit is None else "fit"
+    doubt = f"the {promise} may not hold" if bounded else "the peak may be far off"
     if names:
         advice = "" if job.settings.inputs else "; --inputs may reveal it"
         job.progress.warn(f"{doubt}, as the size of {names[0]!r} is a guess{advice}")

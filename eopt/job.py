@@ -20,7 +20,9 @@ from eopt.ir.graph import Graph, Model, Node
 from eopt.ir.host.units import dim_flags
 from eopt.ir.onnx.load import Source, load
 from eopt.ir.onnx.opsets import with_opset
+from eopt.ir.onnx.wire import MAX_MESSAGE_BYTES
 from eopt.ir.ops.records import is_reviewed
+from eopt.ir.packaging import Packaging, packaging_of, unwrapped
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import Sizes
 from eopt.ir.targets.declarations import corrected
@@ -40,7 +42,8 @@ _OPERANDS_PER_NODE = 5
 @dataclass(frozen=True)
 class Job:
     """`given` is the model as it was loaded, and `whole` the main graph before it was cut down to the
-    outputs asked for. Any inputs in `settings` have been read, and the largest come first."""
+    outputs asked for. Any inputs in `settings` have been read, and the largest come first. `meter` prices
+    plans in the packaging that they are planned for, and `given_meter` the input in its own."""
 
     model: Model
     whole: Graph
@@ -50,6 +53,7 @@ class Job:
     book: Rulebook
     services: Services
     meter: Meter
+    given_meter: Meter
     watchdog: Watchdog
     progress: Progress
 
@@ -57,7 +61,8 @@ class Job:
 def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progress) -> Job:
     """A budget is a promise about known sizes, so under one an unset axis stays small."""
     with progress.stage("load"):
-        given = model = settings.target.prepared(load(source, inline_all_but=book.operators), settings.exact)
+        loaded = load(source, inline_all_but=book.operators)
+        given = model = settings.target.prepared(unwrapped(loaded), settings.exact)
         samples = _fitted(settings.inputs, model.graph)
         if any(map(has_tiles, model.graph.walk())):
             model = replace(model, graph=with_weights_given_back(model.graph, model.names()))
@@ -92,8 +97,16 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         graph = interface.with_outputs(graph, settings.outputs)
     model = replace(model, graph=graph)
     _warn_of_misfits(model, book, progress)
-    meter = Meter(settings.cost, settings.target, tuple(map(ranges.point, ranges.priced)), settings.threads)
-    return Job(model, whole, given, ranges, settings, book, services, meter, watchdog, progress)
+    points = tuple(map(ranges.point, ranges.priced))
+    meter = Meter(settings.cost, settings.target, points, settings.threads, _planned_packaging(model, settings))
+    given_meter = meter.packaged(packaging_of(loaded))
+    return Job(model, whole, given, ranges, settings, book, services, meter, given_meter, watchdog, progress)
+
+
+def _planned_packaging(model: Model, settings: Settings) -> Packaging:
+    """A fit plans for the leanest, and takes a plainer one afterwards if that will do."""
+    is_too_large = sum(part.weight_bytes for part in model.walk()) > MAX_MESSAGE_BYTES
+    return Packaging(True, True) if settings.fit is not None else Packaging(settings.external_data or is_too_large)
 
 
 def _note_sizes(ranges: SizeRanges, inference: Inference, settings: Settings, progress: Progress) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias, TypedDict, TypeVar
 
@@ -68,6 +68,16 @@ class Settings:
     effort: int
     limits: Limits
     strict: bool
+    external_data: bool = False
+    fit: int | None = None
+
+    def for_files(self, external_data: bool, fit: str | int | None) -> Settings:
+        """With the options that only a result in files can have."""
+        if fit is not None and self.budget is not None:
+            raise OptionError("--fit bounds the process and --budget its tensors; give one of them")
+        if fit is not None and self.target is PLAIN:
+            raise OptionError("--fit is about the process of ONNX Runtime; with --runtime plain, use --budget")
+        return replace(self, external_data=external_data, fit=None if fit is None else parse_bytes(fit, "the fit"))
 
     @property
     def dims(self) -> dict[str, int]:

@@ -51,18 +51,17 @@ def extract_to_file(
     settings: Settings,
     progress: Progress,
     outputs: Outputs,
-    external_data: bool,
     verify: bool,
     measure: bool,
     report: PathLike | None,
 ) -> None:
     """Drafts the result and the report in `outputs`, so nothing is replaced until its block has ended."""
-    claim_model(outputs, source, target, external_data)
+    claim_model(outputs, source, target, settings.external_data or settings.fit is not None)
     with extraction(source, settings, progress) as extracted:
         job = extracted.job
         outputs.sources += job.model.files
         plan = extracted.best()
-        model = extracted.model(plan)
+        model, external_data = extracted.model(plan), plan.packaging.external
         if verify or measure:
             from eopt import trials
 
@@ -75,9 +74,8 @@ def extract_to_file(
         if report is not None:
             from eopt.report import render
 
-            before, after = (
-                Inspection.of(g, job.meter, progress.stats.dims) for g in (job.whole, plan.graph)
-            )
+            before = Inspection.of(job.whole, job.given_meter, progress.stats.dims)
+            after = Inspection.of(plan.graph, job.meter.packaged(plan.packaging), progress.stats.dims)
             page = render(title_of(source), before=before, after=after, stats=progress.stats)
             outputs.write_text(Path(report), page)
         with progress.stage("write"):

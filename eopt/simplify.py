@@ -28,6 +28,8 @@ class Simplifier:
     def __init__(self, job: Job, rules: Sequence[Rule], scratch: Path) -> None:
         """Folded weights wait in the `scratch` folder."""
         self.before = job.progress.stats.before = job.meter.usage(job.whole)
+        if job.given_meter is not job.meter:
+            job.progress.stats.before = job.given_meter.repriced(self.before, job.whole)
         self._job, self.names, prices = job, job.model.names(), Prices.around(self.before, job.meter)
         largest_fold = job.watchdog.limits.memory_bytes // _COPIES_IN_A_FOLD
         self.folder = ConstantFolder(

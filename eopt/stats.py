@@ -38,6 +38,16 @@ class Measured:
     seconds: float
     live_bytes: int
     predicted_live_bytes: int
+    private_bytes: int = 0
+    resident_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The size that the process was fitted into, and what the result took, if it could be run."""
+
+    size_bytes: int
+    measured_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -81,6 +91,9 @@ class Stats:
     assumed: list[str] = field(default_factory=list)
     threads: list[int] = field(default_factory=list)
     over_range: list[AtSizes] = field(default_factory=list)
+    external_data: bool = False
+    fit: Fit | None = None
+    private_bytes_with: dict[str, int] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

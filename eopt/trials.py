@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from onnx import ModelProto
 
-from eopt.executor.inputs.feeds import check_feeds, given_feeds, make_feeds
-from eopt.executor.measure.runs import measure
-from eopt.executor.room import require_room
-from eopt.executor.sessions import SessionMode
+from eopt.executor.inputs.feeds import candidate_feeds, check_feeds, given_feeds, make_feeds
+from eopt.executor.measure.child import RUNS
+from eopt.executor.measure.runs import measure, measure_process
+from eopt.executor.room import require_room, room_bytes
+from eopt.executor.sessions import RuntimeFailure, SessionMode
 from eopt.executor.verify.compare import Comparison
+from eopt.extract.decisions import Candidate
 from eopt.ir.errors import CheckError, OptionError
-from eopt.ir.graph import Graph
+from eopt.ir.graph import Graph, Model
+from eopt.ir.host.files import scratch_folder
 from eopt.ir.liveness import as_run
 from eopt.ir.onnx.formats import is_text
 from eopt.ir.onnx.load import Source
@@ -20,6 +25,9 @@ from eopt.ir.onnx.save import save
 from eopt.ir.targets.ort.target import UNOPTIMIZED_ONNXRUNTIME
 from eopt.job import Job
 from eopt.stats import Measured
+
+# Made-up inputs that a model may refuse, before a fit goes by the prediction alone.
+_FEEDS_TRIED = 4
 
 
 def verify_draft(source: Source, draft: Path, job: Job) -> None:
@@ -49,5 +57,20 @@ def measure_draft(source: Source, draft: Path, job: Job, planned: Graph) -> None
             default, plain = measure(path, feeds), measure(path, feeds, settings="plain")
             predicted = as_run(graph, UNOPTIMIZED_ONNXRUNTIME).peak
             job.progress.stats.measured[label] = Measured(
-                default.loaded_bytes, default.working_bytes, default.seconds, plain.working_bytes, predicted
-            )
+                default.loaded_bytes, default.working_bytes, default.seconds, plain.working_bytes, predicted,
+                *measure_process(path, feeds),
+            )  # fmt: skip
+
+
+def private_bytes(model: Model, plan: Candidate, job: Job) -> int | None:
+    """What the plan's process takes at the planned sizes, or None if it cannot be run here and now."""
+    seconds = RUNS * job.watchdog.limits.seconds
+    if plan.usage.private_bytes > room_bytes() or RUNS * plan.usage.work > seconds * 1e9:
+        return None
+    with scratch_folder() as folder, suppress(TimeoutError, OptionError):
+        save(model, draft := Path(folder, "result.onnx"), external_data=plan.packaging.external)
+        given = [check_feeds(draft, given_feeds(feeds)) for feeds in job.settings.inputs[:1]]
+        for feeds in given or islice(candidate_feeds(draft, job.progress.stats.dims), _FEEDS_TRIED):
+            with suppress(RuntimeFailure):
+                return measure_process(draft, feeds, seconds).private_bytes
+    return None

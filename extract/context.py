@@ -11,6 +11,7 @@ from eopt.cost_models.meter import Meter
 from eopt.extract.prices import Prices
 from eopt.extract.select.choose import Selection
 from eopt.extract.tuning import CLOSE_ENOUGH
+from eopt.ir.constants import Constant
 from eopt.ir.errors import LimitError
 from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import Graph, Node
@@ -37,6 +38,7 @@ class PlanningContext(GraphTools):
     strict: bool
     foldable: set[str] = field(default_factory=set)
     recomputable: set[str] = field(default_factory=set)
+    narrowed: dict[Constant, Constant] = field(default_factory=dict)
     fragile: frozenset[str] = frozenset()
     timed_out: bool = False
 
@@ -59,6 +61,7 @@ class PlanningContext(GraphTools):
         """Takes note of what the rules allow for the tensors of a selected graph."""
         self.foldable |= selection.foldable
         self.recomputable |= selection.recomputable
+        self.narrowed |= selection.egraph.narrowed
 
     def may_recompute(self, node: Node) -> bool:
         return not self.recomputable.isdisjoint(node.writes)

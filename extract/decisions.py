@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from eopt.cost_models import Usage
 from eopt.cost_models.meter import Works
 from eopt.ir.graph import Graph
+from eopt.ir.packaging import Packaging
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Step:
     peak_change_bytes: int
     loaded_change_bytes: int
     work_change: float
+    private_change_bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +44,7 @@ class Candidate:
     planned: Graph
     steps: tuple[Step, ...] = ()
     decisions: tuple[Decision, ...] = ()
+    packaging: Packaging = field(default_factory=Packaging)
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,12 @@ class Proposal:
     build: Callable[[], tuple[Graph, list[Decision]]]
     loaded_added: int = 0
     works_added: Works | None = field(default=None, compare=False)
+    copied_added: int = 0
 
 
 def step_between(kind: str, summary: str, before: Usage, after: Usage) -> Step:
     peak, loaded = after.peak_bytes - before.peak_bytes, after.loaded_bytes - before.loaded_bytes
-    return Step(kind, summary, peak, loaded, after.work - before.work)
+    return Step(kind, summary, peak, loaded, after.work - before.work, after.private_bytes - before.private_bytes)
 
 
 def counted(count: int, noun: str) -> str:

@@ -7,6 +7,7 @@ from eopt.extract.goals import Goal
 from eopt.extract.moves.barriers import open_barriers
 from eopt.extract.moves.bodies import plan_bodies
 from eopt.extract.moves.branch import Move, search
+from eopt.extract.moves.holding import hold_weights, start_unpacked
 from eopt.extract.moves.order import reorder
 from eopt.extract.moves.recompute import recompute, recompute_after_tiles
 from eopt.extract.moves.reschedule import reschedule
@@ -16,10 +17,12 @@ from eopt.extract.moves.weights import keep_weights
 from eopt.extract.space import SearchSpace
 
 MOVES: tuple[Move, ...] = (
+    hold_weights,
     reselect,
     open_barriers,
     plan_bodies,
     keep_weights,
+    start_unpacked,
     reorder,
     recompute,
     tile,

@@ -14,6 +14,7 @@ from eopt.extract.goals import Goal
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.select.choose import Selection
 from eopt.extract.tuning import NEGLIGIBLE
+from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.graph import Graph
 from eopt.ir.targets.ownership import with_weights_in_tiles
 from eopt.ir.tiles import has_tiles
@@ -58,6 +59,17 @@ class SearchSpace:
             return replace(self.input, planned=self.context.target.ordered(self.input.planned))
         return self._selected(self._simplified, self.context.selections)
 
+    @cached_property
+    def unguarded_weights(self) -> set[str]:
+        """The large stored tensors whose readers may round differently, and take part in no frozen fusion."""
+        graph = self.start.planned
+        if not (large := {name for name, value in graph.constants.items() if not value.is_small}):
+            return large
+        frozen = self.context.target.frozen(graph, self.context.exact)
+        frozen.update(node for node in graph.nodes if node.origin in self.context.fragile)
+        keep_bits = ahead_of_amplifiers(graph, self.context.target, self._all_bits or self.context.exact)
+        return large - keep_bits - {name for node in frozen for name in node.reads}
+
     def start_from(self, other: Selection) -> Candidate:
         """Like `start`, for another selection from the same e-graph."""
         assert self.selection
@@ -98,7 +110,7 @@ class SearchSpace:
 
     def scheduled(self, plan: Candidate, goal: Goal) -> ScheduledGraph:
         # An arena holds outputs apart from intermediates, so those are worth lowering even beneath them.
-        with_outputs = goal.budget is not None or not self.context.target.arena_overhead
+        with_outputs = goal.bounds_tensors or not self.context.meter.arena_overhead
         make = partial(ScheduledGraph, plan.planned, self.context, with_outputs, self._all_bits)
         return self.once((ScheduledGraph, plan, with_outputs), make)
 
@@ -106,8 +118,12 @@ class SearchSpace:
         self, plan: Candidate, goal: Goal, to_beat: float = math.inf, least: float = NEGLIGIBLE
     ) -> bool:
         """Whether a peak of zero would improve on the plan, and on `to_beat`, by `least`."""
-        ideal = self._rank_at(plan, goal, 0)
+        ideal = self.rank_without_tensors(plan, goal)
         return self.context.has_time() and ideal < min(goal.rank(plan.usage), to_beat) - least
+
+    def rank_without_tensors(self, plan: Candidate, goal: Goal) -> float:
+        """If nothing but its outputs took memory in a run."""
+        return self._rank_at(plan, goal, 0)
 
     def rank_at_floor(self, plan: Candidate, goal: Goal) -> float:
         """What no plan without further tiles can beat."""

@@ -38,6 +38,14 @@ BUDGET_MARGINS = 1, 0.95, 0.85
 WEIGHT_SIZES_TRIED = 12
 # A plan is lean enough to leave room for weights once it takes one part in this many of the budget.
 LEAN_PARTS = 16
+# How weights are held is chosen by estimates, which each plan that is built corrects for the next.
+HOLDINGS_BUILT = 3
+# A fit is after speed at the sizes that it holds for. The worst slowdown at any other counts this much.
+FIT_RANGE_SHARE = 0.1
+# An If around the whole graph hides it from other tools and providers, so it must gain this much.
+WORTH_WRAPPING = 0.05
+# The summary names a session option that would save this share of the whole process.
+WORTH_MENTIONING = 0.05
 
 # Recomputation.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeAlias
 
 from eopt.ir.constants import Constant
@@ -79,6 +80,23 @@ class EGraph:
     classes: Sequence[EClass]
     class_of: Mapping[str, int]
     keeps_input: bool
+
+    @cached_property
+    def narrowed(self) -> dict[Constant, Constant]:
+        """The stored tensors that equal a Cast of a smaller one, with that one."""
+
+        def stored(number: int) -> list[Constant]:
+            return [node.constant for node in self.classes[number].nodes if isinstance(node, Stored)]
+
+        return {
+            wide: narrow
+            for number, eclass in enumerate(self.classes)
+            for node in eclass.nodes
+            if isinstance(node, Apply) and node.op.kind == "Cast"
+            for narrow in stored(node.operands[0])
+            for wide in stored(number)
+            if narrow.nbytes < wide.nbytes
+        }
 
     def without_folding(self, names: Iterable[str]) -> EGraph:
         classes = list(self.classes)

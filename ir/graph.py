@@ -254,6 +254,12 @@ class Graph:
         own = self.defined
         return tuple(name for name in dict.fromkeys([*self.consumers, *self.outputs]) if name not in own)
 
+    @cached_property
+    def weight_bytes(self) -> int:
+        """Without those of its subgraphs."""
+        dense = sum(constant.nbytes for constant in (*self.constants.values(), *self.defaults.values()))
+        return dense + sum(tensor.ByteSize() for tensor in self.shell.sparse_initializer)
+
     def activations(self) -> set[str]:
         """The tensors that depend on an input, or on a tensor of an outer graph."""
         computed = {*self.inputs, *self.captures}

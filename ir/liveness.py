@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -111,10 +111,13 @@ def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> L
     home: dict[str, Buffer] = {}
     inside: dict[int, int] = {}
     outputs, steps, widening = set(graph.outputs), len(graph.nodes), widening_of(graph, target)
+    read_through = cache(lambda: target.read_through(graph))
     for step, node in enumerate(graph.nodes):
         for name in node.reads:
             if (buffer := home.get(name)) and buffer.end <= step:
                 buffer.end = step + 1
+        if node.op.kind == "Transpose" and node.inputs[0] not in home and node.outputs[0] in read_through():
+            continue  # a product reads the weight or the input as it lies
         if node.op.kind in traits.VIEW and node.outputs[0] not in outputs:
             if node.inputs[0] in home:
                 home[node.outputs[0]] = home[node.inputs[0]]

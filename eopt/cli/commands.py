@@ -90,6 +90,10 @@ def extract(
     output: Annotated[
         Path | None, Option("-o", "--output", metavar="OUT", help="Default: MODEL's name with .opt.onnx.")
     ] = None,
+    fit: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="The fastest plan whose process fits, as in 64MiB. It may write OUT.data."),
+    ] = None,
     external_data: Annotated[bool, Option("--external-data", help="Write the weights to OUT.data.")] = False,
     verify: Annotated[bool, Option("--verify", help="Write the result only if it runs like MODEL.")] = False,
     measure: Annotated[bool, Option("--measure", help="Measure both in ONNX Runtime.")] = False,
@@ -110,13 +114,14 @@ def extract(
     ):
         from eopt.pipeline import extract_to_file
 
-        settings = _settings(options)
-        extract_to_file(model, target, settings, progress, outputs, external_data, verify, measure, report)
+        settings = _settings(options).for_files(external_data, fit)
+        extract_to_file(model, target, settings, progress, outputs, verify, measure, report)
         display.show_extraction(progress.stats)
         if stats:
             outputs.write_text(stats, progress.stats.to_json())
     with suppress(OutputError):
-        display.say(f"\nWrote {target}")
+        beside = f", with its weights in {target}.data. Keep the two together." * progress.stats.external_data
+        display.say(f"\nWrote {target}{beside}")
 
 
 @app.command()

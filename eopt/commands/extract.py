@@ -34,15 +34,14 @@ def optimize_file(
     target: PathLike,
     *,
     external_data: bool = False,
+    fit: str | int | None = None,
     verify: bool = False,
     measure: bool = False,
     report: PathLike | None = None,
     **options: Unpack[Options],
 ) -> Stats:
     """Writes the optimized model without ever holding its weights, so it may be over 2 GB."""
-    progress, settings = Progress(warnings.warn), Settings.of(options)
+    progress, settings = Progress(warnings.warn), Settings.of(options).for_files(external_data, fit)
     with outputs_for(source, {**options, "rules": settings.rules}, report) as outputs:
-        extract_to_file(
-            source, Path(target), settings, progress, outputs, external_data, verify, measure, report
-        )
+        extract_to_file(source, Path(target), settings, progress, outputs, verify, measure, report)
     return progress.stats

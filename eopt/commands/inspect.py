@@ -44,7 +44,7 @@ def inspected(
     job = open_job(source, settings, read_rulebook(), progress)
     outputs.sources += job.model.files
     warn_of_guesses(job, setting_the_peak([job.model.graph], settings.target))
-    found = Inspection.of(job.model.graph, job.meter, progress.stats.dims)
+    found = Inspection.of(job.model.graph, job.given_meter, progress.stats.dims)
     if report is not None:
         from eopt.report import render
 

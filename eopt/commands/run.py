@@ -22,6 +22,7 @@ from eopt.ir.host.memo import forgetting
 from eopt.ir.host.units import dim_flags
 from eopt.ir.interface import with_input_shapes
 from eopt.ir.onnx.load import Source, load
+from eopt.ir.packaging import unwrapped
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import InputSizes, Sizes, declared_shape
 from eopt.options import Settings
@@ -74,7 +75,7 @@ def prepare(
     """The model typed for its inputs, the plan, and the inputs."""
     if len(settings.inputs) > 1:
         raise OptionError(f"a run takes one set of inputs, not {len(settings.inputs)}")
-    loaded, given = load(source, inline_all_but=()), next(map(given_feeds, settings.inputs), None)
+    loaded, given = unwrapped(load(source, inline_all_but=())), next(map(given_feeds, settings.inputs), None)
     if given is None and settings.dims:  # making up inputs that large would take long
         require_room(largest_step(_typed(loaded, {}, {}).graph, settings.dims), "one step of the model")
     feeds = make_feeds(source, settings.dims) if given is None else fit_feeds(loaded.graph, given)

@@ -6,7 +6,7 @@ import itertools
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from eopt.executor.inputs.axes import InputAxes
-from eopt.executor.inputs.samples import Sampler
+from eopt.executor.inputs.samples import Sample, Sampler
 from eopt.executor.sessions import Feeds, RuntimeFailure, Session
 from eopt.ir.arguments import GivenFeeds
 from eopt.ir.constants import Array
@@ -22,6 +22,7 @@ from eopt.ir.errors import OptionError, OutputError, unknown_name
 from eopt.ir.graph import Graph
 from eopt.ir.host.outputs import Outputs
 from eopt.ir.onnx.load import Source, load
+from eopt.ir.packaging import unwrapped
 
 _MEMBER_SUFFIX = ".npy"
 
@@ -84,14 +85,23 @@ def fit_feeds(graph: Graph, feeds: Feeds) -> dict[str, Any]:
     return fitted
 
 
+def _candidates(model: Source, dims: Mapping[str, int], seed: int) -> Iterator[Sample]:
+    sampler = Sampler(unwrapped(load(model)))
+    sampler.axes.check(dims)
+    return sampler.candidates(sampler.axes.at(dims), seed)
+
+
+def candidate_feeds(model: Source, dims: Mapping[str, int]) -> Iterator[dict[str, Any]]:
+    """What `make_feeds` would try, for a caller that runs the model elsewhere."""
+    return (dict(sample.feeds) for sample in _candidates(model, dims, 0))
+
+
 def make_feeds(model: Source, dims: Mapping[str, int] | None = None, seed: int = 0) -> dict[str, Any]:
     """Inputs that suit the model's structure, at the given sizes and small ones for the other axes.
 
     If that leaves a choice, the model is run on each candidate until it accepts one.
     """
-    sampler = Sampler(load(model))
-    sampler.axes.check(dims or {})
-    candidates = sampler.candidates(sampler.axes.at(dims or {}), seed)
+    candidates = _candidates(model, dims or {}, seed)
     first, *others = itertools.islice(candidates, 2)
     if not others:
         return dict(first.feeds)

@@ -29,6 +29,12 @@ def resident() -> int:
     return int(_PROCESS.memory_info().rss)
 
 
+def private(process: psutil.Process) -> int:
+    """Resident, and no page of a file. Only Linux tells them apart, so elsewhere this is too high."""
+    memory = process.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
 if sys.platform == "linux":
 
     def high_water() -> int:
@@ -120,9 +126,24 @@ def take(path: str, feeds: dict[str, Any], plain: bool) -> tuple[int, int, float
     return max(loaded - start, 0), max(peak.bytes - loaded, 0), min(seconds)
 
 
+def take_whole(path: str, feeds: dict[str, Any]) -> tuple[int, int, int]:
+    """The private bytes before and after, and the rise in resident ones. The parent watches in between.
+
+    Nothing is trimmed after loading here, as nothing is in a user's process.
+    """
+    start, before = settled(), private(_PROCESS)
+    print("\nstarted", flush=True)
+    with Peak() as peak:
+        session = ort.InferenceSession(path, session_options(False), providers=["CPUExecutionProvider"])
+        for _ in range(RUNS):
+            session.run(None, feeds)
+    return before, private(_PROCESS), max(peak.bytes - start, 0)
+
+
 if __name__ == "__main__":
-    job = pickle.load(sys.stdin.buffer)
+    mode, *job = pickle.load(sys.stdin.buffer)
     try:
-        print(f"\nmeasured {json.dumps(take(*job))}")
+        figures = take_whole(*job) if mode == "whole" else take(job[0], job[1], mode == "plain")
+        print(f"\nmeasured {json.dumps(figures)}")
     except Exception as error:  # the runtime's exceptions have no common base
         sys.exit(" ".join(str(error).split()) or type(error).__name__)

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import pickle
 import re
 import subprocess
+import tempfile
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
+from typing import Any, NamedTuple, get_args
 
 import onnx
+import psutil
 
+from eopt.executor.measure import child as child_program
 from eopt.executor.sessions import Feeds, RuntimeFailure, Session, SessionMode, exposing
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Model
@@ -44,21 +50,61 @@ def measure(path: str | os.PathLike[str], feeds: Feeds, *, settings: SessionMode
     """
     if settings not in get_args(SessionMode):
         raise OptionError(f"settings must be 'default' or 'plain', not {settings!r}")
-    plain = settings == "plain"
-    script, variables = Path(__file__).with_name("child.py"), EAGER_RELEASE if plain else {}
-    with children.start(script, children.RUNTIME_PACKAGES, stderr=subprocess.PIPE, **variables) as child:
+    return Measurement(*_in_child(settings, path, feeds, math.inf)[0])
+
+
+class ProcessBytes(NamedTuple):
+    """The most that a model adds to its process, while it loads and in three runs."""
+
+    private_bytes: int
+    resident_bytes: int
+
+
+def measure_process(path: str | os.PathLike[str], feeds: Feeds, seconds: float = math.inf) -> ProcessBytes:
+    """At default settings, on one thread of a fresh process. After `seconds` it raises TimeoutError."""
+    (before, after, resident), watched = _in_child("whole", path, feeds, time.monotonic() + seconds)
+    return ProcessBytes(max(before, after, watched) - before, resident)
+
+
+def _in_child(mode: str, path: str | os.PathLike[str], feeds: Feeds, deadline: float) -> tuple[list[Any], int]:
+    """What the child measured, and the most private bytes that it was seen to hold after its start."""
+    script, variables = Path(child_program.__file__), EAGER_RELEASE if mode == "plain" else {}
+    with (
+        tempfile.TemporaryFile() as errors,
+        children.start(script, children.RUNTIME_PACKAGES, stderr=errors, **variables) as child,
+    ):
+        assert child.stdin and child.stdout
         try:
-            printed, errors = child.communicate(pickle.dumps((os.fspath(path), dict(feeds), plain)))
+            with suppress(BrokenPipeError), child.stdin:
+                pickle.dump((mode, os.fspath(path), dict(feeds)), child.stdin)
+            # A site's start-up script may print as well.
+            printed = next((line for line in child.stdout if line.startswith((b"started", b"measured "))), b"")
+            watched = _watched(child, deadline) if mode == "whole" else 0
+            printed += child.stdout.read()
+            child.wait()
         finally:
             child.kill()
+        errors.seek(0)
+        said = errors.read().decode(errors="replace").strip().splitlines()
     if child.returncode:
-        said = errors.decode(errors="replace").strip().splitlines()
         killed = f"the process ended with status {child.returncode}, perhaps for lack of memory"
         raise RuntimeFailure(
             f"cannot measure {path}: {said[-1] if said and child.returncode == 1 else killed}"
         )
-    # A site's start-up script may print as well.
-    return Measurement(*json.loads(re.findall(rb"^measured (.*)$", printed, re.MULTILINE)[-1]))
+    return json.loads(re.findall(rb"^measured (.*)$", printed, re.MULTILINE)[-1]), watched
+
+
+def _watched(child: subprocess.Popen[bytes], deadline: float) -> int:
+    """No system keeps a high-water mark of private memory, and the runtime blocks the child's own threads."""
+    highest = 0
+    with suppress(psutil.Error):
+        process = psutil.Process(child.pid)
+        while child.poll() is None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            highest = max(highest, child_program.private(process))
+            time.sleep(child_program.SAMPLE_SECONDS)
+    return highest
 
 
 def observe_shapes(model: Model, feeds: Feeds, seconds: float | None = None) -> dict[str, tuple[int, ...]]:

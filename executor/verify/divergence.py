@@ -12,6 +12,7 @@ from eopt.executor.sessions import Feeds, Session, SessionMode, exposing
 from eopt.executor.verify.standards import Standards
 from eopt.ir.graph import Model
 from eopt.ir.onnx.load import Source, load
+from eopt.ir.packaging import unwrapped
 
 # A limit that protects the search: the elements of intermediate tensors that one run brings back.
 PROBE_ELEMENTS = 1 << 26
@@ -19,19 +20,21 @@ PROBE_ELEMENTS = 1 << 26
 
 @dataclass(frozen=True)
 class Subject:
-    """A model as the runtime is given it, and its structure."""
+    """A model as the runtime is given it, its structure, and a form of it whose inner tensors can be read."""
 
     source: Source
     model: Model
+    opened: Source | Model
 
     @staticmethod
     def of(source: Source) -> Subject:
-        return Subject(source, load(source))
+        model = unwrapped(given := load(source))
+        return Subject(source, model, source if model is given else model)
 
     def session(self, settings: SessionMode, tensors: Sequence[str] = ()) -> Session:
         """A session that can return `tensors` besides the model's outputs."""
-        outputs = set(self.model.graph.outputs)
-        return Session(self.source, settings, exposing([name for name in tensors if name not in outputs]))
+        inner = [name for name in tensors if name not in self.model.graph.outputs]
+        return Session(self.opened if inner else self.source, settings, exposing(inner))
 
     def fetch(self, settings: SessionMode, feeds: Feeds, tensors: Sequence[str]) -> dict[str, Any]:
         return self.session(settings, tensors).run(feeds, tensors)
@@ -52,7 +55,7 @@ def first_divergence(
     in_b = b.model.graph.producers.keys() | b.model.graph.constants.keys()
     shapes = observe_shapes(a.model, feeds)
     shared = [name for name in needed.producers if name in in_b and name in shapes and name not in ignored]
-    for batch in _batches(readable_tensors(b.source, shared, b.model.graph.outputs), shapes):
+    for batch in _batches(readable_tensors(b.opened, shared, b.model.graph.outputs), shapes):
         wanted, got = a.fetch(settings, feeds, batch), b.fetch(settings, feeds, batch)
         for name in batch:
             if standards.gap(name, settings, wanted.pop(name), got.pop(name)).problem:

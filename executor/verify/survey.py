@@ -18,6 +18,7 @@ from eopt.executor.verify.trips import Trips
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import Model
 from eopt.ir.onnx.load import load
+from eopt.ir.packaging import unwrapped
 
 # Limits that keep a check affordable: the inputs tried for one loop or branch, and for all of them.
 _TRIES_PER_GOAL, _TRIES = 40, 160
@@ -124,4 +125,4 @@ def _has_subgraphs(model: Model) -> bool:
 
 
 def _trips(subject: Subject) -> Trips:
-    return Trips(load(subject.source, inline_all_but=()) if subject.model.functions else subject.model)
+    return Trips(unwrapped(load(subject.source, inline_all_but=())) if subject.model.functions else subject.model)

@@ -19,13 +19,7 @@ def plan_bodies(branch: Branch) -> Sequence[Candidate]:
     context, keep_bits, decisions = space.context, space.scheduled(start, goal).keep_bits, list[Decision]()
 
     def planned(body: Graph, all_bits: bool) -> Graph:
-        own = context.meter.usage(body)
-        outside = replace(
-            start.usage,
-            stored_bytes=start.usage.stored_bytes - own.stored_bytes,
-            loaded_bytes=start.usage.loaded_bytes - own.loaded_bytes,
-        )
-        inner = replace(goal, outside=outside, works_before=own.range_work)
+        inner = goal.inside(start.usage, context.meter.usage(body))
         best = search(SearchSpace(context, body, body, all_bits), inner, branch.moves)
         context.names.reserve(best.graph)
         decisions.extend(best.decisions)

@@ -76,7 +76,7 @@ class Sweep:
         context, start = self._scheduled.context, self._start.usage
         levels = list(self._search.levels)
         if goal.budget:
-            levels += [(goal.budget - goal.growth(start)) * margin for margin in BUDGET_MARGINS]
+            levels += [self._level_within(goal.room_for_tensors(start)) * margin for margin in BUDGET_MARGINS]
         proposals = [p for level in levels if 0 < level < self._top and (p := self._search.at(level))]
         reached, missed, halvings = self._top, 0.0, 2 * context.effort
         for _ in range(MAX_LEVELS):
@@ -93,6 +93,12 @@ class Sweep:
             if goal.rank(self._estimate(replace(proposal, reached=missed))) >= to_beat:
                 break
         return [*proposals, *self._between(proposals, goal)]
+
+    def _level_within(self, room: int) -> float:
+        if self._scheduled.with_outputs:
+            return room
+        overhead = self._scheduled.context.meter.arena_overhead
+        return min(room / (1 + overhead), (room - self._scheduled.liveness.output_bytes) / overhead)
 
     def _between(self, proposals: Sequence[Proposal], goal: Goal) -> list[Proposal]:
         """The step below the best level may have passed over one that costs far less to reach."""
@@ -121,6 +127,7 @@ class Sweep:
             peak_bytes=int(peak),
             working_bytes=scheduled.context.meter.working_bytes(peak, proposal.reached),
             loaded_bytes=usage.loaded_bytes + proposal.loaded_added,
+            copied_bytes=usage.copied_bytes + proposal.copied_added,
             nodes=usage.nodes + proposal.nodes_added,
             node_bytes=usage.node_bytes + proposal.nodes_added * scheduled.context.target.bytes_per_node,
         )

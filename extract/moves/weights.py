@@ -50,7 +50,7 @@ def keep_weights(branch: Branch) -> Sequence[Candidate]:
         # What a lean plan leaves of the budget goes to weights that then need no work.
         lean = replace(branch, goal=replace(goal, budget=goal.budget // LEAN_PARTS), best=None)
         fitting = [c for c in (*lean.go_on(keeping(frozenset())), best) if goal.need(c.usage) <= goal.budget]
-        rooms = [goal.budget - candidate.usage.peak_bytes for candidate in fitting]
+        rooms = [goal.room_for_weights(candidate.usage) for candidate in fitting]
         for kept in dict.fromkeys(map(weights.filling, sorted({*rooms[:1], *rooms[-2:]}))):
             best = branch.best_from(keeping(kept), best)
     return [best]
@@ -93,7 +93,7 @@ class _Change(NamedTuple):
 class Weights:
     def __init__(self, graph: Graph, context: PlanningContext) -> None:
         self._graph, self._context = graph, context
-        self._folded = context.target.folded(graph)
+        self._folded, self._read_through = context.target.folded(graph), context.target.read_through(graph)
         found = (self._derivation(nodes) for nodes in _connected(graph, context))
         # Keeping the first saves the most work for a byte.
         self.derivations = sorted((d for d in found if d and d.growth > 0), key=lambda d: -d.work / d.growth)
@@ -119,9 +119,14 @@ class Weights:
         )
         sizes = [tensor.nbytes for tensor in graph.types_of(results)]
         uses = max((len(readers[name]) for name in results), default=1) if not at_load else 1
-        work = uses * sum(context.meter.node_work(node, graph) for node in nodes)
+        running = (node for node in nodes if self._read_through.isdisjoint(node.writes))
+        work = uses * sum(context.meter.node_work(node, graph) for node in running)
+        for name in results:
+            for reader in (reader for reader in readers[name] if name in reader.inputs):
+                work += context.meter.unpacking_works(reader, reader.inputs.index(name), graph)[0]
         growth, inner = sum(sizes) - freed, sum(t.nbytes for t in graph.types_of(made)) - sum(sizes)
-        return Derivation(tuple(nodes), results, growth, max(sizes, default=0), work, at_load, inner)
+        live = (graph.type_of(name).nbytes for name in results if name not in self._read_through)
+        return Derivation(tuple(nodes), results, growth, max(live, default=0), work, at_load, inner)
 
     def as_written(self) -> frozenset[Derivation]:
         return frozenset(derivation for derivation in self.derivations if derivation.at_load)

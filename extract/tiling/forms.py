@@ -8,7 +8,7 @@ from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.region import Region
 from eopt.ir.elements import BITS
 from eopt.ir.ops import traits
-from eopt.ir.ops.records import is_reviewed, record_of
+from eopt.ir.ops.records import is_reviewed
 
 LOOP_SINCE = 11
 
@@ -37,11 +37,12 @@ class Forms:
             return False
         # Each copy of a node would get a packed copy of a weight that it reads whole.
         return not any(
-            self._scheduled.context.target.prepacks(node.op)
-            and slicing.operands[slot := record_of(node.op.kind).weight_slot] is None
-            and node.inputs[slot] not in self._scheduled.liveness.home
-            and node.inputs[slot] not in graph.inputs
+            cut is None
+            and name not in self._scheduled.liveness.home
+            and name not in graph.inputs
+            and self._scheduled.context.target.prepacks(node, slot, graph.type_of(name))
             for node, slicing in region.members.items()
+            for slot, (name, cut) in enumerate(zip(node.inputs, slicing.operands, strict=True))
         )
 
     @cached_property

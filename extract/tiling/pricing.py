@@ -50,12 +50,14 @@ class Tiling:
     works_added: Works
     nodes_added: int
     loaded_added: int = 0
+    copied_added: int = 0
     inner_level: float | None = None
 
     def price(self, prices: Prices) -> float:
         """Work counts at the size where it is worst, so a sum of prices is never too low."""
         work = prices.for_work(self.works_added, np.ndarray.max)
-        return work + self.nodes_added * prices.node + self.loaded_added * prices.loaded_byte
+        weights = self.loaded_added + self.copied_added
+        return work + self.nodes_added * prices.node + weights * prices.loaded_byte
 
 
 class RegionCost:
@@ -151,7 +153,7 @@ class RegionCost:
             peak = max(self._peak(size), copies * self.results * trips * size / float(self._units[0]))
             nodes = GLUE_NODES * (2 + int(is_ragged) * len(region.outputs)) + len(region.inputs)
             nodes += (GLUE_NODES + len(region.members)) * self.is_skipped(level)
-            tilings.append(Tiling(size, level, trips, False, peak, works, nodes, self._unreleased))
+            tilings.append(Tiling(size, level, trips, False, peak, works, nodes, self._unreleased, self._copied))
         return tilings
 
     def is_skipped(self, level: int) -> bool:
@@ -194,6 +196,15 @@ class RegionCost:
                 works += sum(self._work.copying(name) for name, _ in region.outputs)
                 nodes = trips * (len(region.members) + len(region.inputs)) - len(region.members)
                 yield Tiling(size, 0, trips, True, self._peak(size), works, nodes)
+
+    @cached_property
+    def _copied(self) -> int:
+        """A budget bounds the tensors alone, so under one the runtime's leftovers do not count."""
+        if self._scheduled.with_outputs:
+            return 0
+        target, packaging = self._meter.target, self._meter.packaging
+        whole = (node for node, slicing in self.region.members.items() if not any(slicing.operands[1:]))
+        return sum(target.left_by_loop(node, self._graph, packaging) for node in whole)
 
     @cached_property
     def _unreleased(self) -> int:

@@ -96,6 +96,7 @@ class Tiler:
             lambda: self._build(tiled, self._context.names_beside(self._graph)),
             sum(tiling.loaded_added for _, tiling in tiled),
             works,
+            sum(tiling.copied_added for _, tiling in tiled),
         )
 
     def _cover(self, level: float) -> Sequence[tuple[Span, Tiling]] | None:

@@ -19,8 +19,9 @@ from eopt.ir.ops.traits import LAYER, MATRIX_PRODUCT, QUANTIZES_INSIDE
 # What the runtime spends on each product of a batch, however small.
 EFFORT_PER_MATRIX = 7000
 _BYTES_PER_MATRIX, _BYTES_PER_INTEGER_MATRIX = 88, 120
-# For each element of a second operand that the runtime could not lay out for its kernel at load.
-_EFFORT_OF_PACKING = 60
+# For each element of a second operand that the runtime could not lay out for its kernel at load. It reads a
+# transposed matrix along its rows, which is faster.
+_EFFORT_OF_PACKING, _EFFORT_OF_PACKING_TRANSPOSED = 60, 28
 
 
 def _product(site: Site, left: Shape, right: Shape) -> Shape:
@@ -50,7 +51,10 @@ class MatMul(Operator):
         return 1 if is_one else math.prod(result.sizes[:-2])
 
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
-        packing = 0 if has_stored_weight else _EFFORT_OF_PACKING * inputs[self.weight_slot].elements
+        weight = inputs[self.weight_slot]
+        is_one_row = len(weight.sizes) == 2 and self.kind in MATRIX_PRODUCT and math.prod(result.sizes[:-1]) == 1
+        each = _EFFORT_OF_PACKING_TRANSPOSED if op.get("transB") else _EFFORT_OF_PACKING
+        packing = 0 if has_stored_weight or is_one_row else each * weight.elements
         return EFFORT_PER_MATRIX * self._matrices(inputs, result) + packing
 
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:

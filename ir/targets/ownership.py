@@ -17,7 +17,7 @@ from eopt.ir.graph import Graph, Names, Node, Op
 from eopt.ir.onnx.schemas import canonical
 from eopt.ir.tiles import has_tiles, tile_graphs
 
-_MUST_OWN = "Conv", "QLinearConv", "DequantizeLinear"
+MUST_OWN = "Conv", "QLinearConv", "DequantizeLinear"
 
 
 def _bodies(graph: Graph) -> Iterator[Graph]:
@@ -73,7 +73,7 @@ def with_weights_at_top(graph: Graph, names: Names) -> Graph:
         weights = {name: value for name, value in body.constants.items() if not value.is_small}
         constants = {name: value for name, value in body.constants.items() if name not in weights}
         lifted.update(weights)
-        wanted = {name for node in body.nodes if node.op.kind in _MUST_OWN for name in node.inputs}
+        wanted = {name for node in body.nodes if node.op.kind in MUST_OWN for name in node.inputs}
         local = {name: names.fresh(f"{name}_borrowed") for name in weights if name in wanted}
         nodes = []
         for name, copy in local.items():

@@ -7,28 +7,57 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from eopt.ir.graph import Graph, Model, Node, Op
+from eopt.ir.graph import Graph, Model, Node, Op, TensorType
 from eopt.ir.ops.records import workspace_of
+from eopt.ir.packaging import Packaging
 from eopt.ir.targets.declarations import with_axes_from_front, with_slices_declared
 from eopt.ir.targets.ownership import with_weights_at_top
 from eopt.ir.targets.quantized import quantized_groups
 from eopt.ir.targets.tools import GraphTools
 
 
+class WeightMemory(NamedTuple):
+    """The bytes that a graph's weights take: `private` once they are loaded, and at most while `loading`.
+
+    `mapped` ones stay in their file. The system pages some of a file in at load, and some in each run.
+    """
+
+    private: int
+    loading: int
+    mapped: int = 0
+    paged_at_load: int = 0
+    paged_in_runs: int = 0
+
+
+def is_view_of_weight(node: Node, graph: Graph) -> bool:
+    """How a plan says that a weight's readers must take it as it lies, without a packed copy."""
+    return node.pinned and node.op.kind == "Identity" and node.inputs[0] in graph.constants
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
-    """`arena_overhead` is what the runtime holds beyond each live byte of intermediates.
+    """One that `optimizes` folds, merges and fuses nodes at load.
 
-    `process_bytes` is what a process holds with the runtime and no model.
-    One that `optimizes` folds, merges and fuses nodes at load.
+    For each live byte of intermediates, its arena loses `fragmentation` bytes, and takes `second_block` more
+    unless the graph is wrapped. `process_bytes` is what a process holds with the runtime and no model.
+    Opening a model adds `session_bytes`, and pages in `code_bytes` of the runtime's own files.
     """
 
     name: str
     optimizes: bool = False
     bytes_per_node: int = 0
-    arena_overhead: float = 0
+    fragmentation: float = 0
+    second_block: float = 0
     process_bytes: int = 0
+    session_bytes: int = 0
+    code_bytes: int = 0
+
+    @property
+    def session_options(self) -> dict[str, Target]:
+        """The same runtime under each option that may lower its memory."""
+        return {}
 
     @property
     def unoptimized(self) -> Target:
@@ -69,6 +98,10 @@ class Target:
         """Tensors whose nodes are no work, as a product reads their operands instead."""
         return set()
 
+    def with_transpose_taken(self, node: Node, graph: Graph) -> Op:
+        """The operator that runs, for a product that may read its second operand through a Transpose."""
+        return node.op
+
     def fused(self, graph: Graph) -> set[str]:
         """Tensors that probably exist only inside a fused kernel."""
         return set()
@@ -81,9 +114,22 @@ class Target:
         """Whether it computes such a node on float16 in float32."""
         return False
 
-    def prepacks(self, op: Op) -> bool:
-        """Whether each such node gets a copy of its weight, laid out for the kernel."""
+    def prepacks(self, node: Node, slot: int, weight: TensorType) -> bool:
+        """Whether the node gets a copy of this operand, laid out for its kernel, if that is stored."""
         return False
+
+    def weight_memory(self, graph: Graph, packaging: Packaging) -> WeightMemory:
+        stored = sum(part.weight_bytes for part in graph.walk())
+        mapped = stored * packaging.external
+        return WeightMemory(stored - mapped, stored - mapped, mapped, 0, mapped)
+
+    def copied_bytes(self, graph: Graph, packaging: Packaging) -> dict[str, int]:
+        """By stored weight, the private memory that it would no longer take behind a view."""
+        return {}
+
+    def left_by_loop(self, node: Node, graph: Graph, packaging: Packaging) -> int:
+        """What loading leaves in memory beyond the usual, if the node and its weight move into a Loop."""
+        return 0
 
     def leaves_unpacked(self, op: Op, depth: int) -> bool:
         """Whether such a node, this many subgraphs below its stored weight, runs as on a computed one."""
@@ -135,6 +181,13 @@ class Target:
         names = tools.names_beside(graph)
         graph = with_axes_from_front(with_slices_declared(graph, tools.opset), tools.opset, names)
         return with_weights_at_top(graph, names)
+
+    def can_wrap(self, graph: Graph, tools: GraphTools) -> bool:
+        return False
+
+    def wrapped(self, written: Graph, tools: GraphTools) -> Graph:
+        """Inside an If, so that the arena takes no second block."""
+        return written
 
 
 PLAIN = Target("plain")

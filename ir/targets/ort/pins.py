@@ -19,6 +19,7 @@ from eopt.ir.onnx.forms import attribute_operands
 from eopt.ir.ops import traits
 from eopt.ir.targets.ort.fusions import fused_tensors, misfused, packed_products
 from eopt.ir.targets.quantized import DEQUANTIZE
+from eopt.ir.targets.target import is_view_of_weight
 from eopt.ir.targets.tools import GraphTools
 
 _INT64 = TensorProto.INT64
@@ -61,13 +62,15 @@ def with_pins(graph: Graph, original: Graph, tools: GraphTools, names: Names | N
         return graph
     names = names or tools.names_beside(graph)
     builder, fused = Builder(graph, names, tools.opset), fused_tensors(graph)
-    activations = [
-        name for name in (*graph.inputs, *graph.captures) if _can_anchor(graph.type_of(name), tools)
-    ]
+    activations = _given_anchors(graph, tools)
     depends, anchor = {*graph.inputs, *graph.captures}, ""
     for marked in graph.nodes:
         node = marked.with_graphs(lambda body: with_pins(body, original, tools, names))
         slot = pinnable_slot(node, graph, tools) if node.pinned else None
+        if slot is not None and activations and is_view_of_weight(node, graph):
+            # It takes no memory, so it need not wait, and all such views share one shape.
+            _pin(builder, node.inputs[0], activations[0], node.outputs[0])
+            continue
         if slot is not None and activations:
             # The tiles of one weight all wait for the activation that they meet.
             if anchor not in _met_by(marked, graph, depends):
@@ -82,6 +85,14 @@ def with_pins(graph: Graph, original: Graph, tools: GraphTools, names: Names | N
                 plain = [name for name in node.writes if not _is_dequantized(name, graph)]
                 activations += [name for name in plain if _can_anchor(graph.type_of(name), tools)]
     return builder.graph()
+
+
+def _given_anchors(graph: Graph, tools: GraphTools) -> list[str]:
+    return [name for name in (*graph.inputs, *graph.captures) if _can_anchor(graph.type_of(name), tools)]
+
+
+def first_anchor(graph: Graph, tools: GraphTools) -> str | None:
+    return next(iter(_given_anchors(graph, tools)), None)
 
 
 def _met_by(node: Node, graph: Graph, depends: Collection[str]) -> list[str]:
@@ -111,15 +122,18 @@ def _can_anchor(tensor: TensorType, tools: GraphTools) -> bool:
     return casts and tools.can_run("Reshape", tensor.dtype) and tools.can_run("Slice", tensor.dtype)
 
 
-def _pin(builder: Builder, operand: str, anchor: str) -> str:
-    source, tensor, zero = builder.types[anchor], builder.types[operand], builder.ints(0)
+def nothing_of(builder: Builder, anchor: str) -> str:
+    """An empty vector of sizes that the runtime has only once it has the anchor."""
+    source, zero = builder.types[anchor], builder.ints(0)
     flat = builder.add("Reshape", [anchor, builder.ints(-1)], TensorType(source.dtype, (source.elements,)))
-    nothing = builder.add(
-        "Cast", [builder.slice(flat, 0, zero, zero, 0)], TensorType(_INT64, (0,)), to=_INT64
-    )
+    return builder.add("Cast", [builder.slice(flat, 0, zero, zero, 0)], TensorType(_INT64, (0,)), to=_INT64)
+
+
+def _pin(builder: Builder, operand: str, anchor: str, name: str = "") -> str:
+    tensor, nothing = builder.types[operand], nothing_of(builder, anchor)
     rank = len(tensor.shape or ())
     # Zeros copy the operand's own sizes, whatever they are.
     shape = builder.add("Concat", [builder.ints(*[0] * rank), nothing], TensorType(_INT64, (rank,)), axis=0)
-    pinned = builder.add("Reshape", [operand, shape], TensorType(tensor.dtype, tensor.shape))
+    pinned = builder.add("Reshape", [operand, shape], TensorType(tensor.dtype, tensor.shape), name)
     builder.declare(pinned)
     return pinned

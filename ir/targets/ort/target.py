@@ -6,10 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from eopt.ir.amplifiers import ahead_of_amplifiers
-from eopt.ir.graph import Graph, Model, Node, Op
+from eopt.ir.graph import Graph, Model, Node, Op, TensorType
 from eopt.ir.ops import traits
 from eopt.ir.ops.records import workspace_of
 from eopt.ir.order import depth_first
+from eopt.ir.packaging import Packaging
+from eopt.ir.targets.ort import weights, wrapping
 from eopt.ir.targets.ort.fusions import (
     beside_packing,
     computed_scales,
@@ -29,7 +31,7 @@ from eopt.ir.targets.ort.loading import (
 from eopt.ir.targets.ort.pins import pinnable_slot, with_pins, without_new_fusions
 from eopt.ir.targets.ort.reuse import without_reuse
 from eopt.ir.targets.quantized import DEQUANTIZE
-from eopt.ir.targets.target import Target
+from eopt.ir.targets.target import Target, WeightMemory
 from eopt.ir.targets.tools import GraphTools
 from eopt.ir.tiles import has_tiles
 
@@ -60,6 +62,15 @@ class UnoptimizedRuntime(Target):
 
 @dataclass(frozen=True, eq=False)
 class OnnxRuntime(UnoptimizedRuntime):
+    is_packing: bool = True
+
+    @property
+    def session_options(self) -> dict[str, Target]:
+        return {
+            "enable_mem_pattern = False": replace(self, second_block=0),
+            "session.disable_prepacking = 1": replace(self, is_packing=False),
+        }
+
     @property
     def unoptimized(self) -> Target:
         return UNOPTIMIZED_ONNXRUNTIME
@@ -79,11 +90,25 @@ class OnnxRuntime(UnoptimizedRuntime):
     def read_through(self, graph: Graph) -> set[str]:
         return {weight.outputs[0] for weight, _ in packed_products(graph)} | taken_into_products(graph)
 
+    def with_transpose_taken(self, node: Node, graph: Graph) -> Op:
+        source = graph.producers.get(node.inputs[1]) if node.op.kind == "MatMul" and node.inputs[1:] else None
+        is_taken = source and source.op.kind == "Transpose" and len(graph.type_of(node.inputs[1]).sizes) == 2
+        return node.op.with_attributes(transB=1) if is_taken else node.op
+
     def fused(self, graph: Graph) -> set[str]:
         return fused_tensors(graph)
 
-    def prepacks(self, op: Op) -> bool:
-        return op.name in _PREPACKED
+    def prepacks(self, node: Node, slot: int, weight: TensorType) -> bool:
+        return weights.packs(node, slot, weight) or weights.reorders(node, slot, weight)
+
+    def weight_memory(self, graph: Graph, packaging: Packaging) -> WeightMemory:
+        return weights.weight_memory(graph, packaging, self.is_packing)
+
+    def copied_bytes(self, graph: Graph, packaging: Packaging) -> dict[str, int]:
+        return weights.copied_bytes(graph, packaging)
+
+    def left_by_loop(self, node: Node, graph: Graph, packaging: Packaging) -> int:
+        return 0 if packaging.external else weights.left_by_loop(node, graph)
 
     def leaves_unpacked(self, op: Op, depth: int) -> bool:
         """It looks for the weight only in the node's own graph and the next one out."""
@@ -122,11 +147,21 @@ class OnnxRuntime(UnoptimizedRuntime):
         written = with_products_widened(super().written(graph, tools), tools, self.lacks_float16)
         return without_reuse(written, keeps_bits)
 
+    def can_wrap(self, graph: Graph, tools: GraphTools) -> bool:
+        return wrapping.can_wrap(graph, tools)
 
-_PREPACKED = {"MatMul", "Gemm", "Conv", "ConvTranspose", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
+    def wrapped(self, written: Graph, tools: GraphTools) -> Graph:
+        return wrapping.wrapped(written, tools)
+
 
 UNOPTIMIZED_ONNXRUNTIME = UnoptimizedRuntime("onnxruntime without optimizations")
-# Its arena keeps the fragments of the first run beside one block for the later runs.
 ONNXRUNTIME = OnnxRuntime(
-    "onnxruntime", optimizes=True, bytes_per_node=4500, arena_overhead=2, process_bytes=48 << 20
+    "onnxruntime",
+    optimizes=True,
+    bytes_per_node=4500,
+    fragmentation=0.4,
+    second_block=1,
+    process_bytes=48 << 20,
+    session_bytes=3 << 19,
+    code_bytes=9 << 20,
 )

@@ -1,0 +1,99 @@
+"""Finds the fastest plan whose process stays within a size, and runs it to be sure.
+
+The planner aims by prediction. A plan that then takes more than that lowers the aim for the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from eopt.cost_models import Usage
+from eopt.extract.decisions import Candidate
+from eopt.extract.goals import holding_the_peak
+from eopt.ir.errors import BudgetError
+from eopt.ir.host.units import format_bytes
+from eopt.ir.targets.target import Target
+from eopt.stats import Fit
+
+# A process varies between runs by so many bytes and a share. The share is small only without a second block
+# in the arena, and with no weights that pass through the heap.
+_VARIATION_BYTES, _STEADY_SHARE, _UNSTEADY_SHARE = 1 << 20, 0.05, 0.25
+# What a prediction may miss by, in a plan that could not be run.
+_DOUBT_BYTES, _DOUBT_SHARE = 8 << 20, 0.15
+# Each aim is a whole search, and a run of its plan.
+_AIMS = 4
+# The floor that an error names is this much higher, so that it holds when it is measured again.
+_FLOOR_SLACK = 1.02
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """`measured` is None if the plan was not run."""
+
+    plan: Candidate
+    measured: int | None
+
+    @property
+    def bound(self) -> int:
+        """What the process takes at most, in any run."""
+        predicted = self.plan.usage.private_bytes
+        if self.measured is None:
+            return _varied(self.plan, predicted * (1 + _DOUBT_SHARE) + _DOUBT_BYTES)
+        return _varied(self.plan, max(predicted, self.measured))
+
+
+def _varied(plan: Candidate, size: float) -> int:
+    is_steady = plan.packaging.wrapped and plan.packaging.external
+    return int(size * (1 + (_STEADY_SHARE if is_steady else _UNSTEADY_SHARE)) + _VARIATION_BYTES)
+
+
+class Fitter:
+    """`plan_within` gives a plan in each of its packagings, from the plainest to the leanest."""
+
+    def __init__(
+        self,
+        size: int,
+        plan_within: Callable[[int], Sequence[Candidate]],
+        measure: Callable[[Candidate], int | None],
+        target: Target,
+    ) -> None:
+        self._size, self._plan_within, self._measure, self._target = size, plan_within, measure, target
+        self._attempts: dict[Usage, _Attempt] = {}
+
+    def best(self) -> tuple[Candidate, Fit]:
+        aim = max(int((self._size - _VARIATION_BYTES) / (1 + _STEADY_SHARE)), 0)
+        for misses in range(1, _AIMS + 2):
+            attempt = self._attempt(self._plan_within(aim))
+            if attempt.bound <= self._size:
+                return attempt.plan, Fit(self._size, attempt.measured)
+            if not aim:
+                break
+            predicted = attempt.plan.usage.private_bytes
+            is_last = predicted > aim or misses == _AIMS
+            aim = 0 if is_last else max(predicted - misses * (attempt.bound - self._size), 0)
+        raise self._refusal(min(self._attempts.values(), key=lambda attempt: attempt.bound))
+
+    def _attempt(self, forms: Sequence[Candidate]) -> _Attempt:
+        """Of the plainest form that fits, or else of the leanest."""
+        likely = [form for form in forms if _Attempt(form, None).bound <= self._size]
+        for form in (*likely[:1], min(forms, key=lambda form: _varied(form, form.usage.private_bytes))):
+            if form.usage not in self._attempts:
+                self._attempts[form.usage] = _Attempt(form, self._measure(form))
+            if (attempt := self._attempts[form.usage]).bound <= self._size:
+                break
+        return attempt
+
+    def _refusal(self, leanest: _Attempt) -> BudgetError:
+        usage, floor = leanest.plan.usage, -(-int(leanest.bound * _FLOOR_SLACK) // (1 << 20))
+        parts = sorted(usage.private_parts.items(), key=lambda part: -part[1])
+        held = [f"{label} ({format_bytes(size)})" for label, size in parts if size * 100 >= usage.private_bytes]
+        found = f"is predicted at {format_bytes(usage.private_bytes)}"
+        if leanest.measured is not None:
+            found += f" and took {format_bytes(leanest.measured)}"
+        live = holding_the_peak(leanest.plan, self._target)
+        return BudgetError(
+            f"no plan fits in {format_bytes(self._size)}. The floor is --fit {floor}MiB, with its margin. "
+            f"The leanest plan {found}, held up by {', '.join(held)}."
+            + f" Live at its peak: {', '.join(live)}" * bool(live)
+        )

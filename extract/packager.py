@@ -1,0 +1,66 @@
+"""Chooses how a finished plan goes into its files, and prices what else would save memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from eopt.cost_models.meter import Meter
+from eopt.extract.decisions import Candidate, step_between
+from eopt.extract.goals import Goal
+from eopt.extract.tuning import WORTH_MENTIONING, WORTH_WRAPPING
+from eopt.ir.graph import Graph
+from eopt.ir.onnx.wire import MAX_MESSAGE_BYTES
+from eopt.ir.packaging import Packaging
+
+EXTERNAL_DATA = "--external-data"
+
+
+@dataclass(frozen=True)
+class Packager:
+    """Plans come priced by `meter`. `external` says that the user asked for a data file."""
+
+    meter: Meter
+    external: bool
+    may_wrap: Callable[[Graph], bool]
+
+    def plain(self, plan: Candidate) -> Candidate:
+        return self._packaged(plan, Packaging(self._needs_data_file(plan)))
+
+    def best(self, plan: Candidate, goal: Goal) -> Candidate:
+        plain = self.plain(plan)
+        wrapped = self._wrapped(plain)
+        pays = goal.rank(wrapped.usage) < goal.rank(plain.usage) - WORTH_WRAPPING
+        return wrapped if pays and self.may_wrap(plan.graph) else plain
+
+    def forms(self, plan: Candidate) -> list[Candidate]:
+        """From the plainest to the leanest."""
+        plain = [self._packaged(plan, Packaging(e)) for e in sorted({self._needs_data_file(plan), True})]
+        may_wrap = self.may_wrap(plan.graph)
+        return [each for form in plain for each in ([form, self._wrapped(form)] if may_wrap else [form])]
+
+    def savings(self, plan: Candidate) -> dict[str, int]:
+        """The private bytes under each session option or flag that would save a good part of them."""
+        meter = self.meter.packaged(plan.packaging)
+        others = {name: replace(meter, target=target) for name, target in meter.target.session_options.items()}
+        if meter.target.optimizes and not plan.packaging.external:
+            others[EXTERNAL_DATA] = meter.packaged(replace(plan.packaging, external=True))
+        sizes = {name: other.repriced(plan.usage, plan.graph).private_bytes for name, other in others.items()}
+        whole = plan.usage.private_bytes + plan.usage.process_bytes
+        return {n: size for n, size in sizes.items() if plan.usage.private_bytes - size > WORTH_MENTIONING * whole}
+
+    def _needs_data_file(self, plan: Candidate) -> bool:
+        return self.external or plan.usage.stored_bytes > MAX_MESSAGE_BYTES
+
+    def _packaged(self, plan: Candidate, packaging: Packaging) -> Candidate:
+        if packaging == self.meter.packaging:
+            return replace(plan, packaging=packaging)
+        usage = self.meter.packaged(packaging).repriced(plan.usage, plan.graph)
+        return replace(plan, usage=usage, packaging=packaging)
+
+    def _wrapped(self, plain: Candidate) -> Candidate:
+        packaging = replace(plain.packaging, wrapped=True)
+        usage = self.meter.packaged(packaging).repriced(plain.usage, plain.graph)
+        summary = "wrapped the graph in an If, so that the arena takes no second block"
+        step = step_between("wrapped", summary, plain.usage, usage)
+        return replace(plain, usage=usage, packaging=packaging, steps=(*plain.steps, step))
