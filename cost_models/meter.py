@@ -180,7 +180,9 @@ class Meter:
         def piece_of(node: Node) -> Workpiece:
             is_unpacked = self.target.leaves_unpacked(node.op, depth)
             piece = self.workpiece(node, loaded, (), is_unpacked)
-            is_captured = node.op.kind in traits.PACKS_WEIGHT and any(name in outer for name in node.inputs[1:2])
+            is_captured = node.op.kind in traits.PACKS_WEIGHT and any(
+                name in outer for name in node.inputs[1:2]
+            )
             return piece._replace(has_stored_weight=True) if is_captured and not is_unpacked else piece
 
         free, weights, nodes = self.target.read_through(written), loaded.weight_bytes, len(loaded.nodes)
@@ -211,7 +213,9 @@ class Meter:
         once = self.on_all_threads(np.ones(1 + len(self.points)))
         for top in graph.nodes:
             yield top, top, graph, once
-            for body, runs in zip(top.op.graphs, self._runs(top, graph) if top.op.graphs else (), strict=True):
+            for body, runs in zip(
+                top.op.graphs, self._runs(top, graph) if top.op.graphs else (), strict=True
+            ):
                 times = self.on_all_threads(runs * self.trips(top, graph))
                 yield from ((top, node, part, times * inner) for _, node, part, inner in self.each_run(body))
 

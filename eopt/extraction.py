@@ -61,7 +61,10 @@ class Extraction:
         )
         wanted = before if settings.outputs is None else job.meter.usage(job.model.graph.pruned())
         goal = Goal(
-            settings.cost, before.stored_bytes, works_before=wanted.range_work, is_fit=settings.fit is not None
+            settings.cost,
+            before.stored_bytes,
+            works_before=wanted.range_work,
+            is_fit=settings.fit is not None,
         )
         return Extraction(job, simplified, context, goal, fidelity)
 
@@ -140,7 +143,9 @@ class Extraction:
         stats, settings = self.job.progress.stats, self.job.settings
         with self.job.progress.stage("plan"):
             if settings.fit is not None:
-                best, stats.fit = Fitter(settings.fit, self._forms_within, self._measured, settings.target).best()
+                best, stats.fit = Fitter(
+                    settings.fit, self._forms_within, self._measured, settings.target
+                ).best()
             elif settings.budget is not None:
                 best = self.packager.plain(self._within(settings.budget))
             else:
@@ -152,7 +157,9 @@ class Extraction:
         stats.peak_lower_bound_bytes = max(run.output_bytes, run.floor(run.graph.nodes))
         stats.guessed = setting_the_peak((self.job.whole, best.graph), self.job.settings.target)
         stats.over_range = over_range(self.job, self.context.before, best.graph, best.usage)
-        warn_of_guesses(self.job, stats.guessed, None if settings.budget is settings.fit is None else best.graph)
+        warn_of_guesses(
+            self.job, stats.guessed, None if settings.budget is settings.fit is None else best.graph
+        )
         if self.context.timed_out:
             self.job.progress.warn("the limit on time was reached; planning stopped at the best plan so far")
         reached = stats.egraph.stops or self.context.timed_out
@@ -172,4 +179,6 @@ class Extraction:
 
     def _written(self, planned: Graph, wrapped: bool = False) -> Model:
         graph = self.context.target.written(planned, self.context)
-        return replace(self.simplified, graph=self.context.target.wrapped(graph, self.context) if wrapped else graph)
+        return replace(
+            self.simplified, graph=self.context.target.wrapped(graph, self.context) if wrapped else graph
+        )

@@ -87,7 +87,9 @@ class Fitter:
     def _refusal(self, leanest: _Attempt) -> BudgetError:
         usage, floor = leanest.plan.usage, -(-int(leanest.bound * _FLOOR_SLACK) // (1 << 20))
         parts = sorted(usage.private_parts.items(), key=lambda part: -part[1])
-        held = [f"{label} ({format_bytes(size)})" for label, size in parts if size * 100 >= usage.private_bytes]
+        held = [
+            f"{label} ({format_bytes(size)})" for label, size in parts if size * 100 >= usage.private_bytes
+        ]
         found = f"is predicted at {format_bytes(usage.private_bytes)}"
         if leanest.measured is not None:
             found += f" and took {format_bytes(leanest.measured)}"
@@ -95,5 +97,6 @@ class Fitter:
         return BudgetError(
             f"no plan fits in {format_bytes(self._size)}. The floor is --fit {floor}MiB, with its margin. "
             f"The leanest plan {found}, held up by {', '.join(held)}."
-            + f" Live at its peak: {', '.join(live)}" * bool(live)
+            + f" Live at its peak: {', '.join(live)}"
+            * bool(live)
         )

@@ -98,7 +98,9 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     model = replace(model, graph=graph)
     _warn_of_misfits(model, book, progress)
     points = tuple(map(ranges.point, ranges.priced))
-    meter = Meter(settings.cost, settings.target, points, settings.threads, _planned_packaging(model, settings))
+    meter = Meter(
+        settings.cost, settings.target, points, settings.threads, _planned_packaging(model, settings)
+    )
     given_meter = meter.packaged(packaging_of(loaded))
     return Job(model, whole, given, ranges, settings, book, services, meter, given_meter, watchdog, progress)
 
@@ -106,7 +108,11 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
 def _planned_packaging(model: Model, settings: Settings) -> Packaging:
     """A fit plans for the leanest, and takes a plainer one afterwards if that will do."""
     is_too_large = sum(part.weight_bytes for part in model.walk()) > MAX_MESSAGE_BYTES
-    return Packaging(True, True) if settings.fit is not None else Packaging(settings.external_data or is_too_large)
+    return (
+        Packaging(True, True)
+        if settings.fit is not None
+        else Packaging(settings.external_data or is_too_large)
+    )
 
 
 def _note_sizes(ranges: SizeRanges, inference: Inference, settings: Settings, progress: Progress) -> None:

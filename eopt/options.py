@@ -76,8 +76,12 @@ class Settings:
         if fit is not None and self.budget is not None:
             raise OptionError("--fit bounds the process and --budget its tensors; give one of them")
         if fit is not None and self.target is PLAIN:
-            raise OptionError("--fit is about the process of ONNX Runtime; with --runtime plain, use --budget")
-        return replace(self, external_data=external_data, fit=None if fit is None else parse_bytes(fit, "the fit"))
+            raise OptionError(
+                "--fit is about the process of ONNX Runtime; with --runtime plain, use --budget"
+            )
+        return replace(
+            self, external_data=external_data, fit=None if fit is None else parse_bytes(fit, "the fit")
+        )
 
     @property
     def dims(self) -> dict[str, int]:

@@ -65,7 +65,9 @@ class Proposal:
 
 def step_between(kind: str, summary: str, before: Usage, after: Usage) -> Step:
     peak, loaded = after.peak_bytes - before.peak_bytes, after.loaded_bytes - before.loaded_bytes
-    return Step(kind, summary, peak, loaded, after.work - before.work, after.private_bytes - before.private_bytes)
+    return Step(
+        kind, summary, peak, loaded, after.work - before.work, after.private_bytes - before.private_bytes
+    )
 
 
 def counted(count: int, noun: str) -> str:

@@ -47,7 +47,9 @@ class Goal:
     def _with_outside(self, usage: Usage) -> Usage:
         if self.outside is None:
             return usage
-        return replace(usage, **{name: getattr(usage, name) + getattr(self.outside, name) for name in _OF_WEIGHTS})
+        return replace(
+            usage, **{name: getattr(usage, name) + getattr(self.outside, name) for name in _OF_WEIGHTS}
+        )
 
     def growth(self, usage: Usage) -> int:
         """In weights. A fit has those that are folded at load in its private memory already."""
@@ -57,7 +59,9 @@ class Goal:
 
     def need(self, usage: Usage) -> int:
         """What a budget bounds. Without the growth, folding every weight would meet any budget."""
-        return (self._with_outside(usage).private_bytes if self.is_fit else usage.peak_bytes) + self.growth(usage)
+        return (self._with_outside(usage).private_bytes if self.is_fit else usage.peak_bytes) + self.growth(
+            usage
+        )
 
     def room_for_tensors(self, usage: Usage) -> int:
         """What the budget leaves for the peak, or under a fit for the arena."""

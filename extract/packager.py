@@ -42,12 +42,16 @@ class Packager:
     def savings(self, plan: Candidate) -> dict[str, int]:
         """The private bytes under each session option or flag that would save a good part of them."""
         meter = self.meter.packaged(plan.packaging)
-        others = {name: replace(meter, target=target) for name, target in meter.target.session_options.items()}
+        others = {
+            name: replace(meter, target=target) for name, target in meter.target.session_options.items()
+        }
         if meter.target.optimizes and not plan.packaging.external:
             others[EXTERNAL_DATA] = meter.packaged(replace(plan.packaging, external=True))
         sizes = {name: other.repriced(plan.usage, plan.graph).private_bytes for name, other in others.items()}
         whole = plan.usage.private_bytes + plan.usage.process_bytes
-        return {n: size for n, size in sizes.items() if plan.usage.private_bytes - size > WORTH_MENTIONING * whole}
+        return {
+            n: size for n, size in sizes.items() if plan.usage.private_bytes - size > WORTH_MENTIONING * whole
+        }
 
     def _needs_data_file(self, plan: Candidate) -> bool:
         return self.external or plan.usage.stored_bytes > MAX_MESSAGE_BYTES

@@ -38,7 +38,9 @@ class Prices:
 
         Prices also say what to spend on speed, so they leave out what would make bytes look cheap.
         """
-        usage = replace(usage, folding_bytes=0, process_bytes=0, mapped_bytes=0, copied_bytes=0, spike_bytes=0)
+        usage = replace(
+            usage, folding_bytes=0, process_bytes=0, mapped_bytes=0, copied_bytes=0, spike_bytes=0
+        )
         base = replace(usage, peak_bytes=peak, working_bytes=meter.working_bytes(peak, peak))
         score = meter.cost.score
         file = int(meter.cost.file_bytes(usage))

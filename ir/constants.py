@@ -43,6 +43,16 @@ class FileRange:
             return np.fromfile(file, np.uint8, count, offset=self.offset + start)
 
 
+@dataclass(frozen=True)
+class Stream:
+    """Computes a tensor's bytes, whole or in `pieces`."""
+
+    pieces: Callable[[], Iterator[bytes]]
+
+    def __call__(self) -> bytes:
+        return b"".join(self.pieces())
+
+
 @dataclass(frozen=True, eq=False)
 class Constant:
     """A tensor's type and the way to its value. Two are equal only if they are one object.
@@ -104,7 +114,9 @@ class Constant:
         """The raw bytes, a piece at a time. Not for strings."""
         if isinstance(self.source, FileRange):
             for start in range(0, self.source.length, CHUNK_BYTES):
-                yield self.source.read(start, CHUNK_BYTES).tobytes()
+                yield self.read(start, CHUNK_BYTES)
+        elif isinstance(self.source, Stream):
+            yield from self.source.pieces()
         else:
             value = self.source() if callable(self.source) else self.source
             yield (
@@ -134,9 +146,13 @@ class Constant:
 
     def head(self, length: int = 256) -> bytes:
         """The first bytes, which tell most unequal weights apart without reading them."""
+        return self.read(0, length)
+
+    def read(self, start: int, length: int) -> bytes:
+        """Some of the raw bytes, or none if they would have to be computed."""
         if isinstance(self.source, FileRange):
-            return self.source.read(0, length).tobytes()
-        return self.source[:length] if isinstance(self.source, bytes) else b""
+            return self.source.read(start, length).tobytes()
+        return self.source[start : start + length] if isinstance(self.source, bytes) else b""
 
 
 def _raw(array: Array) -> bytes:

@@ -54,4 +54,6 @@ def _without_readers(graph: Graph, condition: str) -> Graph:
         return is_read or node.inputs != (condition,)
 
     nodes = filter(is_needed, graph.nodes)
-    return replace(graph, nodes=[n.with_graphs(lambda body: _without_readers(body, condition)) for n in nodes])
+    return replace(
+        graph, nodes=[n.with_graphs(lambda body: _without_readers(body, condition)) for n in nodes]
+    )

@@ -92,7 +92,9 @@ def extract(
     ] = None,
     fit: Annotated[
         str | None,
-        Option(metavar="SIZE", help="The fastest plan whose process fits, as in 64MiB. It may write OUT.data."),
+        Option(
+            metavar="SIZE", help="The fastest plan whose process fits, as in 64MiB. It may write OUT.data."
+        ),
     ] = None,
     external_data: Annotated[bool, Option("--external-data", help="Write the weights to OUT.data.")] = False,
     verify: Annotated[bool, Option("--verify", help="Write the result only if it runs like MODEL.")] = False,

@@ -66,7 +66,9 @@ def measure_process(path: str | os.PathLike[str], feeds: Feeds, seconds: float =
     return ProcessBytes(max(before, after, watched) - before, resident)
 
 
-def _in_child(mode: str, path: str | os.PathLike[str], feeds: Feeds, deadline: float) -> tuple[list[Any], int]:
+def _in_child(
+    mode: str, path: str | os.PathLike[str], feeds: Feeds, deadline: float
+) -> tuple[list[Any], int]:
     """What the child measured, and the most private bytes that it was seen to hold after its start."""
     script, variables = Path(child_program.__file__), EAGER_RELEASE if mode == "plain" else {}
     with (
@@ -78,7 +80,9 @@ def _in_child(mode: str, path: str | os.PathLike[str], feeds: Feeds, deadline: f
             with suppress(BrokenPipeError), child.stdin:
                 pickle.dump((mode, os.fspath(path), dict(feeds)), child.stdin)
             # A site's start-up script may print as well.
-            printed = next((line for line in child.stdout if line.startswith((b"started", b"measured "))), b"")
+            printed = next(
+                (line for line in child.stdout if line.startswith((b"started", b"measured "))), b""
+            )
             watched = _watched(child, deadline) if mode == "whole" else 0
             printed += child.stdout.read()
             child.wait()

@@ -125,4 +125,6 @@ def _has_subgraphs(model: Model) -> bool:
 
 
 def _trips(subject: Subject) -> Trips:
-    return Trips(unwrapped(load(subject.source, inline_all_but=())) if subject.model.functions else subject.model)
+    return Trips(
+        unwrapped(load(subject.source, inline_all_but=())) if subject.model.functions else subject.model
+    )

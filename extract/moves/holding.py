@@ -195,4 +195,10 @@ def _decision(step: HoldingStep, sign: int) -> Decision:
         kind, detail = "narrowed", "is stored in 16 bits, and widened on each run"
     else:
         kind, detail = "unpacked", "is read as it lies, without a packed copy"
-    return Decision(kind, (step.weight,), detail, -sign * step.effect.private, sign * np.ravel(step.effect.works)[0].item())
+    return Decision(
+        kind,
+        (step.weight,),
+        detail,
+        -sign * step.effect.private,
+        sign * np.ravel(step.effect.works)[0].item(),
+    )

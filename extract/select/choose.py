@@ -139,7 +139,10 @@ class Chooser:
         growth = 0
         if self.meter.target.folds(node.op) and all(child in at_load for child in node.children):
             works = np.full_like(works, self.meter.cost.ns_per_node)
-            growth = max(sum(t.nbytes for t in classes[number].types) - sum(t.nbytes for t in inputs), 0)
+            # In place of a stored tensor, it is loaded beside its operands, whose room the process keeps.
+            is_stored = any(isinstance(other, Stored) for other in classes[number].nodes)
+            freed = 0 if is_stored else sum(t.nbytes for t in inputs)
+            growth = max(sum(t.nbytes for t in classes[number].types) - freed, 0)
         elif node.op.kind in traits.READS_SHAPE and isinstance(classes[node.operands[0]].nodes[0], Apply):
             # Asking a computed tensor for its shape keeps it alive, whole and unfused.
             read = self.meter.bytes_of(inputs[0])

@@ -153,7 +153,9 @@ class RegionCost:
             peak = max(self._peak(size), copies * self.results * trips * size / float(self._units[0]))
             nodes = GLUE_NODES * (2 + int(is_ragged) * len(region.outputs)) + len(region.inputs)
             nodes += (GLUE_NODES + len(region.members)) * self.is_skipped(level)
-            tilings.append(Tiling(size, level, trips, False, peak, works, nodes, self._unreleased, self._copied))
+            tilings.append(
+                Tiling(size, level, trips, False, peak, works, nodes, self._unreleased, self._copied)
+            )
         return tilings
 
     def is_skipped(self, level: int) -> bool:

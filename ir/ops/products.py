@@ -52,7 +52,9 @@ class MatMul(Operator):
 
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
         weight = inputs[self.weight_slot]
-        is_one_row = len(weight.sizes) == 2 and self.kind in MATRIX_PRODUCT and math.prod(result.sizes[:-1]) == 1
+        is_one_row = (
+            len(weight.sizes) == 2 and self.kind in MATRIX_PRODUCT and math.prod(result.sizes[:-1]) == 1
+        )
         each = _EFFORT_OF_PACKING_TRANSPOSED if op.get("transB") else _EFFORT_OF_PACKING
         packing = 0 if has_stored_weight or is_one_row else each * weight.elements
         return EFFORT_PER_MATRIX * self._matrices(inputs, result) + packing

@@ -24,6 +24,7 @@ from eopt.rules.engine.surroundings import (
     only_reader,
     siblings,
     taken_branch,
+    twin_tables,
 )
 from eopt.rules.language.expand import default_term
 from eopt.rules.language.functions import FUNCTIONS
@@ -147,6 +148,8 @@ class Mirror:
                 add("t.read-once", number_of[name])
         for first, second in siblings(graph):
             add("t.sibling", number_of[first], number_of[second])
+        for copy, table in twin_tables(graph):
+            add("t.eopt/transposed", number_of[copy], number_of[table])
         for node, pieces in concatenations(graph, frozen):
             members = self._list([number_of[name] for name in pieces])
             add("t.pieces", number_of[node.outputs[0]], members, node.op.get("axis"))

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from eopt.ir.graph import Graph, Node
 from eopt.ir.onnx.schemas import ODD
 from eopt.ir.ops import traits
+from eopt.ir.weights import transposed_twins
 
 
 def only_reader(name: str, graph: Graph) -> Node | None:
@@ -25,6 +26,14 @@ def siblings(graph: Graph) -> Iterator[tuple[str, str]]:
             if earlier := latest.get(key := (node.op.kind, node.inputs[0])):
                 yield earlier, name
             latest[key] = name
+
+
+def twin_tables(graph: Graph) -> Iterator[tuple[str, str]]:
+    """Each stored copy of a table's transpose, and the table. A look-up needs its table as it lies."""
+    nodes = (node for part in graph.walk() for node in part.nodes)
+    looked_up = {name for node in nodes if node.op.kind in traits.LOOKUP for name in node.inputs[:1]}
+    for later, earlier in transposed_twins(graph.constants):
+        yield (earlier, later) if later in looked_up else (later, earlier)
 
 
 def only_first_is_read(node: Node, graph: Graph) -> bool:

@@ -1,4 +1,4 @@
-"""Functions that build small tensors for a rule. Where one gives nothing, the rule does not apply."""
+"""Functions that build tensors for a rule. Where one gives nothing, the rule does not apply."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from eopt.ir.constants import KNOWN_ELEMENTS, Constant, ints
 from eopt.ir.elements import numpy_dtype
 from eopt.ir.graph import TensorType
 from eopt.ir.shapes.dims import Dim, lower_bound, product
+from eopt.ir.weights import narrowed
 
 Built: TypeAlias = Constant | TensorType | None
 
@@ -100,6 +101,11 @@ def _floored(tensor: TensorType, floor: float) -> Built:
     array = tensor.constant.array()
     found = array == -np.inf
     return Constant.of(np.where(found, np.array(floor).astype(array.dtype), array)) if found.any() else None
+
+
+@_function("eopt/narrowed", "Tensor")
+def _narrowed(tensor: TensorType) -> Built:
+    return tensor.constant and narrowed(tensor.constant)
 
 
 @_function("shape-vector", "Tensor")

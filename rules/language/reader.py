@@ -53,6 +53,8 @@ _OPTIONS = {
 }
 _RESERVED = "list ints none union set subsume let min max abs neg to-f64 to-i64 Cons Out Value"
 _MERGES = "old", "new", "(min old new)", "(max old new)"
+# The first release had no rules of these names, so a user's file may have them, and keeps them.
+_NEWER_RULES = frozenset({"narrow-weights", "share-transposed-tables"})
 
 
 def rule_files(paths: Iterable[Path]) -> list[Path]:
@@ -87,6 +89,11 @@ def _read(paths: Sequence[Path]) -> Rulebook:
             with errors.gathered(), in_rule(given_name(form.items)):
                 _add(book, form)
     errors.report()
+    taken = _NEWER_RULES.intersection(rule.name for rule in book.rules if not rule.built_in)
+    book.rules = [
+        replace(rule, name=f"eopt/{rule.name}") if rule.built_in and rule.name in taken else rule
+        for rule in book.rules
+    ]
     first: dict[str, Place] = {}
     for rule in book.rules:
         if (other := first.setdefault(rule.name, rule.place)).path != rule.place.path:
@@ -189,7 +196,8 @@ def _binding(expression: Expression) -> tuple[Atom, Expression]:
 
 
 def _new_name(book: Rulebook, name: Atom) -> str:
-    if not re.fullmatch(r"[A-Za-z][\w.?!-]*", name.text, re.ASCII):
+    own = name.text.removeprefix("eopt/") if name.place.path.parent == BUILT_IN else name.text
+    if not re.fullmatch(r"[A-Za-z][\w.?!-]*", own, re.ASCII):
         raise name.place.error("a name is made of letters, digits and . _ - ? !")
     if other := book.places.get(name.text):
         raise name.place.error(f"{name} is already declared at {other.path}:{other.line}")

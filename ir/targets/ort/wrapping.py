@@ -47,7 +47,9 @@ def can_wrap(graph: Graph, tools: GraphTools) -> bool:
 def wrapped(graph: Graph, tools: GraphTools) -> Graph:
     """`graph` is as it goes into the file. The branch owns the weights that the runtime packs or fuses."""
     names, in_place = tools.names_beside(graph), read_in_place(graph)
-    ends = {name: info for name, info in graph.declared.items() if name in graph.inputs or name in graph.outputs}
+    ends = {
+        name: info for name, info in graph.declared.items() if name in graph.inputs or name in graph.outputs
+    }
     outside = {name: value for name, value in graph.constants.items() if name in in_place}
     outer = Builder(replace(graph, constants=outside, declared=ends), names, tools.opset)
     always = _always(outer, first_anchor(graph, tools) or "")
@@ -76,7 +78,9 @@ def _always(builder: Builder, anchor: str) -> str:
     """True, reshaped to a shape whose length is known only at run time."""
     one = builder.add("Concat", [builder.ints(1), nothing_of(builder, anchor)], SIZE, axis=0)
     true = builder.constant(Constant.of(np.array(True)), "true")
-    return builder.add("Reshape", [true, builder.slice(one, 0, one, one, 0)], _CONDITION, builder.names.fresh("always"))
+    return builder.add(
+        "Reshape", [true, builder.slice(one, 0, one, one, 0)], _CONDITION, builder.names.fresh("always")
+    )
 
 
 def _capturing(node: Node, condition: str, names: Names) -> Node:
