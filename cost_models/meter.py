@@ -122,6 +122,10 @@ class Meter:
         """What the runtime holds beyond each live byte of intermediates."""
         return self.target.fragmentation + self.target.second_block * (not self.packaging.wrapped)
 
+    @property
+    def bytes_per_node(self) -> int:
+        return self.target.bytes_per_node + self.target.bytes_per_wrapped_node * self.packaging.wrapped
+
     def working_bytes(self, peak: float, scratch: float) -> int:
         return int(peak + self.arena_overhead * scratch)
 
@@ -142,7 +146,7 @@ class Meter:
             working_bytes=self._working(liveness),
             stored_bytes=sum(part.weight_bytes for part in parts),
             loaded_bytes=loaded_bytes,
-            node_bytes=loaded_nodes * self.target.bytes_per_node,
+            node_bytes=loaded_nodes * self.bytes_per_node,
             flops=int(flops),
             work=float(works[0]),
             nodes=sum(len(part.nodes) for part in parts),
@@ -153,10 +157,11 @@ class Meter:
         )
         return graph, self._with_weight_memory(usage, graph)
 
-    def repriced(self, usage: Usage, graph: Graph) -> Usage:
-        """`usage` is the graph's in another packaging, or under other session options."""
+    def repriced(self, usage: Usage, graph: Graph, earlier: Meter) -> Usage:
+        """`usage` is the graph's by the `earlier` meter: in another packaging, or with other options."""
         working = self._working(as_run(graph, self.target))
-        return self._with_weight_memory(replace(usage, working_bytes=working), graph)
+        nodes = usage.node_bytes * self.bytes_per_node // (earlier.bytes_per_node or 1)
+        return self._with_weight_memory(replace(usage, working_bytes=working, node_bytes=nodes), graph)
 
     def _with_weight_memory(self, usage: Usage, graph: Graph) -> Usage:
         weights = self.target.weight_memory(graph, self.packaging)
@@ -175,7 +180,7 @@ class Meter:
     def _totals(
         self, loaded: Graph, written: Graph, depth: int = 0, outer: Collection[str] = ()
     ) -> tuple[float, Works, int, int]:
-        """FLOPs, work, bytes of weights and nodes, subgraphs included. `outer` has the next graph's weights."""
+        """FLOPs, work, bytes of weights and nodes, subgraphs included. `outer` are its parent's weights."""
 
         def piece_of(node: Node) -> Workpiece:
             is_unpacked = self.target.leaves_unpacked(node.op, depth)
@@ -209,7 +214,7 @@ class Meter:
         return flops, works, weights, nodes
 
     def each_run(self, graph: Graph) -> Iterator[tuple[Node, Node, Graph, Works]]:
-        """Every node, after the one of this graph that it is or lies in; its own graph, and how often it runs."""
+        """For every node: the one of this graph that holds it, itself, its graph, and how often it runs."""
         once = self.on_all_threads(np.ones(1 + len(self.points)))
         for top in graph.nodes:
             yield top, top, graph, once

@@ -52,7 +52,7 @@ class Usage:
     paged_bytes: int = 0
     """The pages of files that are in memory at its highest: mapped weights, and the runtime's code."""
     private_bytes: int = 0
-    """The most memory that the model adds to its process and the system cannot drop. It follows from the rest."""
+    """The most memory that the model adds to its process and the system cannot drop: `private_parts`."""
     resident_bytes: int = 0
     """The same with `paged_bytes`: the process's peak, as `top` shows it."""
 

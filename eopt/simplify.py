@@ -29,7 +29,7 @@ class Simplifier:
         """Folded weights wait in the `scratch` folder."""
         self.before = job.progress.stats.before = job.meter.usage(job.whole)
         if job.given_meter is not job.meter:
-            job.progress.stats.before = job.given_meter.repriced(self.before, job.whole)
+            job.progress.stats.before = job.given_meter.repriced(self.before, job.whole, job.meter)
         self._job, self.names, prices = job, job.model.names(), Prices.around(self.before, job.meter)
         largest_fold = job.watchdog.limits.memory_bytes // _COPIES_IN_A_FOLD
         self.folder = ConstantFolder(

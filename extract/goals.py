@@ -24,7 +24,7 @@ _OF_WEIGHTS = "stored_bytes", "loaded_bytes", "mapped_bytes", "copied_bytes"
 class Goal:
     """`stored_before` is the input's weights, and `works_before` its work at each size.
 
-    A subgraph is ranked with what stays `outside` it. The budget of a fit is for the process's private memory.
+    A subgraph is ranked with what stays `outside` it. The budget of a fit is for private memory.
     """
 
     cost: CostModel

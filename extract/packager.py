@@ -47,7 +47,10 @@ class Packager:
         }
         if meter.target.optimizes and not plan.packaging.external:
             others[EXTERNAL_DATA] = meter.packaged(replace(plan.packaging, external=True))
-        sizes = {name: other.repriced(plan.usage, plan.graph).private_bytes for name, other in others.items()}
+        sizes = {
+            name: other.repriced(plan.usage, plan.graph, meter).private_bytes
+            for name, other in others.items()
+        }
         whole = plan.usage.private_bytes + plan.usage.process_bytes
         return {
             n: size for n, size in sizes.items() if plan.usage.private_bytes - size > WORTH_MENTIONING * whole
@@ -59,12 +62,14 @@ class Packager:
     def _packaged(self, plan: Candidate, packaging: Packaging) -> Candidate:
         if packaging == self.meter.packaging:
             return replace(plan, packaging=packaging)
-        usage = self.meter.packaged(packaging).repriced(plan.usage, plan.graph)
+        usage = self.meter.packaged(packaging).repriced(plan.usage, plan.graph, self.meter)
         return replace(plan, usage=usage, packaging=packaging)
 
     def _wrapped(self, plain: Candidate) -> Candidate:
         packaging = replace(plain.packaging, wrapped=True)
-        usage = self.meter.packaged(packaging).repriced(plain.usage, plain.graph)
+        usage = self.meter.packaged(packaging).repriced(
+            plain.usage, plain.graph, self.meter.packaged(plain.packaging)
+        )
         summary = "wrapped the graph in an If, so that the arena takes no second block"
         step = step_between("wrapped", summary, plain.usage, usage)
         return replace(plain, usage=usage, packaging=packaging, steps=(*plain.steps, step))

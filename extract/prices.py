@@ -56,7 +56,7 @@ class Prices:
                 replace(
                     base,
                     nodes=base.nodes + nodes,
-                    node_bytes=base.node_bytes + nodes * meter.target.bytes_per_node,
+                    node_bytes=base.node_bytes + nodes * meter.bytes_per_node,
                 ),
             ),
             (size, replace(base, loaded_bytes=base.loaded_bytes + size)),

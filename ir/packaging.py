@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from eopt.ir.graph import Graph, Model, Node
+from eopt.ir.graph import Graph, Model
 
 WRAPPER_SHELL = onnx.GraphProto(name="eopt_main")
 
@@ -21,39 +21,40 @@ class Packaging:
 
 def packaging_of(model: Model) -> Packaging:
     """Of a model as it was loaded."""
-    return Packaging(len(model.files) > 1, _wrapper(model.graph) is not None)
+    return Packaging(len(model.files) > 1, _wrappers_sequence(model.graph) is not None)
 
 
 def unwrapped(model: Model) -> Model:
     outer = model.graph
-    if (wrapper := _wrapper(outer)) is None:
+    if (sequence := _wrappers_sequence(outer)) is None:
         return model
-    inner = _without_readers(wrapper.op.get("then_branch"), wrapper.inputs[0])
-    results = dict(zip(inner.outputs, wrapper.outputs, strict=True))
+    inner = _without_readers(outer.nodes[-1].op.get("then_branch"), sequence)
+    results = dict(zip(inner.outputs, outer.outputs, strict=True))
     nodes = [*outer.nodes[:-1], *(node.renamed(results) for node in inner.nodes)]
     constants, declared = {**outer.constants, **inner.constants}, {**inner.declared, **outer.declared}
     return replace(model, graph=replace(outer, nodes=nodes, constants=constants, declared=declared).pruned())
 
 
-def _wrapper(graph: Graph) -> Node | None:
+def _wrappers_sequence(graph: Graph) -> str | None:
     """Other tools may have changed the file since, so it must still have the form that eopt gave it."""
-    node = graph.nodes[-1] if graph.nodes else None
-    if node is None or node.op.kind != "If" or not node.inputs or node.outputs != graph.outputs:
+    last = graph.nodes[-4:]
+    if [node.op.kind for node in last] != ["SequenceConstruct", "SequenceLength", "Cast", "If"]:
         return None
-    inner = node.op.get("then_branch")
-    if not isinstance(inner, Graph) or inner.shell.name != WRAPPER_SHELL.name:
-        return None
-    return node if len(inner.producers.keys() & inner.outputs) == len(node.outputs) else None
-
-
-def _without_readers(graph: Graph, condition: str) -> Graph:
-    """Without the nodes that only read the wrapper's condition, and whose result nothing needs."""
-
-    def is_needed(node: Node) -> bool:
-        is_read = any(name in graph.consumers or name in graph.outputs for name in node.writes)
-        return is_read or node.inputs != (condition,)
-
-    nodes = filter(is_needed, graph.nodes)
-    return replace(
-        graph, nodes=[n.with_graphs(lambda body: _without_readers(body, condition)) for n in nodes]
+    sequence, length, cast, wrapper = last
+    is_always = (length.inputs, cast.inputs, wrapper.inputs) == (
+        sequence.outputs,
+        length.outputs,
+        cast.outputs,
     )
+    inner = wrapper.op.get("then_branch")
+    if not (is_always and isinstance(inner, Graph) and inner.shell.name == WRAPPER_SHELL.name):
+        return None
+    is_whole = len(inner.producers.keys() & inner.outputs) == len(graph.outputs) == len(inner.outputs)
+    return sequence.outputs[0] if is_whole and wrapper.outputs == graph.outputs else None
+
+
+def _without_readers(graph: Graph, sequence: str) -> Graph:
+    """Without the nodes that only read the sequence, and whose result nothing needs."""
+    needed = {*graph.consumers, *graph.outputs}
+    nodes = (node for node in graph.nodes if node.inputs != (sequence,) or not needed.isdisjoint(node.writes))
+    return replace(graph, nodes=[n.with_graphs(lambda body: _without_readers(body, sequence)) for n in nodes])

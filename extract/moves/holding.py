@@ -65,7 +65,7 @@ class _Effect(NamedTuple):
     works: Works | float = 0.0
 
     def plus(self, other: _Effect, sign: int = 1) -> _Effect:
-        return _Effect(*(own + sign * more for own, more in zip(self, other, strict=True)))  # type: ignore[operator]
+        return _Effect(*(own + sign * more for own, more in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)

@@ -129,5 +129,5 @@ class Sweep:
             loaded_bytes=usage.loaded_bytes + proposal.loaded_added,
             copied_bytes=usage.copied_bytes + proposal.copied_added,
             nodes=usage.nodes + proposal.nodes_added,
-            node_bytes=usage.node_bytes + proposal.nodes_added * scheduled.context.target.bytes_per_node,
+            node_bytes=usage.node_bytes + proposal.nodes_added * scheduled.context.meter.bytes_per_node,
         )

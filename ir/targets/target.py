@@ -48,6 +48,7 @@ class Target:
     name: str
     optimizes: bool = False
     bytes_per_node: int = 0
+    bytes_per_wrapped_node: int = 0
     fragmentation: float = 0
     second_block: float = 0
     process_bytes: int = 0

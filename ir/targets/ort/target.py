@@ -159,6 +159,7 @@ ONNXRUNTIME = OnnxRuntime(
     "onnxruntime",
     optimizes=True,
     bytes_per_node=4500,
+    bytes_per_wrapped_node=2500,
     fragmentation=0.4,
     second_block=1,
     process_bytes=48 << 20,
