@@ -51,6 +51,11 @@ class Meter:
     def packaged(self, packaging: Packaging) -> Meter:
         return self if packaging == self.packaging else replace(self, packaging=packaging)
 
+    @property
+    def columns(self) -> int:
+        """The length of its `Works`."""
+        return (1 + len(self.points)) * len(self.threads)
+
     def node_work(self, node: Node, graph: Graph) -> float:
         return float(self.works(self.workpiece(node, graph))[0])
 
@@ -126,11 +131,12 @@ class Meter:
     def bytes_per_node(self) -> int:
         return self.target.bytes_per_node + self.target.bytes_per_wrapped_node * self.packaging.wrapped
 
-    def working_bytes(self, peak: float, scratch: float) -> int:
-        return int(peak + self.arena_overhead * scratch)
+    def working_bytes(self, peak: float, scratch: float, outputs: float = 0) -> int:
+        """`scratch` is the peak without the `outputs`, which seldom fit into the fragments of an arena."""
+        return int(outputs + (1 + self.arena_overhead) * scratch if self.arena_overhead else peak)
 
-    def _working(self, liveness: Liveness) -> int:
-        return self.working_bytes(liveness.peak, liveness.scratch.max(initial=0))
+    def working_in(self, run: Liveness) -> int:
+        return self.working_bytes(run.peak, run.scratch.max(initial=0), run.output_bytes)
 
     def usage(self, graph: Graph) -> Usage:
         return self.leanest([graph])[1]
@@ -138,12 +144,12 @@ class Meter:
     def leanest(self, listings: Iterable[Graph]) -> tuple[Graph, Usage]:
         """The first with the fewest working bytes."""
         runs = ((graph, as_run(graph, self.target)) for graph in listings)
-        graph, liveness = min(runs, key=lambda entry: self._working(entry[1]))
+        graph, liveness = min(runs, key=lambda entry: self.working_in(entry[1]))
         flops, works, loaded_bytes, loaded_nodes = self._totals(liveness.graph, graph)
         parts = list(graph.walk())
         usage = Usage(
             peak_bytes=liveness.peak,
-            working_bytes=self._working(liveness),
+            working_bytes=self.working_in(liveness),
             stored_bytes=sum(part.weight_bytes for part in parts),
             loaded_bytes=loaded_bytes,
             node_bytes=loaded_nodes * self.bytes_per_node,
@@ -159,7 +165,7 @@ class Meter:
 
     def repriced(self, usage: Usage, graph: Graph, earlier: Meter) -> Usage:
         """`usage` is the graph's by the `earlier` meter: in another packaging, or with other options."""
-        working = self._working(as_run(graph, self.target))
+        working = self.working_in(as_run(graph, self.target))
         nodes = usage.node_bytes * self.bytes_per_node // (earlier.bytes_per_node or 1)
         return self._with_weight_memory(replace(usage, working_bytes=working, node_bytes=nodes), graph)
 
@@ -194,7 +200,7 @@ class Meter:
         running = [node for node in loaded.nodes if free.isdisjoint(node.writes)]
         pieces = Counter(map(piece_of, running))
         flops = sum(count * float(self.loads(piece)[0, 0]) for piece, count in pieces.items())
-        works = np.zeros((1 + len(self.points)) * len(self.threads))
+        works = np.zeros(self.columns)
         for piece, count in pieces.items():
             works += count * self.works(piece)
         for node in (node for node in running if node.op.graphs):
@@ -215,7 +221,7 @@ class Meter:
 
     def each_run(self, graph: Graph) -> Iterator[tuple[Node, Node, Graph, Works]]:
         """For every node: the one of this graph that holds it, itself, its graph, and how often it runs."""
-        once = self.on_all_threads(np.ones(1 + len(self.points)))
+        once = np.ones(self.columns)
         for top in graph.nodes:
             yield top, top, graph, once
             for body, runs in zip(

@@ -115,9 +115,6 @@ class Extraction:
             self.goal.require_within(best := self.plan(0), budget, self.context.target)
         return best
 
-    def _forms_within(self, size: int) -> list[Candidate]:
-        return self.packager.forms(self.plan(size))
-
     def _measured(self, plan: Candidate) -> int | None:
         from eopt.trials import private_bytes
 
@@ -143,9 +140,7 @@ class Extraction:
         stats, settings = self.job.progress.stats, self.job.settings
         with self.job.progress.stage("plan"):
             if settings.fit is not None:
-                best, stats.fit = Fitter(
-                    settings.fit, self._forms_within, self._measured, settings.target
-                ).best()
+                best, stats.fit = Fitter(settings.fit, self.plan, self.packager, self._measured).best()
             elif settings.budget is not None:
                 best = self.packager.plain(self._within(settings.budget))
             else:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from eopt.cost_models import Usage
 from eopt.extract.decisions import Candidate
 from eopt.extract.goals import holding_the_peak
+from eopt.extract.packager import Packager
 from eopt.ir.errors import BudgetError
 from eopt.ir.host.units import format_bytes
-from eopt.ir.targets.target import Target
 from eopt.stats import Fit
 
 # A process varies between runs by so many bytes and a share. The share is small only without a second block
@@ -49,29 +49,26 @@ def _varied(plan: Candidate, size: float) -> int:
 
 
 class Fitter:
-    """`plan_within` gives a plan in each of its packagings, from the plainest to the leanest."""
-
     def __init__(
         self,
         size: int,
-        plan_within: Callable[[int], Sequence[Candidate]],
+        plan_within: Callable[[int], Candidate],
+        packager: Packager,
         measure: Callable[[Candidate], int | None],
-        target: Target,
     ) -> None:
-        self._size, self._plan_within, self._measure, self._target = size, plan_within, measure, target
+        self._size, self._plan_within, self._packager, self._measure = size, plan_within, packager, measure
         self._attempts: dict[Usage, _Attempt] = {}
 
     def best(self) -> tuple[Candidate, Fit]:
         aim = max(int((self._size - _VARIATION_BYTES) / (1 + _STEADY_SHARE)), 0)
         for misses in range(1, _AIMS + 2):
-            attempt = self._attempt(self._plan_within(aim))
+            attempt = self._attempt(self._packager.forms(plan := self._plan_within(aim)))
             if attempt.bound <= self._size:
                 return attempt.plan, Fit(self._size, attempt.measured)
             if not aim:
                 break
-            predicted = attempt.plan.usage.private_bytes
-            is_last = predicted > aim or misses == _AIMS
-            aim = 0 if is_last else max(predicted - misses * (attempt.bound - self._size), 0)
+            is_last = plan.usage.private_bytes > aim or misses == _AIMS
+            aim = 0 if is_last else int(plan.usage.private_bytes * (self._size / attempt.bound) ** misses)
         raise self._refusal(min(self._attempts.values(), key=lambda attempt: attempt.bound))
 
     def _attempt(self, forms: Sequence[Candidate]) -> _Attempt:
@@ -93,7 +90,7 @@ class Fitter:
         found = f"is predicted at {format_bytes(usage.private_bytes)}"
         if leanest.measured is not None:
             found += f" and took {format_bytes(leanest.measured)}"
-        live = holding_the_peak(leanest.plan, self._target)
+        live = holding_the_peak(leanest.plan, self._packager.meter.target)
         return BudgetError(
             f"no plan fits in {format_bytes(self._size)}. The floor is --fit {floor}MiB, with its margin. "
             f"The leanest plan {found}, held up by {', '.join(held)}."

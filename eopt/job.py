@@ -59,7 +59,7 @@ class Job:
 
 
 def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progress) -> Job:
-    """A budget is a promise about known sizes, so under one an unset axis stays small."""
+    """A budget or a fit is a promise about known sizes, so under one an unset axis stays small."""
     with progress.stage("load"):
         loaded = load(source, inline_all_but=book.operators)
         given = model = settings.target.prepared(unwrapped(loaded), settings.exact)
@@ -84,7 +84,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
             )
         typed, services = _typed(model, sizes, book, watchdog)
         ranges = SizeRanges.of(typed, services.inference, settings.bounds, [shapes for _, shapes in runs])
-        if settings.budget is None:
+        if settings.budget is settings.fit is None:
             ranges = ranges.grown(Meter(settings.cost, settings.target))
         if (planned := ranges.by_symbol(ranges.planned)) != services.inference.input_dims:
             typed, services = _typed(model, replace(sizes, dims=planned), book, watchdog)
@@ -107,12 +107,10 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
 
 def _planned_packaging(model: Model, settings: Settings) -> Packaging:
     """A fit plans for the leanest, and takes a plainer one afterwards if that will do."""
+    if settings.fit is not None:
+        return Packaging(external=True, wrapped=True)
     is_too_large = sum(part.weight_bytes for part in model.walk()) > MAX_MESSAGE_BYTES
-    return (
-        Packaging(True, True)
-        if settings.fit is not None
-        else Packaging(settings.external_data or is_too_large)
-    )
+    return Packaging(external=settings.external_data or is_too_large)
 
 
 def _note_sizes(ranges: SizeRanges, inference: Inference, settings: Settings, progress: Progress) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from eopt.cost_models.meter import Meter
 from eopt.extract.decisions import Candidate, step_between
 from eopt.extract.goals import Goal
-from eopt.extract.tuning import WORTH_MENTIONING, WORTH_WRAPPING
+from eopt.extract.tuning import SURE_OF_WRAPPING, WORTH_MENTIONING, WORTH_WRAPPING
 from eopt.ir.graph import Graph
 from eopt.ir.onnx.wire import MAX_MESSAGE_BYTES
 from eopt.ir.packaging import Packaging
@@ -31,7 +31,10 @@ class Packager:
         plain = self.plain(plan)
         wrapped = self._wrapped(plain)
         pays = goal.rank(wrapped.usage) < goal.rank(plain.usage) - WORTH_WRAPPING
-        return wrapped if pays and self.may_wrap(plan.graph) else plain
+        saved = plain.usage.working_bytes - wrapped.usage.working_bytes
+        at_worst = replace(wrapped.usage, working_bytes=plain.usage.working_bytes - int(SURE_OF_WRAPPING * saved))
+        is_safe = goal.rank(at_worst) < goal.rank(plain.usage)
+        return wrapped if pays and is_safe and self.may_wrap(plan.graph) else plain
 
     def forms(self, plan: Candidate) -> list[Candidate]:
         """From the plainest to the leanest."""

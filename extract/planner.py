@@ -7,7 +7,7 @@ from eopt.extract.goals import Goal
 from eopt.extract.moves.barriers import open_barriers
 from eopt.extract.moves.bodies import plan_bodies
 from eopt.extract.moves.branch import Move, search
-from eopt.extract.moves.holding import hold_weights, start_unpacked
+from eopt.extract.moves.holding import hold_weights, start_unpacked, transpose_inside
 from eopt.extract.moves.order import reorder
 from eopt.extract.moves.recompute import recompute, recompute_after_tiles
 from eopt.extract.moves.reschedule import reschedule
@@ -20,6 +20,7 @@ MOVES: tuple[Move, ...] = (
     hold_weights,
     reselect,
     open_barriers,
+    transpose_inside,
     plan_bodies,
     keep_weights,
     start_unpacked,

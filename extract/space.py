@@ -132,5 +132,5 @@ class SearchSpace:
     def _rank_at(self, plan: Candidate, goal: Goal, peak: int) -> float:
         graph = plan.graph
         outputs = sum(graph.type_of(name).nbytes for name in set(graph.outputs) if name in graph.producers)
-        working = self.context.meter.working_bytes(max(peak, outputs), max(peak - outputs, 0))
+        working = self.context.meter.working_bytes(max(peak, outputs), max(peak - outputs, 0), outputs)
         return goal.rank(replace(plan.usage, peak_bytes=max(peak, outputs), working_bytes=working))

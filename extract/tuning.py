@@ -40,10 +40,16 @@ WEIGHT_SIZES_TRIED = 12
 LEAN_PARTS = 16
 # How weights are held is chosen by estimates, which each plan that is built corrects for the next.
 HOLDINGS_BUILT = 3
+# The time that an unpacked weight costs varies much with its shape, so the gain must be clear.
+WORTH_HOLDING = 0.02
+# The nodes that it takes to keep the runtime from folding one at load.
+PIN_NODES = 5
 # A fit is after speed at the sizes that it holds for. The worst slowdown at any other counts this much.
 FIT_RANGE_SHARE = 0.1
 # An If around the whole graph hides it from other tools and providers, so it must gain this much.
 WORTH_WRAPPING = 0.05
+# The second block may fit into the first run's fragments, so wrapping must do no harm at this share of it.
+SURE_OF_WRAPPING = 0.25
 # The summary names a session option that would save this share of the whole process.
 WORTH_MENTIONING = 0.05
 

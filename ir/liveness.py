@@ -1,7 +1,7 @@
 """A graph in execution order, with the lifetime of each buffer and the bytes live at each step.
 
 Weights and inputs belong to the caller and are not counted. No operator works in place, but a
-reshaped tensor is a view of its operand, as in ONNX Runtime.
+reshaped tensor is a view of its operand, as in ONNX Runtime. So is a Transpose that a product takes in.
 """
 
 from __future__ import annotations
@@ -116,9 +116,8 @@ def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> L
         for name in node.reads:
             if (buffer := home.get(name)) and buffer.end <= step:
                 buffer.end = step + 1
-        if node.op.kind == "Transpose" and node.inputs[0] not in home and node.outputs[0] in read_through():
-            continue  # a product reads the weight or the input as it lies
-        if node.op.kind in traits.VIEW and node.outputs[0] not in outputs:
+        is_view = node.op.kind in traits.VIEW or (node.op.kind == "Transpose" and node.outputs[0] in read_through())
+        if is_view and node.outputs[0] not in outputs:
             if node.inputs[0] in home:
                 home[node.outputs[0]] = home[node.inputs[0]]
             continue

@@ -23,7 +23,7 @@ from eopt.sizes.derived import derived_axes
 from eopt.sizes.positions import position_limits
 
 # An unset axis grows until the model's tensors take this many times the rest of its process.
-_OUTWEIGH = 3
+_OUTWEIGH = 2.25
 # Past this many axes, those of one role change together, which bounds the sizes to price.
 _MOST_AXES = 4
 # The order in which unset axes grow. Lengths come first, as attention grows with their square.
@@ -124,7 +124,7 @@ class SizeRanges:
         def working(sizes: Mapping[str, int]) -> int:
             run = run_at(self.point(self.by_symbol(sizes)))
             fed = sum(tensor.nbytes for tensor in run.graph.types_of(run.graph.inputs))
-            return fed + meter.working_bytes(run.peak, run.scratch.max(initial=0))
+            return fed + meter.working_in(run)
 
         # What is made from weights does not grow. If that is most of it at any size, small sizes will do.
         least = working(sizes)
@@ -157,6 +157,9 @@ class SizeRanges:
     def _around_planned(self) -> Iterator[dict[str, int]]:
         axes = self.axes
         yield {name: axis.between for name, axis in axes.items()}
+        # A single row has a kernel of its own, so what a product does once for each weight shows most with two.
+        for name in [name for name, axis in axes.items() if axis.low == 1 < axis.high][:1]:
+            yield {other: axis.low for other, axis in axes.items()} | {name: 2}
         for group in self._groups if not self.samples else ():
             yield self.planned | {name: axes[name].low for name in group}
             yield self.planned | {name: axes[name].high for name in group}

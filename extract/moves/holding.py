@@ -20,8 +20,15 @@ from eopt.extract.decisions import Candidate, Decision
 from eopt.extract.goals import Goal
 from eopt.extract.moves.branch import Branch
 from eopt.extract.space import SearchSpace
-from eopt.extract.tuning import HOLDINGS_BUILT, WORTH_TILES
-from eopt.extract.views import is_holdable, views_of, with_holdings, without_views
+from eopt.extract.tuning import HOLDINGS_BUILT, PIN_NODES, WORTH_HOLDING, WORTH_TILES
+from eopt.extract.views import (
+    is_holdable,
+    transposed_for_subgraphs,
+    views_of,
+    with_holdings,
+    with_transpose_inside,
+    without_views,
+)
 from eopt.ir.graph import Node, Op, TensorType
 from eopt.ir.ops import traits
 
@@ -40,7 +47,18 @@ def hold_weights(branch: Branch) -> Sequence[Candidate]:
         built = holdings.built(wanted)
         best, usage, taken = goal.best_of(best, built), built.usage, wanted
         tried.add(wanted)
-    return [best]
+    return [_if_clearly_better(best, plan, goal)]
+
+
+def transpose_inside(branch: Branch) -> Sequence[Candidate]:
+    """A table that branches both look up and multiply by is held once, if that pays."""
+    space, best = branch.space, branch.start
+    for name in [node.outputs[0] for node in transposed_for_subgraphs(best.planned)]:
+        if space.context.may_recompute(node := best.planned.producers[name]) and space.context.has_time():
+            graph, size = with_transpose_inside(best.planned, node, space.context), best.planned.type_of(name).nbytes
+            decision = Decision("unfolded", (name,), "is read from its source by each subgraph", size, 0)
+            best = branch.goal.best_of(best, space.candidate(best, graph, [decision]))
+    return branch.go_on(best)
 
 
 def start_unpacked(branch: Branch) -> Sequence[Candidate]:
@@ -50,12 +68,17 @@ def start_unpacked(branch: Branch) -> Sequence[Candidate]:
         holdings = Holdings(branch.start, space, goal)
         unpacking = frozenset(step for step in holdings.steps if step.unpacks and not step.narrows)
         starts += [holdings.built(unpacking)] if unpacking else []
-    first, *others = sorted(starts, key=lambda start: space.rank_without_tensors(start, goal))
-    best = branch.best_from(first, branch.best)
-    for start in others:
-        if space.can_gain(start, goal, goal.rank(best.usage), WORTH_TILES):
-            best = branch.best_from(start, best)
+    if goal.is_fit:
+        starts.sort(key=lambda start: space.rank_without_tensors(start, goal))
+    best = branch.best_from(starts[0], branch.best)
+    for start in starts[1:]:
+        if space.can_gain(start, goal, goal.rank(best.usage), WORTH_TILES if goal.is_fit else WORTH_HOLDING):
+            best = _if_clearly_better(branch.best_from(start, best), best, goal)
     return [best]
+
+
+def _if_clearly_better(held: Candidate, plan: Candidate, goal: Goal) -> Candidate:
+    return held if goal.is_fit or goal.rank(held.usage) < goal.rank(plan.usage) - WORTH_HOLDING else plan
 
 
 class _Effect(NamedTuple):
@@ -63,6 +86,7 @@ class _Effect(NamedTuple):
     mapped: int = 0
     stored: int = 0
     works: Works | float = 0.0
+    nodes: int = 0
 
     def plus(self, other: _Effect, sign: int = 1) -> _Effect:
         return _Effect(*(own + sign * more for own, more in zip(self, other, strict=True)))  # type: ignore[arg-type]
@@ -115,13 +139,14 @@ class Holdings:
             value, steps, is_mapped = values[name], [], meter.packaging.external
             if copies.get(name, 0) > 0:
                 is_released = is_mapped and name not in looked_up
-                effect = _Effect(-copies[name], value.nbytes * is_released, 0, unpacking[name])
+                works = unpacking[name] + meter.cost.ns_per_node
+                effect = _Effect(-copies[name], value.nbytes * is_released, 0, works, nodes=1)
                 steps.append(HoldingStep(name, True, False, effect))
             if name not in looked_up and (narrow := context.narrowed.get(value)):
                 types = (TensorType(narrow.dtype, value.shape),), (TensorType(value.dtype, value.shape),)
                 works = meter.works(Workpiece(Op.of("Cast", to=value.dtype), *types))
-                saved = narrow.nbytes - value.nbytes
-                effect = _Effect(saved * (not is_mapped), saved * is_mapped, saved, works)
+                works, saved = works + PIN_NODES * meter.cost.ns_per_node, narrow.nbytes - value.nbytes
+                effect = _Effect(saved * (not is_mapped), saved * is_mapped, saved, works, 1 + PIN_NODES)
                 steps.append(HoldingStep(name, False, True, effect, tuple(set(readers[name])), value.nbytes))
             yield steps
 
@@ -137,7 +162,7 @@ class Holdings:
         if goal.budget is None:
             gain = goal.rank(usage) - goal.rank(self._estimate(usage, effect._replace(works=0.0)))
         else:
-            gain = -effect.private
+            gain = -effect.private - effect.nodes * self._meter.bytes_per_node
         return gain / max(goal.time_lost(effect.works * self._time_shares), 1e-12)
 
     def _estimate(self, usage: Usage, effect: _Effect, live: int = 0) -> Usage:
@@ -147,6 +172,8 @@ class Holdings:
             loaded_bytes=usage.loaded_bytes + effect.stored,
             mapped_bytes=usage.mapped_bytes + effect.mapped,
             copied_bytes=usage.copied_bytes + effect.private + effect.mapped - effect.stored,
+            nodes=usage.nodes + effect.nodes,
+            node_bytes=usage.node_bytes + effect.nodes * self._meter.bytes_per_node,
             peak_bytes=usage.peak_bytes + live,
             working_bytes=usage.working_bytes + self._meter.working_bytes(live, live),
         )

@@ -98,7 +98,7 @@ class Sweep:
         if self._scheduled.with_outputs:
             return room
         overhead = self._scheduled.context.meter.arena_overhead
-        return min(room / (1 + overhead), (room - self._scheduled.liveness.output_bytes) / overhead)
+        return (room - self._scheduled.liveness.output_bytes) / (1 + overhead)
 
     def _between(self, proposals: Sequence[Proposal], goal: Goal) -> list[Proposal]:
         """The step below the best level may have passed over one that costs far less to reach."""
@@ -116,16 +116,16 @@ class Sweep:
 
     def _estimate(self, proposal: Proposal) -> Usage:
         usage, scheduled = self._start.usage, self._scheduled
-        peak = proposal.reached
+        peak, outputs = proposal.reached, scheduled.liveness.output_bytes
         if not scheduled.with_outputs:
-            peak = min(max(peak, scheduled.liveness.output_bytes), usage.peak_bytes)
+            peak = min(max(peak, outputs), usage.peak_bytes)
         added = proposal.works_added
         if added is None:
             added = np.array(usage.range_work) * (proposal.work_added / max(usage.work, 1))
         return replace(
             with_more_work(usage, added),
             peak_bytes=int(peak),
-            working_bytes=scheduled.context.meter.working_bytes(peak, proposal.reached),
+            working_bytes=scheduled.context.meter.working_bytes(peak, proposal.reached, outputs),
             loaded_bytes=usage.loaded_bytes + proposal.loaded_added,
             copied_bytes=usage.copied_bytes + proposal.copied_added,
             nodes=usage.nodes + proposal.nodes_added,

@@ -9,7 +9,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from eopt.cost_models.meter import with_more_work
+import numpy as np
+
+from eopt.cost_models.meter import Works, with_more_work
 from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate, Decision
 from eopt.extract.disjoint import components
@@ -40,7 +42,7 @@ def keep_weights(branch: Branch) -> Sequence[Candidate]:
             peak_bytes=live,
             working_bytes=space.context.meter.working_bytes(live, live),
         )
-        return goal.rank(with_more_work(changed, change.work))
+        return goal.rank(with_more_work(changed, change.works))
 
     others = weights.promising(rank) if goal.budget is None else [frozenset[Derivation]()]
     for kept in dict.fromkeys([weights.as_written(), *others]):
@@ -67,9 +69,13 @@ class Derivation:
     results: tuple[str, ...]
     growth: int
     largest: int
-    work: float
+    works: Works
     at_load: bool
     inner: int
+
+    @property
+    def work(self) -> float:
+        return float(self.works[0])
 
 
 class _Change(NamedTuple):
@@ -78,7 +84,7 @@ class _Change(NamedTuple):
     loaded: int = 0
     stored: int = 0
     folding: int = 0
-    work: float = 0
+    works: Works | float = 0
 
     def keeping(self, derivation: Derivation, sign: int = 1) -> _Change:
         growth, at_load = sign * derivation.growth, derivation.at_load
@@ -86,7 +92,7 @@ class _Change(NamedTuple):
             self.loaded + growth,
             self.stored + growth * (not at_load),
             self.folding + sign * derivation.inner * at_load,
-            self.work - sign * derivation.work,
+            self.works - sign * derivation.works,
         )
 
 
@@ -119,14 +125,15 @@ class Weights:
         )
         sizes = [tensor.nbytes for tensor in graph.types_of(results)]
         uses = max((len(readers[name]) for name in results), default=1) if not at_load else 1
-        running = (node for node in nodes if self._read_through.isdisjoint(node.writes))
-        work = uses * sum(context.meter.node_work(node, graph) for node in running)
+        meter, works = context.meter, np.zeros(context.meter.columns)
+        for node in (node for node in nodes if self._read_through.isdisjoint(node.writes)):
+            works += uses * meter.works(meter.workpiece(node, graph))
         for name in results:
             for reader in (reader for reader in readers[name] if name in reader.inputs):
-                work += context.meter.unpacking_works(reader, reader.inputs.index(name), graph)[0]
+                works += meter.unpacking_works(reader, reader.inputs.index(name), graph)
         growth, inner = sum(sizes) - freed, sum(t.nbytes for t in graph.types_of(made)) - sum(sizes)
         live = (graph.type_of(name).nbytes for name in results if name not in self._read_through)
-        return Derivation(tuple(nodes), results, growth, max(live, default=0), work, at_load, inner)
+        return Derivation(tuple(nodes), results, growth, max(live, default=0), works, at_load, inner)
 
     def as_written(self) -> frozenset[Derivation]:
         return frozenset(derivation for derivation in self.derivations if derivation.at_load)

@@ -139,10 +139,10 @@ class Chooser:
         growth = 0
         if self.meter.target.folds(node.op) and all(child in at_load for child in node.children):
             works = np.full_like(works, self.meter.cost.ns_per_node)
-            # In place of a stored tensor, it is loaded beside its operands, whose room the process keeps.
-            is_stored = any(isinstance(other, Stored) for other in classes[number].nodes)
-            freed = 0 if is_stored else sum(t.nbytes for t in inputs)
-            growth = max(sum(t.nbytes for t in classes[number].types) - freed, 0)
+            made = sum(t.nbytes for t in classes[number].types)
+            growth = max(made - sum(t.nbytes for t in inputs), 0)
+            if growth and any(isinstance(other, Stored) for other in classes[number].nodes):
+                growth = made  # widened at load, a narrow weight takes more than the wide one would
         elif node.op.kind in traits.READS_SHAPE and isinstance(classes[node.operands[0]].nodes[0], Apply):
             # Asking a computed tensor for its shape keeps it alive, whole and unfused.
             read = self.meter.bytes_of(inputs[0])

@@ -21,7 +21,7 @@ EFFORT_PER_MATRIX = 7000
 _BYTES_PER_MATRIX, _BYTES_PER_INTEGER_MATRIX = 88, 120
 # For each element of a second operand that the runtime could not lay out for its kernel at load. It reads a
 # transposed matrix along its rows, which is faster.
-_EFFORT_OF_PACKING, _EFFORT_OF_PACKING_TRANSPOSED = 60, 28
+_EFFORT_OF_PACKING, _EFFORT_OF_PACKING_TRANSPOSED = 60, 20
 
 
 def _product(site: Site, left: Shape, right: Shape) -> Shape:

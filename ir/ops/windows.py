@@ -20,6 +20,9 @@ from eopt.ir.shapes.dims import Dim
 
 _CONV = "auto_pad dilations group kernel_shape pads strides"
 _EFFORT_PER_PATCH_ROW, _EFFORT_PER_PATCH_ITEM = 300, 40
+# Without the direct kernel for images, arithmetic is slower by a share, each image reads the filters anew,
+# and the bias, a residual and the activation each take a pass over the result.
+_INDIRECT_SHARE, _EFFORT_PER_FILTER_ITEM, _EFFORT_PER_RESULT = 0.2, 18, 60
 _POOL = "auto_pad ceil_mode dilations kernel_shape pads strides"
 
 
@@ -135,10 +138,14 @@ class Conv(Windowed):
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
         """Only a stored weight gets the direct kernel. Any other takes patches, copied a row at a time."""
         weight = inputs[self.weight_slot].sizes
-        if has_stored_weight or math.prod(weight[2:]) == 1:
+        if has_stored_weight:
             return 0
         rows = math.prod(weight[1:]) * op.get("group", 1) * result.sizes[0] * math.prod(result.sizes[2:-1])
-        return float(rows * (_EFFORT_PER_PATCH_ROW + _EFFORT_PER_PATCH_ITEM * result.sizes[-1]))
+        each = _EFFORT_PER_PATCH_ROW * (math.prod(weight[2:]) > 1) + _EFFORT_PER_PATCH_ITEM * result.sizes[-1]
+        if len(weight) != 4:
+            return float(rows * each * (math.prod(weight[2:]) > 1))
+        results = result.elements * (2 * _INDIRECT_SHARE * math.prod(weight[1:]) + _EFFORT_PER_RESULT)
+        return float(rows * each + results + _EFFORT_PER_FILTER_ITEM * math.prod(weight) * result.sizes[0])
 
     def draw(self, draft: Draft) -> None:
         x = draft.image()

@@ -145,7 +145,7 @@ class OnnxRuntime(UnoptimizedRuntime):
     def written(self, graph: Graph, tools: GraphTools) -> Graph:
         keeps_bits = tools.exact or (has_tiles(graph) and bool(ahead_of_amplifiers(graph, self, False)))
         written = with_products_widened(super().written(graph, tools), tools, self.lacks_float16)
-        return without_reuse(written, keeps_bits)
+        return weights.in_order_of_packing(without_reuse(written, keeps_bits))
 
     def can_wrap(self, graph: Graph, tools: GraphTools) -> bool:
         return wrapping.can_wrap(graph, tools)
@@ -160,8 +160,8 @@ ONNXRUNTIME = OnnxRuntime(
     optimizes=True,
     bytes_per_node=4500,
     bytes_per_wrapped_node=2500,
-    fragmentation=0.4,
-    second_block=1,
+    fragmentation=0.35,
+    second_block=0.9,
     process_bytes=48 << 20,
     session_bytes=3 << 19,
     code_bytes=9 << 20,

@@ -7,8 +7,8 @@ convolutions, and packs the weights of products. Each step makes copies before i
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
@@ -72,6 +72,23 @@ def read_in_place(graph: Graph) -> set[str]:
                 verdicts[name] = verdicts.get(name, True) and is_direct and not slot
     constants = (entry for part in graph.walk() for entry in part.constants.items())
     return {name for name, value in constants if not value.is_small and verdicts.get(name)}
+
+
+def in_order_of_packing(graph: Graph) -> Graph:
+    """With the weights that it packs last in the file, in the order of their readers.
+
+    They then lie side by side in the heap, so that each packed copy fits where the ones before it were.
+    """
+    packed = {name: graph.constants[name] for name in _packed(graph) if name in graph.constants}
+    others = {name: value for name, value in graph.constants.items() if name not in packed}
+    return replace(graph, constants=others | packed)
+
+
+def _packed(graph: Graph) -> Iterator[str]:
+    for node in graph.nodes:
+        yield from (name for slot, name in enumerate(node.inputs) if packs(node, slot, graph.type_of(name)))
+        for body in node.op.graphs:
+            yield from _packed(body)
 
 
 @dataclass(eq=False)
@@ -159,7 +176,7 @@ class _Ledger:
         if reorders(node, slot, tensor) and weight.depth == depth:
             weight.reordered += weight.size
         elif self._is_packing and packs(node, slot, tensor) and depth - weight.depth <= 1:
-            weight.packed += weight.size
+            weight.packed = weight.size  # equal copies are shared
             weight.is_captured |= weight.depth < depth
         else:
             is_picked = node.op.kind in traits.LOOKUP and not slot
