@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 from onnx import ModelProto
 
 from eopt.executor.inputs.feeds import candidate_feeds, check_feeds, given_feeds, make_feeds
 from eopt.executor.measure.child import RUNS
 from eopt.executor.measure.runs import measure, measure_process
 from eopt.executor.room import require_room, room_bytes
-from eopt.executor.sessions import RuntimeFailure, SessionMode
+from eopt.executor.sessions import Feeds, RuntimeFailure, SessionMode
 from eopt.executor.verify.compare import Comparison
 from eopt.extract.decisions import Candidate
 from eopt.ir.errors import CheckError, OptionError
@@ -71,6 +73,17 @@ def private_bytes(model: Model, plan: Candidate, job: Job) -> int | None:
         save(model, draft := Path(folder, "result.onnx"), external_data=plan.packaging.external)
         given = [check_feeds(draft, given_feeds(feeds)) for feeds in job.settings.inputs[:1]]
         for feeds in given or islice(candidate_feeds(draft, job.progress.stats.dims), _FEEDS_TRIED):
-            with suppress(RuntimeFailure):
-                return measure_process(draft, feeds, seconds).private_bytes
+            if sizes := list(_private_bytes_by_switch(draft, feeds, seconds)):
+                return max(sizes)
     return None
+
+
+def _private_bytes_by_switch(draft: Path, feeds: Feeds, seconds: float) -> Iterator[int]:
+    """An input of one bool may choose a branch, so the model also runs with those turned round."""
+    switches = {
+        n: ~v for n, v in feeds.items() if isinstance(v, np.ndarray) and v.dtype == bool and v.size == 1
+    }
+    turned = {**feeds, **{name: np.asarray(value) for name, value in switches.items()}}
+    for each in (feeds, turned) if switches else (feeds,):
+        with suppress(RuntimeFailure):
+            yield measure_process(draft, each, seconds).private_bytes

@@ -32,7 +32,9 @@ class Packager:
         wrapped = self._wrapped(plain)
         pays = goal.rank(wrapped.usage) < goal.rank(plain.usage) - WORTH_WRAPPING
         saved = plain.usage.working_bytes - wrapped.usage.working_bytes
-        at_worst = replace(wrapped.usage, working_bytes=plain.usage.working_bytes - int(SURE_OF_WRAPPING * saved))
+        at_worst = replace(
+            wrapped.usage, working_bytes=plain.usage.working_bytes - int(SURE_OF_WRAPPING * saved)
+        )
         is_safe = goal.rank(at_worst) < goal.rank(plain.usage)
         return wrapped if pays and is_safe and self.may_wrap(plan.graph) else plain
 

@@ -7,17 +7,19 @@ from eopt.extract.goals import Goal
 from eopt.extract.moves.barriers import open_barriers
 from eopt.extract.moves.bodies import plan_bodies
 from eopt.extract.moves.branch import Move, search
-from eopt.extract.moves.holding import hold_weights, start_unpacked, transpose_inside
+from eopt.extract.moves.holding import hold_weights, start_unpacked
 from eopt.extract.moves.order import reorder
 from eopt.extract.moves.recompute import recompute, recompute_after_tiles
 from eopt.extract.moves.reschedule import reschedule
 from eopt.extract.moves.reselect import reselect
+from eopt.extract.moves.tables import narrow_tables, transpose_inside
 from eopt.extract.moves.tile import tile
 from eopt.extract.moves.weights import keep_weights
 from eopt.extract.space import SearchSpace
 
 MOVES: tuple[Move, ...] = (
     hold_weights,
+    narrow_tables,
     reselect,
     open_barriers,
     transpose_inside,

@@ -20,7 +20,9 @@ def is_holdable(node: Node, slot: int, graph: Graph, context: PlanningContext) -
     """Whether the node can read this weight from another node, at a cost that is known."""
     if context.target.prepacks(node, slot, graph.type_of(node.inputs[slot])):
         return node.op.kind in traits.PACKS_WEIGHT or node.op.kind in traits.CONVOLUTION
-    if node.op.kind in traits.CONVOLUTION:  # a computed bias would cost it its kernel, and save next to nothing
+    if (
+        node.op.kind in traits.CONVOLUTION
+    ):  # a computed bias would cost it its kernel, and save next to nothing
         return False
     # What the runtime folds at load would then run every time.
     is_folded = all(name in graph.constants for name in node.reads) and not node.pinned
@@ -33,38 +35,6 @@ def views_of(graph: Graph) -> dict[str, str]:
     nodes = (node for part in graph.walk() for node in part.nodes) if views else ()
     transposed = {node.inputs[0] for node in nodes if node.op.kind == "Transpose"}
     return {view: weight for view, weight in views.items() if view not in transposed}
-
-
-def transposed_for_subgraphs(graph: Graph) -> list[Node]:
-    """The Transposes of weights that only subgraphs read."""
-
-    def is_only_captured(name: str) -> bool:
-        readers = graph.consumers.get(name, ())
-        return name not in graph.outputs and all(name not in reader.inputs for reader in readers)
-
-    transposes = (node for node in graph.nodes if node.op.kind == "Transpose")
-    return [n for n in transposes if n.inputs[0] in graph.constants and is_only_captured(n.outputs[0])]
-
-
-def with_transpose_inside(graph: Graph, transpose: Node, context: PlanningContext) -> Graph:
-    """The subgraphs transpose a view of the weight themselves, since only then can a product take that in."""
-    (weight,), (result,), names = transpose.inputs, transpose.outputs, context.names_beside(graph)
-    view = Node(Op("Identity"), (weight,), (names.fresh(f"{weight}_view"),), pinned=True)
-    types = {view.outputs[0]: graph.type_of(weight)}
-
-    def inside(body: Graph) -> Graph:
-        if result not in body.captures:
-            return body
-        if result not in body.outputs and all(result not in node.inputs for node in body.nodes):
-            nodes = [node.with_graphs(inside) for node in body.nodes]
-            return replace(body, nodes=nodes, types={**body.types, **types})
-        own = {result: names.fresh(result)}
-        nodes = [Node(transpose.op, view.outputs, (own[result],)), *(node.reading(own) for node in body.nodes)]
-        outputs = tuple(own.get(name, name) for name in body.outputs)
-        return replace(body, nodes=nodes, outputs=outputs, types={**body.types, **types, own[result]: graph.type_of(result)})
-
-    nodes = [view if node is transpose else node.with_graphs(inside) for node in graph.nodes]
-    return replace(graph, nodes=nodes, types={**graph.types, **types})
 
 
 def without_views(graph: Graph, context: PlanningContext) -> Graph:

@@ -116,7 +116,9 @@ def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> L
         for name in node.reads:
             if (buffer := home.get(name)) and buffer.end <= step:
                 buffer.end = step + 1
-        is_view = node.op.kind in traits.VIEW or (node.op.kind == "Transpose" and node.outputs[0] in read_through())
+        is_view = node.op.kind in traits.VIEW or (
+            node.op.kind == "Transpose" and node.outputs[0] in read_through()
+        )
         if is_view and node.outputs[0] not in outputs:
             if node.inputs[0] in home:
                 home[node.outputs[0]] = home[node.inputs[0]]

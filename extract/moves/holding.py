@@ -21,14 +21,7 @@ from eopt.extract.goals import Goal
 from eopt.extract.moves.branch import Branch
 from eopt.extract.space import SearchSpace
 from eopt.extract.tuning import HOLDINGS_BUILT, PIN_NODES, WORTH_HOLDING, WORTH_TILES
-from eopt.extract.views import (
-    is_holdable,
-    transposed_for_subgraphs,
-    views_of,
-    with_holdings,
-    with_transpose_inside,
-    without_views,
-)
+from eopt.extract.views import is_holdable, views_of, with_holdings, without_views
 from eopt.ir.graph import Node, Op, TensorType
 from eopt.ir.ops import traits
 
@@ -48,17 +41,6 @@ def hold_weights(branch: Branch) -> Sequence[Candidate]:
         best, usage, taken = goal.best_of(best, built), built.usage, wanted
         tried.add(wanted)
     return [_if_clearly_better(best, plan, goal)]
-
-
-def transpose_inside(branch: Branch) -> Sequence[Candidate]:
-    """A table that branches both look up and multiply by is held once, if that pays."""
-    space, best = branch.space, branch.start
-    for name in [node.outputs[0] for node in transposed_for_subgraphs(best.planned)]:
-        if space.context.may_recompute(node := best.planned.producers[name]) and space.context.has_time():
-            graph, size = with_transpose_inside(best.planned, node, space.context), best.planned.type_of(name).nbytes
-            decision = Decision("unfolded", (name,), "is read from its source by each subgraph", size, 0)
-            best = branch.goal.best_of(best, space.candidate(best, graph, [decision]))
-    return branch.go_on(best)
 
 
 def start_unpacked(branch: Branch) -> Sequence[Candidate]:

@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime from holding dead buffers beside the tiles.
+"""Keeps ONNX Runtime from holding dead buffers beside the tiles, or in a branch.
 
 It saves a freed buffer for the next tensor that it knows to have the same shape, however far off,
 so each layer's largest tensors stay allocated throughout. Declared shapes are how it knows, and a
@@ -24,15 +24,19 @@ _LARGE_SHARE = 1 / 8
 
 
 def without_reuse(graph: Graph, keeps_bits: bool) -> Graph:
-    """In a tiled graph, each inner declaration gets names of its own for its symbolic sizes."""
-    return _renamed(graph, graph.outputs, size_names(graph), keeps_bits) if has_tiles(graph) else graph
+    """In a tiled graph and in subgraphs, each inner declaration gets names of its own for its sizes."""
+    has_subgraphs = any(node.op.graphs for node in graph.nodes)
+    if not (has_subgraphs or has_tiles(graph)):
+        return graph
+    renamed = _renamed(graph, graph.outputs, size_names(graph), keeps_bits)
+    return renamed if has_tiles(graph) else replace(renamed, declared=graph.declared)
 
 
 def _renamed(graph: Graph, ends: tuple[str, ...], taken: Names, keeps_bits: bool) -> Graph:
     def inside(node: Node, body: Graph) -> Graph:
         # The names of a branch's results would pass to those of its If.
         ends = () if tile_graphs(node) and node.op.kind == "If" else body.outputs
-        return _renamed(body, ends, taken, keeps_bits) if tile_graphs(node) or has_tiles(body) else body
+        return _renamed(body, ends, taken, keeps_bits)
 
     # The fused kernel is several times slower than its parts. So a sum's operands stay alike only where
     # the file says that they are, or where losing that fusion would change bits that must be kept.

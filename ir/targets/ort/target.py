@@ -143,7 +143,8 @@ class OnnxRuntime(UnoptimizedRuntime):
         return [graph, self.ordered(graph)]
 
     def written(self, graph: Graph, tools: GraphTools) -> Graph:
-        keeps_bits = tools.exact or (has_tiles(graph) and bool(ahead_of_amplifiers(graph, self, False)))
+        has_subgraphs = has_tiles(graph) or any(node.op.graphs for node in graph.nodes)
+        keeps_bits = tools.exact or (has_subgraphs and bool(ahead_of_amplifiers(graph, self, False)))
         written = with_products_widened(super().written(graph, tools), tools, self.lacks_float16)
         return weights.in_order_of_packing(without_reuse(written, keeps_bits))
 
