@@ -142,6 +142,9 @@ class MemoryCost(CostModel):
     file_weight: float = Field(
         default=0.25, ge=0, description="Extra charge for a byte that is also downloaded"
     )
+    arena_weight: float = Field(
+        default=1.33, ge=0, description="How much a byte of the arena counts, which grows with a larger input"
+    )
     mapped_weight: float = Field(
         default=0.5, ge=0, description="How much a byte counts that is mapped from a file, not private"
     )
@@ -154,7 +157,9 @@ class MemoryCost(CostModel):
     )
 
     def score(self, usage: Usage) -> float:
-        held = max(usage.private_bytes - usage.session_bytes + self.mapped_weight * usage.mapped_bytes, 0)
+        weights = usage.loaded_bytes + usage.copied_bytes - (1 - self.mapped_weight) * usage.mapped_bytes
+        passing = max(self.arena_weight * usage.working_bytes, usage.folding_bytes, usage.spike_bytes)
+        held = max(weights + usage.node_bytes + passing, 0)
         memory = 1 + held + self.file_weight * self.file_bytes(usage)
         work, before = math.log1p(usage.work), math.log1p(usage.input_work or usage.work)
         speedup = self.speedup_share * max(before - work, 0)

@@ -12,6 +12,7 @@ from eopt.cost_models import Usage
 from eopt.extract.decisions import Candidate
 from eopt.extract.goals import holding_the_peak
 from eopt.extract.packager import Packager
+from eopt.guesses import depends_on_data
 from eopt.ir.errors import BudgetError
 from eopt.ir.host.units import format_bytes
 from eopt.stats import Fit
@@ -20,7 +21,10 @@ from eopt.stats import Fit
 # in the arena, and with no weights that pass through the heap.
 _VARIATION_BYTES, _STEADY_SHARE, _UNSTEADY_SHARE = 1 << 20, 0.05, 0.25
 # What a prediction may miss by, in a plan that could not be run.
-_DOUBT_BYTES, _DOUBT_SHARE = 8 << 20, 0.15
+_DOUBT_BYTES, _DOUBT_SHARE = 8 << 20, 0.35
+# Where sizes or branches depend on the data, a run that takes less than this share of the prediction missed
+# the peak.
+_TELLING_SHARE = 0.5
 # Each aim is a whole search, and a run of its plan.
 _AIMS = 4
 # The floor that an error names is this much higher, so that it holds when it is measured again.
@@ -38,7 +42,9 @@ class _Attempt:
     def bound(self) -> int:
         """What the process takes at most, in any run."""
         predicted = self.plan.usage.private_bytes
-        if self.measured is None:
+        if self.measured is not None and not depends_on_data(self.plan.graph):
+            return _varied(self.plan, self.measured)
+        if self.measured is None or self.measured < _TELLING_SHARE * predicted:
             return _varied(self.plan, predicted * (1 + _DOUBT_SHARE) + _DOUBT_BYTES)
         return _varied(self.plan, max(predicted, self.measured))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from eopt.ir.graph import Graph
-from eopt.ir.liveness import as_run
+from eopt.ir.liveness import as_run, branch_taken
 from eopt.ir.targets.target import Target
 from eopt.job import Job
 
@@ -37,6 +37,12 @@ def warn_of_guesses(job: Job, at_peak: list[str], bounded: Graph | None = None) 
         job.progress.warn(
             f"{doubt}, as {opaque.kind} is not inlined, and the tensors inside it are not counted"
         )
+
+
+def depends_on_data(graph: Graph) -> bool:
+    """Whether other inputs of the same shapes may take more memory."""
+    nodes = ((node, part) for part in graph.walk() for node in part.nodes if node.op.kind == "If")
+    return any(_guessed(graph)) or any(branch_taken(node, part) is None for node, part in nodes)
 
 
 def _guessed(graph: Graph) -> Iterator[str]:

@@ -44,13 +44,13 @@ class FileRange:
 
 
 @dataclass(frozen=True)
-class Stream:
-    """Computes a tensor's bytes, whole or in `pieces`."""
+class Pieces:
+    """Computes a tensor's bytes, whole or `each` piece in turn."""
 
-    pieces: Callable[[], Iterator[bytes]]
+    each: Callable[[], Iterator[bytes]]
 
     def __call__(self) -> bytes:
-        return b"".join(self.pieces())
+        return b"".join(self.each())
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,8 +115,8 @@ class Constant:
         if isinstance(self.source, FileRange):
             for start in range(0, self.source.length, CHUNK_BYTES):
                 yield self.read(start, CHUNK_BYTES)
-        elif isinstance(self.source, Stream):
-            yield from self.source.pieces()
+        elif isinstance(self.source, Pieces):
+            yield from self.source.each()
         else:
             value = self.source() if callable(self.source) else self.source
             yield (

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping
 import numpy as np
 from onnx import TensorProto
 
-from eopt.ir.constants import CHUNK_BYTES, Array, Constant, FileRange, Stream
+from eopt.ir.constants import CHUNK_BYTES, Array, Constant, FileRange, Pieces
 from eopt.ir.elements import BITS, numpy_dtype
 from eopt.ir.host.memo import memoized
 
@@ -32,7 +32,7 @@ def narrowed(wide: Constant) -> Constant | None:
             break
     else:
         return None
-    return Constant(dtype, wide.shape, Stream(lambda: (_as(piece, dtype).tobytes() for piece in pieces())))
+    return Constant(dtype, wide.shape, Pieces(lambda: (_as(piece, dtype).tobytes() for piece in pieces())))
 
 
 def _as(values: Array, dtype: int) -> Array:

@@ -45,17 +45,16 @@ def hold_weights(branch: Branch) -> Sequence[Candidate]:
 
 def start_unpacked(branch: Branch) -> Sequence[Candidate]:
     """Also goes on with no weight packed. That calls for larger tiles, and makes smaller ones worth more."""
-    space, goal, starts = branch.space, branch.goal, [branch.start]
-    if not goal.bounds_tensors:
-        holdings = Holdings(branch.start, space, goal)
-        unpacking = frozenset(step for step in holdings.steps if step.unpacks and not step.narrows)
-        starts += [holdings.built(unpacking)] if unpacking else []
+    space, goal = branch.space, branch.goal
+    holdings = None if goal.bounds_tensors else Holdings(branch.start, space, goal)
+    if not holdings or not (steps := [step for step in holdings.steps if step.unpacks and not step.narrows]):
+        return branch.go_on(branch.start)
+    starts = [branch.start, holdings.built(frozenset(steps))]
     if goal.is_fit:
         starts.sort(key=lambda start: space.rank_without_tensors(start, goal))
     best = branch.best_from(starts[0], branch.best)
-    for start in starts[1:]:
-        if space.can_gain(start, goal, goal.rank(best.usage), WORTH_TILES if goal.is_fit else WORTH_HOLDING):
-            best = _if_clearly_better(branch.best_from(start, best), best, goal)
+    if space.can_gain(starts[1], goal, goal.rank(best.usage), WORTH_TILES if goal.is_fit else WORTH_HOLDING):
+        best = _if_clearly_better(branch.best_from(starts[1], best), best, goal)
     return [best]
 
 

@@ -14,7 +14,7 @@ from eopt.options import Options
 SIGNATURES = {
     "optimize": "model_or_path options",
     "optimize_with_stats": "model_or_path options",
-    "optimize_file": "source target external_data verify measure report options",
+    "optimize_file": "source target external_data fit verify measure report options",
     "frontier": "model_or_path report options",
     "explain": "model_or_path tensor options",
     "inspect": "model_or_path dims inputs runtime trust_dim_names report on_warning",

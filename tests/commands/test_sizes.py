@@ -7,6 +7,7 @@ import onnx
 import onnx.parser
 import pytest
 from case_checks import session
+from planning import main_nodes
 from onnx import numpy_helper
 
 import eopt
@@ -80,7 +81,7 @@ def test_tiles_follow_the_sizes_of_each_run(model, tmp_path):
 
 def test_only_a_region_without_packed_weights_gets_a_branch_for_small_inputs():
     def kinds(model, dims):
-        return {node.op_type for node in eopt.optimize(model, dims=dims).graph.node} & {"If", "Loop"}
+        return {node.op.kind for node in main_nodes(eopt.optimize(model, dims=dims))} & {"If", "Loop"}
 
     assert kinds(ATTENTION, {"batch": 2, "seq": 4096}) == {"If"}
     assert kinds(MLP, {"batch": 2, "seq": 4096}) == {"Loop"}
@@ -117,7 +118,7 @@ def test_a_form_that_is_far_slower_at_other_sizes_is_not_taken():
         s = MatMul(q, k)  y = MatMul(s, v) }""")
 
     def first_product(n):
-        return list(eopt.optimize(model, dims={"n": n}, skip="tile").graph.node[0].input)
+        return list(main_nodes(eopt.optimize(model, dims={"n": n}, skip="tile"))[0].inputs)
 
     assert first_product((6000, 8192)) == ["k", "v"]
     assert first_product((1, 8192)) == ["q", "k"]

@@ -2,6 +2,7 @@ import numpy as np
 import onnx
 import pytest
 from case_checks import session
+from planning import main_nodes
 from onnx import TensorProto
 
 import eopt
@@ -35,4 +36,4 @@ def test_tiles_pass_a_normalization_over_time(speech_front_end):
 @pytest.mark.parametrize("options", [{"exact": True}, {"skip": "recompute"}])
 def test_it_needs_rounding_and_recomputation(speech_front_end, options):
     model = eopt.optimize(speech_front_end, dims={"samples": 160_000}, **options)
-    assert "InstanceNormalization" in {node.op_type for node in model.graph.node}
+    assert "InstanceNormalization" in {node.op.kind for node in main_nodes(model)}

@@ -120,5 +120,5 @@ def test_the_rules_and_examples_in_the_guide_pass(tmp_path):
 def test_the_guide_has_the_whole_vocabulary():
     declared = [name for name, place in read_rulebook().places.items() if place.path == VOCABULARY]
     families = [trait.family for trait in traits.FAMILIES]
-    mentioned = set(re.findall(r"`\(?([\w-]+)", GUIDE))
+    mentioned = set(re.findall(r"`\(?([\w/-]+)", GUIDE))
     assert {*declared, *families, *FUNCTIONS} - mentioned == set()

@@ -35,6 +35,7 @@ from eopt.executor.verify.coverage import Coverage
 from eopt.executor.verify.trips import Trips
 from eopt.ir.closeness import Standard, gap
 from eopt.ir.onnx.load import load
+from eopt.ir.packaging import unwrapped
 from eopt.ir.targets.ort.fusions import packed_products
 from eopt.ir.tiles import tile_graphs
 
@@ -47,12 +48,14 @@ _TILED_AT = 7, 11, 23, 29, 61, 300, (22, 23), (28, 29), (10, 11)
 
 
 class PeakCost(eopt.CostModel):
-    """Counts nothing but the peak and a little work, so that even small tensors are tiled."""
+    """Counts no nodes and little work, so that even small tensors are tiled, and small weights unpacked."""
 
     work_weight: float
+    counts_weights: bool
 
     def score(self, usage):
-        return math.log1p(usage.working_bytes) + self.work_weight * math.log1p(usage.work)
+        weights = max(usage.loaded_bytes + usage.copied_bytes, 0) * self.counts_weights
+        return math.log1p(usage.working_bytes) + math.log1p(weights) + self.work_weight * math.log1p(usage.work)
 
 
 @dataclass
@@ -97,11 +100,12 @@ def random_options(rng: random.Random, symbols: set[str], exact: bool, for_tiles
         FlopsCost(**machine),
         SizeCost(),
     )
-    share_skipped = rng.choice([0, 0, 0, 0.1, 0.4])
+    # A new rule must not change the graph that a seed gives.
+    share_skipped, skipping = rng.choice([0, 0, 0, 0.1, 0.4]), random.Random(rng.random())
     options = {
         "cost": rng.choice(costs),
         "dims": {symbol: rng.choice([1, 23, 23, 29, 300, 20_000]) for symbol in sorted(symbols)},
-        "skip": [name for name in RULES if rng.random() < share_skipped],
+        "skip": [name for name in RULES if skipping.random() < share_skipped],
         "exact": exact,
         "runtime": rng.choice(["onnxruntime", "onnxruntime", "plain"]),
         "trust_dim_names": rng.random() < 0.9,
@@ -110,10 +114,14 @@ def random_options(rng: random.Random, symbols: set[str], exact: bool, for_tiles
     }
     if for_tiles:
         options |= {
-            "cost": PeakCost(work_weight=rng.choice([0, 0.02, 0.1]), ns_per_node=rng.choice([0, 1, 20])),
+            "cost": PeakCost(
+                work_weight=rng.choice([0, 0.02, 0.1]),
+                ns_per_node=rng.choice([0, 1, 20]),
+                counts_weights=rng.random() < 0.5,
+            ),
             "dims": {symbol: rng.choice(_TILED_AT) for symbol in sorted(symbols)},
             "threads": rng.choice([None, 1, 8]),
-            "skip": [name for name in options["skip"] if rng.random() < 0.2],
+            "skip": [name for name in options["skip"] if skipping.random() < 0.2],
             "budget": rng.choice([None] * 7 + [0.1]),
         }
     return options
@@ -249,7 +257,7 @@ def check_result(trial: Trial, result: onnx.ModelProto) -> None:
 
 def extents_reached(trial: Trial, result: onnx.ModelProto) -> set[str]:
     """What the outermost tiles of a result did on the trial's inputs."""
-    trips = Trips(load(result))
+    trips = Trips(unwrapped(load(result)))
     coverage, graph, reached = Coverage(trips), trips.model.graph, set()
     branches = [body for node in graph.nodes if node.op.kind == "If" for body in tile_graphs(node)]
     loops = [(n, g) for g in (graph, *branches) for n in g.nodes if n.op.kind == "Loop" and tile_graphs(n)]
@@ -289,7 +297,7 @@ def check(seed: int, show=lambda model: None) -> set[str]:
     notes |= {
         "gave way to the runtime" for warning in stats.warnings if warning.startswith("ONNX Runtime would")
     }
-    return matched | notes | {decision.kind for decision in stats.decisions}
+    return matched | notes | {change.kind for change in (*stats.decisions, *stats.steps)}
 
 
 def _outcome(seed: int) -> set[str] | str:

@@ -7,7 +7,9 @@ from case_checks import session
 
 from eopt.cost_models import MemoryCost
 from eopt.extract.space import SearchSpace
+from eopt.ir.onnx.load import load
 from eopt.ir.onnx.save import to_proto
+from eopt.ir.packaging import unwrapped
 from eopt.options import Settings
 from eopt.pipeline import extraction
 from eopt.stats import Progress
@@ -22,6 +24,11 @@ def planning(model, **options):
     with extraction(model, Settings.of(options), Progress(lambda warning: None)) as extracted:
         space = SearchSpace(extracted.context, extracted.job.model.graph, extracted.simplified.graph)
         yield space, extracted.goal, lambda plan: to_proto(extracted.model(plan))
+
+
+def main_nodes(model):
+    """Those of the main graph, or of the branch that eopt wrapped it in."""
+    return unwrapped(load(model)).graph.nodes
 
 
 def assert_same_results(model, result, **shapes):

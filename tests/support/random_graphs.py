@@ -165,7 +165,11 @@ class Scope:
         if alike and self.rng.random() < 0.3:
             tied = self.rng.choice(alike)
             return tied if self.rng.random() < 0.6 else self.constant(tied.samples[0])
-        return self.constant(self.draft.array(shape, dtype))
+        twins = [c for c in self.constants if len(shape) == 2 and c.shape == shape[::-1] and c.dtype == dtype]
+        if twins and self.rng.random() < 0.5:
+            return self.constant(self.rng.choice(twins).samples[0].T.copy())
+        array = self.draft.array(shape, dtype)
+        return self.constant(array.astype(np.float16).astype(dtype) if self.rng.random() < 0.4 else array)
 
     def parameter(self, samples, noise: float = 0.0) -> Value:
         self.values.append(Value(self.draft.name(), tuple(map(np.asarray, samples)), noise))

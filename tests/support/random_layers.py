@@ -13,7 +13,7 @@ from random_steps import axis_of, one, partner, positive, slice_, step, transpos
 
 def matrix(g: Scope, rows: int | None, dtype) -> Value:
     """A weight, as it is stored or computed from what is stored."""
-    columns = one(g, 1, 2, 4, 6, 32)
+    columns = one(g, 1, 2, 4, 6, 32, 32)
     match g.rng.randrange(6):
         case 0:
             return g.op("Transpose", g.weight([columns, rows], dtype))
