@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -19,3 +19,7 @@ class FrontierRow:
     """`work` over that of the input model."""
     nodes: int
     summary: str
+    private_bytes: int = 0
+    """This and the next two are for the whole process, as in `Usage`."""
+    resident_bytes: int = 0
+    private_parts: dict[str, int] = field(default_factory=dict, hash=False)

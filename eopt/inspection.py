@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from onnx import TensorProto
@@ -68,6 +68,9 @@ class Inspection:
     peak_node: PeakNode | None
     tensors: tuple[LiveTensor, ...]
     timeline: Timeline
+    private_bytes: int = 0
+    resident_bytes: int = 0
+    private_parts: dict[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(graph: Graph, meter: Meter, dims: Mapping[str, int]) -> Inspection:
@@ -84,10 +87,13 @@ class Inspection:
             peak_node=node,
             tensors=tuple(sorted(tensors, key=lambda tensor: -tensor.bytes)),
             timeline=Timeline(tuple(map(int, liveness.live)), tuple(_work(graph, liveness, meter))),
+            private_bytes=usage.private_bytes,
+            resident_bytes=usage.resident_bytes,
+            private_parts=usage.private_parts,
         )
 
     def to_dict(self) -> dict[str, Any]:
-        plain = {field.name: getattr(self, field.name) for field in fields(self)}
+        plain = {entry.name: getattr(self, entry.name) for entry in fields(self)}
         return {
             "format_version": FORMAT_VERSION,
             **plain,

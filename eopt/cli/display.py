@@ -7,11 +7,13 @@ import os
 import re
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from eopt.ir.errors import OutputError
 from eopt.ir.host.units import format_bytes, format_count
+from eopt.process_figures import process_notes, process_rows
 
 if TYPE_CHECKING:
     from eopt.commands.explain import Explanation
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 _LARGEST_SHOWN = 5
 _TENSORS_SHOWN = 15
+_TITLE_WIDTH = 9
 
 
 def _harmless(text: str) -> str:
@@ -85,9 +88,9 @@ def show_extraction(stats: Stats) -> None:
     before, after = stats.before, stats.after
     assert before and after
     lines = [
+        *((label, old, new, format_bytes) for label, (old, new) in process_rows([before, after])),
         ("peak of live tensors", before.peak_bytes, after.peak_bytes, format_bytes),
         ("stored weights", before.stored_bytes, after.stored_bytes, format_bytes),
-        ("weights once loaded", before.loaded_bytes, after.loaded_bytes, format_bytes),
         ("FLOPs", before.flops, after.flops, format_count),
         ("estimated time", before.work, after.work, _duration),
         ("nodes", before.nodes, after.nodes, format_count),
@@ -103,12 +106,14 @@ def show_extraction(stats: Stats) -> None:
     if stats.guessed:
         say(f"These peaks rest on a guess at the size of {stats.guessed[0]}.")
     for step in stats.steps:
-        weights = f", {_signed(step.loaded_change_bytes)} of weights" if step.loaded_change_bytes else ""
+        live = f", {_signed(step.peak_change_bytes)} live" if step.peak_change_bytes else ""
         work = step.work_change / max(before.work, 1)
-        say(f"{step.summary}: {_signed(step.peak_change_bytes)}{weights}, {work:+.1%} work")
+        say(f"{step.summary}: {_signed(step.private_change_bytes)} private{live}, {work:+.1%} work")
     moves = [decision for decision in stats.decisions if decision.bytes_saved > 0 and decision.tensors]
     for decision in sorted(moves, key=lambda decision: -decision.bytes_saved)[:_LARGEST_SHOWN]:
         say(f"  {decision.kind} {decision.tensors[0]} ({_signed(-decision.bytes_saved)}): {decision.detail}")
+    if notes := list(process_notes(stats)):
+        say("\n" + "\n".join(notes))
     if stats.measured:
         _show_measured(stats)
     if stats.verified:
@@ -140,10 +145,11 @@ def _show_range(stats: Stats) -> None:
 def _show_measured(stats: Stats) -> None:
     old, new = stats.measured["before"], stats.measured["after"]
     sizes = [
-        ("loaded", old.loaded_bytes, new.loaded_bytes),
-        ("working", old.working_bytes, new.working_bytes),
-        ("total", old.loaded_bytes + old.working_bytes, new.loaded_bytes + new.working_bytes),
-        ("peak without arena or optimizations", old.live_bytes, new.live_bytes),
+        ("private memory", old.private_bytes, new.private_bytes),
+        ("peak memory", old.resident_bytes, new.resident_bytes),
+        ("  held once loaded", old.loaded_bytes, new.loaded_bytes),
+        ("  added by the runs", old.working_bytes, new.working_bytes),
+        ("live tensors, without arena or optimizations", old.live_bytes, new.live_bytes),
         ("  as predicted", old.predicted_live_bytes, new.predicted_live_bytes),
     ]
     rows = [(name, format_bytes(a), format_bytes(b), _change(a, b)) for name, a, b in sizes]
@@ -158,6 +164,8 @@ def show_inspection(found: Inspection) -> None:
         if found.peak_node
         else ""
     )
+    for label, (size,) in process_rows([found]):
+        say(f"{label}: {format_bytes(size)}")
     say(f"peak of live tensors: {format_bytes(found.peak_bytes)}{at}")
     say(
         f"stored weights: {format_bytes(found.stored_bytes)} ({format_bytes(found.loaded_bytes)} once loaded)"
@@ -182,18 +190,22 @@ def show_inspection(found: Inspection) -> None:
 
 
 def show_frontier(rows: Sequence[FrontierRow]) -> None:
+    process = dict(process_rows(rows))
     cells = [
         (
             r.flag,
+            *(format_bytes(sizes[index]) for sizes in process.values()),
             format_bytes(r.peak_bytes),
             format_bytes(r.stored_growth_bytes),
             f"{r.relative_work:.3f}x",
             r.nodes,
             r.summary,
         )
-        for r in rows
+        for index, r in enumerate(rows)
     ]
-    table(("flag", "peak", "weight growth", "work", "nodes", "how"), cells, "rrrrrl")
+    titles = ("\n".join(textwrap.wrap(label.strip(), _TITLE_WIDTH)) for label in process)
+    header = "flag", *titles, "live\ntensors", "weight\ngrowth", "work", "nodes", "how"
+    table(header, cells, "r" * (len(header) - 1) + "l")
 
 
 def show_run(result: RunResult) -> None:

@@ -54,7 +54,7 @@ def trace_frontier(
         if report is not None:
             from eopt.report import render
 
-            before = Inspection.of(extracted.job.whole, extracted.job.meter, progress.stats.dims)
+            before = Inspection.of(extracted.job.whole, extracted.job.given_meter, progress.stats.dims)
             outputs.write_text(Path(report), render(title_of(source), before=before, frontier=rows))
     return rows
 
@@ -69,13 +69,15 @@ def _rows(extracted: Extraction) -> list[FrontierRow]:
     rows = []
     for size in dict.fromkeys(map(flag_bytes, budgets)):
         budget = parse_bytes(size, "the budget")
-        if goal.need(usage := (plan := within(budget)).usage) <= budget:
+        plan = extracted.packager.plain(within(budget))
+        if goal.need(usage := plan.usage) <= budget:
             summary = "; ".join(step.summary for step in plan.steps) or "unchanged"
             relative = usage.work / before.work if before.work else 1
             rows.append(
                 FrontierRow(
                     f"--budget {size}", goal.need(usage), usage.peak_bytes, goal.growth(usage),
                     usage.work, relative, extracted.nodes_of(plan), summary,
+                    usage.private_bytes, usage.resident_bytes, usage.private_parts,
                 )
             )  # fmt: skip
     kept: list[FrontierRow] = []

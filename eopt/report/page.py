@@ -8,6 +8,7 @@ from eopt.extract.decisions import Decision, Step
 from eopt.frontier_rows import FrontierRow
 from eopt.inspection import Inspection, LiveTensor
 from eopt.ir.host.units import format_bytes, format_count
+from eopt.process_figures import OfProcess, process_notes, process_rows
 from eopt.report.charts import format_work, frontier_chart, memory_chart
 from eopt.report.markup import Markup, joined, table, tag
 from eopt.report.style import STYLE
@@ -37,6 +38,9 @@ def render(
         tag("h1", title),
         tag("p.note", f"At {sizes}." if sizes else "All input sizes are fixed."),
         _figures(before, after),
+        tag("h2", "The whole process"),
+        _process([kind.title() if after else "Bytes" for kind in states], list(states.values())),
+        *(tag("p.note", note) for note in (process_notes(stats) if stats else ())),
         tag("h2", "Live memory over time"),
         tag("p.note", "Computed tensors only, without weights and inputs. A loop is drawn at its own peak."),
         memory_chart({kind: state.timeline for kind, state in states.items()}),
@@ -70,12 +74,21 @@ def _figures(before: Inspection, after: Inspection | None) -> Markup:
 
     return tag(
         "dl",
-        card("Peak", lambda state: state.peak_bytes, format_bytes),
+        card("Private memory", lambda state: state.private_bytes, format_bytes),
+        card("Live tensors", lambda state: state.peak_bytes, format_bytes),
         card("Stored weights", lambda state: state.stored_bytes, format_bytes),
         card("Estimated time", lambda state: sum(state.timeline.work), format_work),
         card("FLOPs", lambda state: state.flops, format_count),
         card("Nodes", lambda state: state.nodes, "{:,}".format),
     )
+
+
+def _process(titles: Sequence[str], states: Sequence[OfProcess]) -> Markup:
+    rows = [
+        [tag("span.part" if label[0] == " " else "b", label.strip()), *map(format_bytes, sizes)]
+        for label, sizes in process_rows(states)
+    ]
+    return table(["Predicted", *titles], rows, numbers=len(states))
 
 
 def _peak(state: Inspection, kind: str) -> Markup:
@@ -119,13 +132,13 @@ def _steps(steps: Sequence[Step]) -> Markup:
         [
             step.kind,
             step.summary,
+            _signed(step.private_change_bytes, format_bytes),
             _signed(step.peak_change_bytes, format_bytes),
-            _signed(step.loaded_change_bytes, format_bytes),
             _signed(step.work_change, format_work),
         ]
         for step in steps
     ]
-    return table(["Step", "Summary", "Peak", "Loaded weights", "Work"], rows, numbers=3)
+    return table(["Step", "Summary", "Private memory", "Live tensors", "Work"], rows, numbers=3)
 
 
 def _decisions(decisions: Sequence[Decision]) -> Markup:
@@ -161,7 +174,8 @@ def _frontier(frontier: Sequence[FrontierRow]) -> Markup:
     ]
     note = tag("p.note", "Each point is a plan. It needs its peak plus any growth in stored bytes.")
     columns = ["Flag", "Plan", "Needs", "Peak", "Stored", "Work", "Nodes"]
-    return joined([note, frontier_chart(frontier), table(columns, rows, numbers=5)])
+    process = _process([row.flag for row in frontier], frontier)
+    return joined([note, frontier_chart(frontier), table(columns, rows, numbers=5), process])
 
 
 def _signed(change: float, show: Callable[[float], str]) -> str:

@@ -28,6 +28,7 @@ th { font-size: 12px; font-weight: 500; }
 th:last-child, td:last-child { padding-right: 0; }
 .number { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums; }
 .flag { white-space: nowrap; }
+.part { padding-left: 14px; }
 .before { color: var(--before); }
 .after { color: var(--after); }
 .share { display: block; height: 3px; margin: 2px 0 0 auto; border-radius: 2px; background: currentColor; }
