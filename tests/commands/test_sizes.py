@@ -7,8 +7,8 @@ import onnx
 import onnx.parser
 import pytest
 from case_checks import session
-from planning import main_nodes
 from onnx import numpy_helper
+from planning import main_nodes
 
 import eopt
 from eopt.executor.measure.runs import measure

@@ -2,8 +2,8 @@ import numpy as np
 import onnx
 import pytest
 from case_checks import session
-from planning import main_nodes
 from onnx import TensorProto
+from planning import main_nodes
 
 import eopt
 from benchmarks.synthetic import Builder

@@ -55,7 +55,9 @@ class PeakCost(eopt.CostModel):
 
     def score(self, usage):
         weights = max(usage.loaded_bytes + usage.copied_bytes, 0) * self.counts_weights
-        return math.log1p(usage.working_bytes) + math.log1p(weights) + self.work_weight * math.log1p(usage.work)
+        return (
+            math.log1p(usage.working_bytes) + math.log1p(weights) + self.work_weight * math.log1p(usage.work)
+        )
 
 
 @dataclass
