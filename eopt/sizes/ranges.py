@@ -157,7 +157,7 @@ class SizeRanges:
     def _around_planned(self) -> Iterator[dict[str, int]]:
         axes = self.axes
         yield {name: axis.between for name, axis in axes.items()}
-        # A single row has a kernel of its own, so what a product does once for each weight shows most with two.
+        # One row has a kernel of its own, so what a product does once for each weight shows most with two.
         for name in [name for name, axis in axes.items() if axis.low == 1 < axis.high][:1]:
             yield {other: axis.low for other, axis in axes.items()} | {name: 2}
         for group in self._groups if not self.samples else ():
