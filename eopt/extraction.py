@@ -11,10 +11,11 @@ from functools import cached_property
 from eopt.executor.fusions.optimizer import UnansweredError
 from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate
-from eopt.extract.goals import Goal
+from eopt.extract.goals import Doubt, Goal
 from eopt.extract.packager import Packager
 from eopt.extract.planner import plan
 from eopt.extract.space import SearchSpace
+from eopt.extract.tuning import SURE_OF_ARENA
 from eopt.fidelity import Fidelity
 from eopt.fitting import Fitter
 from eopt.guesses import setting_the_peak, warn_of_guesses
@@ -68,12 +69,13 @@ class Extraction:
         )
         return Extraction(job, simplified, context, goal, fidelity)
 
-    def plan(self, budget: int | None) -> Candidate:
+    def plan(self, budget: int | None, doubt: Doubt | None = None) -> Candidate:
         """The first of ever more cautious plans that the runtime treats as it does the input."""
         job, self.context.fragile = self.job, frozenset()
+        goal = replace(self.goal, budget=budget, doubt=doubt)
 
         def plan_from(graph: Graph) -> Candidate:
-            return plan(SearchSpace(self.context, job.model.graph, graph), replace(self.goal, budget=budget))
+            return plan(SearchSpace(self.context, job.model.graph, graph), goal)
 
         best = plan_from(self.simplified.graph)
         if self.fidelity is None:
@@ -108,6 +110,15 @@ class Extraction:
         if outcome:
             job.progress.warn(f"{first}, so {outcome}")
         return checked
+
+    def _surely_no_worse(self) -> Candidate:
+        """Copies of weights are certain, and a saving in the arena is not. So it must cover them amply."""
+        best, before = self.plan(None), self.context.before
+        doubt = Doubt(before.working_bytes, SURE_OF_ARENA)
+        at_worst = doubt.at_worst(best.usage)
+        may_be_worse = at_worst.private_bytes > before.private_bytes
+        counts_on_arena = self.goal.rank(at_worst) > self.goal.rank(best.usage)
+        return self.plan(None, doubt) if may_be_worse and counts_on_arena else best
 
     def _within(self, budget: int) -> Candidate:
         if self.goal.need((best := self.plan(budget)).usage) > budget:
@@ -144,10 +155,12 @@ class Extraction:
             elif settings.budget is not None:
                 best = self.packager.plain(self._within(settings.budget))
             else:
-                best = self.packager.best(self.plan(None), self.goal)
+                best = self.packager.best(self._surely_no_worse(), self.goal)
         stats.after = replace(self.goal.beside_input(best.usage), nodes=self.nodes_of(best))
         stats.external_data, stats.private_bytes_with = best.packaging.external, self.packager.savings(best)
-        stats.steps, stats.decisions = list(best.steps), list(best.decisions)
+        assert stats.before
+        stats.steps = self.packager.steps(best, stats.before, self.job.given_meter.packaging)
+        stats.decisions = list(best.decisions)
         run = as_run(best.graph, self.context.target)
         stats.peak_lower_bound_bytes = max(run.output_bytes, run.floor(run.graph.nodes))
         stats.guessed = setting_the_peak((self.job.whole, best.graph), self.job.settings.target)

@@ -21,6 +21,18 @@ _OF_WEIGHTS = "stored_bytes", "loaded_bytes", "mapped_bytes", "copied_bytes"
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """An `arena` may be smaller than predicted, so that only a share of what a plan saves in it is `sure`."""
+
+    arena: int
+    sure: float
+
+    def at_worst(self, usage: Usage) -> Usage:
+        saved = max(self.arena - usage.working_bytes, 0)
+        return replace(usage, working_bytes=usage.working_bytes + int((1 - self.sure) * saved))
+
+
+@dataclass(frozen=True)
 class Goal:
     """`stored_before` is the input's weights, and `works_before` its work at each size.
 
@@ -33,6 +45,7 @@ class Goal:
     outside: Usage | None = None
     works_before: tuple[float, ...] = ()
     is_fit: bool = False
+    doubt: Doubt | None = None
 
     @property
     def bounds_tensors(self) -> bool:
@@ -89,6 +102,7 @@ class Goal:
     def rank(self, usage: Usage) -> float:
         """Lower is better."""
         if self.budget is None:
+            usage = self.doubt.at_worst(usage) if self.doubt else usage
             return self.cost.score(self.beside_input(self._with_outside(usage)))
         if (need := self.need(usage)) > self.budget:
             return _OVER_BUDGET + math.log1p(need)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from eopt.cost_models import Usage
 from eopt.cost_models.meter import Meter
-from eopt.extract.decisions import Candidate, step_between
-from eopt.extract.goals import Goal
+from eopt.extract.decisions import Candidate, Step
+from eopt.extract.goals import Doubt, Goal
 from eopt.extract.tuning import SURE_OF_WRAPPING, WORTH_MENTIONING, WORTH_WRAPPING
 from eopt.ir.graph import Graph
 from eopt.ir.onnx.wire import MAX_MESSAGE_BYTES
@@ -31,10 +32,7 @@ class Packager:
         plain = self.plain(plan)
         wrapped = self._wrapped(plain)
         pays = goal.rank(wrapped.usage) < goal.rank(plain.usage) - WORTH_WRAPPING
-        saved = plain.usage.working_bytes - wrapped.usage.working_bytes
-        at_worst = replace(
-            wrapped.usage, working_bytes=plain.usage.working_bytes - int(SURE_OF_WRAPPING * saved)
-        )
+        at_worst = Doubt(plain.usage.working_bytes, SURE_OF_WRAPPING).at_worst(wrapped.usage)
         is_safe = goal.rank(at_worst) < goal.rank(plain.usage)
         return wrapped if pays and is_safe and self.may_wrap(plan.graph) else plain
 
@@ -61,6 +59,15 @@ class Packager:
             n: size for n, size in sizes.items() if plan.usage.private_bytes - size > WORTH_MENTIONING * whole
         }
 
+    def steps(self, plan: Candidate, before: Usage, given: Packaging) -> list[Step]:
+        """The plan's own, and one for its packaging, so that they add up from the input as it was `given`."""
+        if plan.packaging == given == self.meter.packaging:
+            return list(plan.steps)
+        summary = "put the weights in a data file" if plan.packaging.external else "kept to one file"
+        summary += ", and wrapped the graph in an If that spares the arena a block" * plan.packaging.wrapped
+        explained = before.private_bytes + sum(step.private_change_bytes for step in plan.steps)
+        return [*plan.steps, Step("packaged", summary, 0, 0, 0, plan.usage.private_bytes - explained)]
+
     def _needs_data_file(self, plan: Candidate) -> bool:
         return self.external or plan.usage.stored_bytes > MAX_MESSAGE_BYTES
 
@@ -75,6 +82,4 @@ class Packager:
         usage = self.meter.packaged(packaging).repriced(
             plain.usage, plain.graph, self.meter.packaged(plain.packaging)
         )
-        summary = "wrapped the graph in an If, so that the arena takes no second block"
-        step = step_between("wrapped", summary, plain.usage, usage)
-        return replace(plain, usage=usage, packaging=packaging, steps=(*plain.steps, step))
+        return replace(plain, usage=usage, packaging=packaging)

@@ -48,6 +48,8 @@ PIN_NODES = 5
 FIT_RANGE_SHARE = 0.1
 # An If around the whole graph hides it from other tools and providers, so it must gain this much.
 WORTH_WRAPPING = 0.05
+# Kernels that work in place, or are fused, may leave the input's arena at this share of its prediction.
+SURE_OF_ARENA = 0.5
 # The second block may fit into the first run's fragments, so wrapping must do no harm at this share of it.
 SURE_OF_WRAPPING = 0.25
 # The summary names a session option that would save this share of the whole process.
