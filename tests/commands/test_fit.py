@@ -1,0 +1,94 @@
+"""`--fit`: what eopt promises of a whole process holds in one."""
+
+import json
+import re
+import sys
+
+import onnx
+import pytest
+from planning import assert_same_results
+from processes import MIB, WIDTH, feed_forward, private_mib, rows, run_under_cap
+
+import eopt
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's figures are known")
+ROWS = 1024
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """64 MiB of weights."""
+    return feed_forward(tmp_path_factory.mktemp("fit") / "model.onnx")
+
+
+def fitted(source, target, mib):
+    return eopt.optimize_file(source, target, dims={"n": (1, ROWS)}, fit=f"{mib}MiB")
+
+
+def test_a_result_runs_under_a_hard_cap_that_kills_the_original(source, tmp_path):
+    stats = fitted(source, target := tmp_path / "small.onnx", 24)
+    assert stats.fit.measured_bytes < stats.fit.size_bytes == 24 * MIB
+    for count in (1, 333, ROWS):
+        assert run_under_cap(target, rows(count), 24 * MIB).returncode == 0
+    assert run_under_cap(source, rows(ROWS), 4 * 24 * MIB).returncode != 0
+    assert run_under_cap(source, rows(ROWS), 1024 * MIB).returncode == 0
+    assert_same_results(onnx.load(source), onnx.load(target), x=(333, WIDTH))
+
+
+def test_more_room_buys_speed_weight_by_weight(source, tmp_path):
+    sizes = 24, 56, 1024
+    tight, middle, ample = found = [fitted(source, tmp_path / f"{mib}.onnx", mib) for mib in sizes]
+    unpacked = [sum(decision.kind == "unpacked" for decision in stats.decisions) for stats in found]
+    assert unpacked[0] > unpacked[1] > unpacked[2] == 0
+    assert sum(tight.after.range_work) > sum(middle.after.range_work) > sum(ample.after.range_work)
+    assert all(private_mib(tmp_path / f"{mib}.onnx", rows(ROWS)) < mib for mib in sizes)
+    assert tight.external_data and not ample.external_data
+    assert not (tmp_path / "1024.onnx.data").exists()
+
+
+def test_the_summary_says_what_holds_where_and_what_was_written(source, command, tmp_path):
+    done = command("extract", str(source), "-o", "small.onnx", "--fit", "32MiB", "--stats", "stats.json")
+    said = " ".join(done.out.split())
+    assert done.code == 0
+    assert re.search(r"fits in 32(\.0)? MiB of private memory at n=\d+ \(assumed\)", said)
+    assert "leaves out the host program, the imported runtime and the inputs" in said
+    assert "with its weights in small.onnx.data" in said and "disk's speed" in said
+    stats = json.loads((tmp_path / "stats.json").read_text())
+    assert stats["after"]["private_bytes"] < 32 * MIB < stats["before"]["private_bytes"]
+    change = stats["after"]["private_bytes"] - stats["before"]["private_bytes"]
+    assert sum(step["private_change_bytes"] for step in stats["steps"]) == change
+
+
+def test_a_refusal_writes_nothing_and_names_a_floor_that_holds(source, command, tmp_path):
+    arguments = "extract", str(source), "-o", "small.onnx", "--dim", "n=4096", "--fit"
+    done = command(*arguments, "4MiB")
+    said = " ".join(done.err.split())
+    assert done.code == 1 and not list(tmp_path.iterdir())
+    assert re.search(r"held up by .*arena", said)
+    [floor] = re.findall(r"The floor is --fit (\d+)MiB", said)
+    assert command(*arguments, f"{floor}MiB").code == 0
+    assert private_mib(tmp_path / "small.onnx", rows(4096)) < int(floor) < 40
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"budget": "9MiB"}, "give one of them"),
+        ({"runtime": "plain"}, "use --budget"),
+        ({"fit": "a lot"}, "fit"),
+    ],
+)
+def test_a_fit_that_means_nothing_is_refused(source, tmp_path, options, cause):
+    with pytest.raises(eopt.OptionError, match=cause):
+        eopt.optimize_file(source, tmp_path / "small.onnx", **{"fit": "64MiB", **options})
+
+
+def test_without_a_flag_the_result_is_one_file(source, tmp_path):
+    stats = eopt.optimize_file(source, tmp_path / "small.onnx", dims={"n": ROWS}, measure=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["small.onnx"]
+    assert stats.private_bytes_with["--external-data"] < stats.after.private_bytes
+    measured = stats.measured["after"]
+    assert measured.private_bytes / MIB == pytest.approx(
+        private_mib(tmp_path / "small.onnx", rows(ROWS)), 0.1
+    )
+    assert measured.private_bytes <= measured.resident_bytes

@@ -1,0 +1,89 @@
+"""What the target believes of a whole process, against ONNX Runtime."""
+
+import sys
+
+import onnx
+import pytest
+from case_checks import model_of
+from planning import assert_same_results, main_nodes
+from processes import MIB, WIDTH, convolutions, feed_forward, images, private_mib, private_mib_with, rows
+
+import eopt
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's figures are known")
+MODELS = {
+    "products": (feed_forward, rows(1024), {"n": 1024}),
+    "convolutions": (convolutions, images(16), {"n": 16}),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def case(request, tmp_path_factory):
+    build, feeds, dims = MODELS[request.param]
+    return build(tmp_path_factory.mktemp("process") / "model.onnx"), feeds, dims
+
+
+def test_an_original_takes_what_inspect_says(case):
+    source, feeds, dims = case
+    found = eopt.inspect(source, dims=dims)
+    assert found.private_bytes == sum(found.private_parts.values())
+    assert found.private_bytes / MIB == pytest.approx(private_mib(source, feeds), rel=0.4)
+
+
+@pytest.mark.parametrize("options", [{}, {"external_data": True}, {"fit": "32MiB"}], ids=str)
+def test_a_result_takes_what_its_statistics_say(case, tmp_path, options):
+    source, feeds, dims = case
+    stats = eopt.optimize_file(source, target := tmp_path / "small.onnx", dims=dims, **options)
+    measured = private_mib(target, feeds)
+    assert abs(stats.after.private_bytes / MIB - measured) < 0.15 * measured + 8
+
+
+@pytest.mark.parametrize(
+    ("option", "count", "options"),
+    [
+        ("enable_mem_pattern = False", 4096, {"budget": "1GiB"}),
+        ("session.disable_prepacking = 1", 8, {"external_data": True, "cost": "flops"}),
+    ],
+)
+def test_a_session_option_saves_what_is_said_of_it(tmp_path, option, count, options):
+    source, target = feed_forward(tmp_path / "model.onnx"), tmp_path / "small.onnx"
+    said = eopt.optimize_file(source, target, dims={"n": count}, **options).private_bytes_with[option] / MIB
+    measured = private_mib_with(option, target, rows(count))
+    assert measured < 0.8 * private_mib(target, rows(count))
+    assert abs(said - measured) < 0.15 * measured + 8
+
+
+def test_the_result_is_no_worse_where_tiles_would_cost_copies_of_weights(tmp_path):
+    source, feeds = feed_forward(tmp_path / "model.onnx", layers=24, hidden=2048), rows(2048)
+    eopt.optimize_file(source, target := tmp_path / "small.onnx", dims={"n": 2048})
+    assert private_mib(target, feeds) < 1.05 * private_mib(source, feeds)
+
+
+SQUARE = """g (float[n,256] x) => (float[n] y) <int64[1] last = {1}> {
+    t = Transpose(x)  p = MatMul(x, t)  s = Softmax(p)  q = MatMul(s, s)  y = ReduceMax<keepdims = 0>(q, last)
+}"""
+UNTILED = {"dims": {"n": 2048}, "skip": ["tile"]}
+
+
+def test_a_wrapped_graph_spares_the_arena_its_second_block(tmp_path):
+    onnx.save(model_of(SQUARE), source := tmp_path / "model.onnx")
+    eopt.optimize_file(source, target := tmp_path / "small.onnx", **UNTILED)
+    assert onnx.load(target).graph.node[-1].op_type == "If"
+    assert private_mib(target, rows(2048)) < 0.7 * private_mib(source, rows(2048))
+
+
+def test_a_wrapped_result_is_a_good_input():
+    once = eopt.optimize(model := model_of(SQUARE), **UNTILED)
+    twice, tiled = eopt.optimize(once, **UNTILED), eopt.optimize(once, dims={"n": 2048}, budget="20MiB")
+    assert [node.op.name for node in main_nodes(twice)] == [node.op.name for node in main_nodes(once)]
+    for result in (once, twice, tiled):
+        onnx.checker.check_model(result, full_check=True)
+        for count in (1, 700):
+            assert_same_results(model, result, x=(count, WIDTH))
+
+
+@pytest.mark.parametrize("options", [{"runtime": "plain"}, {"budget": "1GiB"}, {"cost": "size"}], ids=str)
+def test_nothing_is_wrapped_for_another_runtime_or_goal(options):
+    assert "If" not in {
+        node.op_type for node in eopt.optimize(model_of(SQUARE), **UNTILED, **options).graph.node
+    }
