@@ -10,7 +10,7 @@ import numpy as np
 from eopt.cost_models import CostModel, Usage
 from eopt.cost_models.meter import Works
 from eopt.extract.decisions import Candidate
-from eopt.extract.tuning import FIT_RANGE_SHARE
+from eopt.extract.tuning import FIT_RANGE_SHARE, FLOOR_WORK_WEIGHT
 from eopt.ir.errors import BudgetError
 from eopt.ir.host.units import flag_bytes, format_bytes
 from eopt.ir.liveness import as_run
@@ -105,7 +105,7 @@ class Goal:
             usage = self.doubt.at_worst(usage) if self.doubt else usage
             return self.cost.score(self.beside_input(self._with_outside(usage)))
         if (need := self.need(usage)) > self.budget:
-            return _OVER_BUDGET + math.log1p(need)
+            return _OVER_BUDGET + math.log1p(need) + self.is_fit * FLOOR_WORK_WEIGHT * math.log1p(usage.work)
         fitting = math.log1p(usage.work) + 1e-9 * math.log1p(need)
         if self.is_fit:
             fitting += FIT_RANGE_SHARE * math.log1p(max(0, *self.cost.slowdowns(self.beside_input(usage))))

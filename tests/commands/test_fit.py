@@ -60,14 +60,16 @@ def test_the_summary_says_what_holds_where_and_what_was_written(source, command,
 
 
 def test_a_refusal_writes_nothing_and_names_a_floor_that_holds(source, command, tmp_path):
-    arguments = "extract", str(source), "-o", "small.onnx", "--dim", "n=4096", "--fit"
+    arguments = "extract", str(source), "-o", "small.onnx", "--dim", f"n={ROWS}", "--fit"
     done = command(*arguments, "4MiB")
     said = " ".join(done.err.split())
     assert done.code == 1 and not list(tmp_path.iterdir())
     assert re.search(r"held up by .*arena", said)
     [floor] = re.findall(r"The floor is --fit (\d+)MiB", said)
-    assert command(*arguments, f"{floor}MiB").code == 0
-    assert private_mib(tmp_path / "small.onnx", rows(4096)) < int(floor) < 40
+    assert command(*arguments, f"{floor}MiB", "--stats", "stats.json").code == 0
+    stats = json.loads((tmp_path / "stats.json").read_text())
+    assert stats["after"]["work"] < 4 * stats["before"]["work"]
+    assert private_mib(tmp_path / "small.onnx", rows(ROWS)) < int(floor) < 24
 
 
 @pytest.mark.parametrize(
