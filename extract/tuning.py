@@ -46,8 +46,8 @@ WORTH_HOLDING = 0.02
 PIN_NODES = 5
 # A fit is after speed at the sizes that it holds for. The worst slowdown at any other counts this much.
 FIT_RANGE_SHARE = 0.1
-# Where nothing fits, twice the work must save about 5%. The last few KiB take tiles too slow even to try out.
-FLOOR_WORK_WEIGHT = 0.07
+# Where nothing fits, twice the work must save a tenth. The last few bytes take tiles too slow even to try out.
+FLOOR_WORK_WEIGHT = 0.15
 # An If around the whole graph hides it from other tools and providers, so it must gain this much.
 WORTH_WRAPPING = 0.05
 # Kernels that work in place, or are fused, may leave the input's arena at this share of its prediction.
