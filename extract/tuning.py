@@ -31,6 +31,8 @@ LEVEL_RATIO = 0.7
 MAX_LEVELS = 48
 # Estimates are rough, so a plan that must fit is also aimed this far under its budget.
 BUDGET_MARGINS = 1, 0.95, 0.85
+# A level that fits only at this many times the work is worth a second look.
+STEEP_WORK = 1.5
 
 # Weights.
 

@@ -20,7 +20,7 @@ from eopt.extract.goals import Goal
 from eopt.extract.moves.branch import Branch
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.space import SearchSpace
-from eopt.extract.tuning import BUDGET_MARGINS, CLOSE_ENOUGH, LEVEL_RATIO, MAX_LEVELS, NEGLIGIBLE
+from eopt.extract.tuning import BUDGET_MARGINS, CLOSE_ENOUGH, LEVEL_RATIO, MAX_LEVELS, NEGLIGIBLE, STEEP_WORK
 
 
 class LevelSearch(Protocol):
@@ -46,7 +46,11 @@ def swept(
         return start
     scheduled = space.scheduled(start, goal)
     sweep = space.once((searcher, scheduled), lambda: Sweep(start, searcher(scheduled), space))
-    return sweep.best(goal, to_beat)
+    best = sweep.best(goal, to_beat)
+    if goal.is_fit and goal.budget and best.usage.work > STEEP_WORK * start.usage.work:
+        # Estimates are rough, so the leanest plan that is still quick may fit after all.
+        return goal.best_of(best, sweep.best(replace(goal, budget=0), math.inf))
+    return best
 
 
 class Sweep:
