@@ -7,7 +7,7 @@ and the levels together trace the trade-off between memory and work.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
 
@@ -114,9 +114,22 @@ class Sweep:
         lower = [other.reached for other in proposals if best and other.reached < best.reached]
         if not (best and lower and self._scheduled.context.effort):
             return []
+        if goal.is_fit:
+            return list(self._bisected(max(lower), best, rank))
         level = max(lower) ** 0.75 * best.reached**0.25
         is_promising = rank(replace(best, reached=level)) < rank(best) - CLOSE_ENOUGH
         return [found] if is_promising and (found := self._search.at(level)) else []
+
+    def _bisected(self, low: float, best: Proposal, rank: Callable[[Proposal], float]) -> Iterator[Proposal]:
+        """Ever better proposals below the best one. A fit may hang on the last few percent."""
+        high = best.reached
+        for _ in range(3 * self._scheduled.context.effort):
+            found = self._search.at(level := math.sqrt(low * high))
+            if found and rank(found) < rank(best):
+                best, high = found, min(level, found.reached)
+                yield best
+            else:
+                low = level
 
     def _estimate(self, proposal: Proposal) -> Usage:
         usage, scheduled = self._start.usage, self._scheduled
