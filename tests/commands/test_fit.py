@@ -85,6 +85,14 @@ def test_a_fit_that_means_nothing_is_refused(source, tmp_path, options, cause):
         eopt.optimize_file(source, tmp_path / "small.onnx", **{"fit": "64MiB", **options})
 
 
+@pytest.mark.parametrize("mib", [22, 24])
+def test_a_fit_near_the_floor_does_not_fall_to_single_rows(tmp_path, mib):
+    """Single rows never leave a ragged tile to cut from the output, so they look leaner than any others."""
+    source = feed_forward(tmp_path / "model.onnx", layers=2)
+    stats = eopt.optimize_file(source, tmp_path / "small.onnx", dims={"n": 4096}, fit=f"{mib}MiB")
+    assert stats.after.work < 1.2 * stats.before.work
+
+
 def test_without_a_flag_the_result_is_one_file(source, tmp_path):
     stats = eopt.optimize_file(source, tmp_path / "small.onnx", dims={"n": ROWS}, measure=True)
     assert [path.name for path in tmp_path.iterdir()] == ["small.onnx"]
