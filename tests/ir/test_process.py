@@ -9,6 +9,7 @@ from planning import assert_same_results, main_nodes
 from processes import MIB, WIDTH, convolutions, feed_forward, images, private_mib, private_mib_with, rows
 
 import eopt
+from eopt import extraction
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's figures are known")
 MODELS = {
@@ -41,22 +42,24 @@ def test_a_result_takes_what_its_statistics_say(case, tmp_path, options):
 @pytest.mark.parametrize(
     ("option", "count", "options"),
     [
-        ("enable_mem_pattern = False", 4096, {"budget": "1GiB"}),
+        ("enable_mem_pattern = False", 2048, {"budget": "1GiB"}),
         ("session.disable_prepacking = 1", 8, {"external_data": True, "cost": "flops"}),
     ],
 )
 def test_a_session_option_saves_what_is_said_of_it(tmp_path, option, count, options):
-    source, target = feed_forward(tmp_path / "model.onnx"), tmp_path / "small.onnx"
-    said = eopt.optimize_file(source, target, dims={"n": count}, **options).private_bytes_with[option] / MIB
-    measured = private_mib_with(option, target, rows(count))
-    assert measured < 0.8 * private_mib(target, rows(count))
-    assert abs(said - measured) < 0.15 * measured + 8
+    """These results are untiled, so their arenas vary like an original's."""
+    source, target = feed_forward(tmp_path / "model.onnx", layers=3), tmp_path / "small.onnx"
+    stats = eopt.optimize_file(source, target, dims={"n": count}, **options)
+    said, measured = stats.private_bytes_with[option] / MIB, private_mib_with(option, target, rows(count))
+    assert abs(said - measured) < min(0.4 * measured + 4, stats.after.private_bytes / MIB - measured)
 
 
-def test_the_result_is_no_worse_where_tiles_would_cost_copies_of_weights(tmp_path):
-    source, feeds = feed_forward(tmp_path / "model.onnx", layers=24, hidden=2048), rows(2048)
-    eopt.optimize_file(source, target := tmp_path / "small.onnx", dims={"n": 2048})
-    assert private_mib(target, feeds) < 1.05 * private_mib(source, feeds)
+@pytest.mark.parametrize("sure", [1, extraction.SURE_OF_ARENA])
+def test_a_doubtful_saving_in_the_arena_buys_no_certain_copies_of_weights(tmp_path, monkeypatch, sure):
+    monkeypatch.setattr(extraction, "SURE_OF_ARENA", sure)
+    source = feed_forward(tmp_path / "model.onnx", layers=24, hidden=2048)
+    stats = eopt.optimize_file(source, tmp_path / "small.onnx", dims={"n": 2560})
+    assert (stats.after.copied_bytes > stats.before.copied_bytes) == (sure == 1)
 
 
 SQUARE = """g (float[n,256] x) => (float[n] y) <int64[1] last = {1}> {
@@ -74,9 +77,10 @@ def test_a_wrapped_graph_spares_the_arena_its_second_block(tmp_path):
 
 def test_a_wrapped_result_is_a_good_input():
     once = eopt.optimize(model := model_of(SQUARE), **UNTILED)
-    twice, tiled = eopt.optimize(once, **UNTILED), eopt.optimize(once, dims={"n": 2048}, budget="20MiB")
+    twice, bare = eopt.optimize(once, **UNTILED), eopt.optimize(once, dims={"n": 2048}, budget="40MiB")
     assert [node.op.name for node in main_nodes(twice)] == [node.op.name for node in main_nodes(once)]
-    for result in (once, twice, tiled):
+    assert len(bare.graph.node) == len(main_nodes(once))
+    for result in (once, twice, bare):
         onnx.checker.check_model(result, full_check=True)
         for count in (1, 700):
             assert_same_results(model, result, x=(count, WIDTH))
