@@ -1,4 +1,4 @@
-"""Optimizes a 52-layer INT4 model, and MiniLM if it can be downloaded, and prints the measured memory."""
+"""Optimizes a 52-layer INT4 model, and MiniLM if it can be downloaded, and measures their processes."""
 
 from __future__ import annotations
 
@@ -6,29 +6,27 @@ import tempfile
 from pathlib import Path
 
 import eopt
+from benchmarks.fit import MIB, SIZES
 from benchmarks.workloads import WORKLOADS, Workload
-
-MIB = 1 << 20
 
 
 def show(workload: Workload) -> None:
+    size, feeds = f"{SIZES[workload.name]}MiB", workload.feeds(workload.dims)
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "optimized.onnx")
-        stats = eopt.optimize_file(
-            workload.path(), target, inputs=workload.feeds(workload.dims), measure=True
-        )
-    for step in stats.steps:
-        print(f"  {step.summary}")
+        stats = eopt.optimize_file(workload.path(), target, inputs=feeds, fit=size, measure=True)
     for label, run in stats.measured.items():
-        loaded, working = run.loaded_bytes / MIB, run.working_bytes / MIB
         print(
-            f"  {label:6} {loaded + working:5.0f} MiB = {loaded:3.0f} loaded + {working:4.0f} working, "
-            f"{run.seconds:.2f} s a run"
+            f"  {label:6} {run.private_bytes / MIB:5.0f} MiB private, "
+            f"{run.resident_bytes / MIB:5.0f} MiB at the peak, {run.seconds:.2f} s a run"
         )
+    print(f"  With --fit {size}, eopt")
+    for step in stats.steps:
+        print(f"    {step.summary}")
 
 
 def main() -> None:
-    print("Measured in ONNX Runtime at default settings, on one thread. The first run needs 4 GB.\n")
+    print("The whole process, in ONNX Runtime at default settings on one thread. The first run needs 4 GB.\n")
     print("A 52-layer INT4 decoder, built here:", flush=True)
     show(WORKLOADS["int4_merged"])
     print("\nall-MiniLM-L6-v2 on 8 sentences of 512 tokens:", flush=True)

@@ -74,13 +74,13 @@ def footprint(workload: Workload, path: Path) -> ProcessMemory:
 
 def slower(workload: Workload, path: Path, threads: int = 1) -> list[float]:
     """The time ratio at the measured sizes, and then at each everyday one."""
-    pair = _session(workload.path(), threads), _session(path, threads)
+    pair = session(workload.path(), threads), session(path, threads)
     ratios = []
     for dims in (workload.dims, *workload.everyday):
         turns: list[list[float]] = []
         feeds, began = workload.feeds(dims), time.perf_counter()
         while len(turns) < _LEAST_TURNS or time.perf_counter() - began < _LEAST_SECONDS:
-            turns.append([_seconds(session, feeds) for session in pair])
+            turns.append([seconds(one, feeds) for one in pair])
         before, after = np.min(turns, axis=0)
         ratios.append(1.0 if abs(after - before) < _UNNOTICED_SECONDS else float(after / before))
     return ratios
@@ -88,7 +88,7 @@ def slower(workload: Workload, path: Path, threads: int = 1) -> list[float]:
 
 def error(workload: Workload, path: Path) -> float:
     """Compares the outputs that the result has; a changed shape or a value not finite gives infinity."""
-    before, after, worst = _session(workload.path()), _session(path), 0.0
+    before, after, worst = session(workload.path()), session(path), 0.0
     names = [output.name for output in after.get_outputs()]
     for dims in (workload.dims, workload.other_dims, *workload.everyday):
         feeds = workload.feeds(dims)
@@ -114,16 +114,16 @@ def _highest_private(child: subprocess.Popen[str]) -> float:
     return highest
 
 
-def _session(path: Path, threads: int = 1) -> ort.InferenceSession:
+def session(path: Path, threads: int = 1) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or the idle session takes a core
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
-def _seconds(session: ort.InferenceSession, feeds: Feeds) -> float:
+def seconds(model: ort.InferenceSession, feeds: Feeds) -> float:
     began = time.perf_counter()
-    session.run(None, feeds)
+    model.run(None, feeds)
     return time.perf_counter() - began
 
 

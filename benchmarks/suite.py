@@ -16,6 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks import (
+    fit,
     page,
     paired,
     peers,
@@ -39,6 +40,7 @@ _SIDE_TABLES = {
     "work_model": work_model,
     "prediction": prediction,
     "whole_process": whole_process,
+    "fit": fit,
     "slowdown_weights": slowdown_weights,
 }
 
