@@ -33,7 +33,6 @@ def process_rows(states: Sequence[OfProcess]) -> Iterator[tuple[str, list[int]]]
 
 def process_notes(stats: Stats) -> Iterator[str]:
     """What a fit promises, and what would save more."""
-    assert stats.after
     if fit := stats.fit:
         sizes = ", ".join(
             f"{name}={size}{' (assumed)' * (name in stats.assumed)}" for name, size in stats.dims.items()
@@ -44,7 +43,7 @@ def process_notes(stats: Stats) -> Iterator[str]:
         where = f" at {sizes}" if sizes else ""
         yield f"The result fits in {format_bytes(fit.size_bytes)} of private memory{where}. {checked}"
         yield "That leaves out the host program, the imported runtime and the inputs."
-    if fit and stats.after.mapped_bytes:
+    if fit and stats.after and stats.after.mapped_bytes:
         yield (
             f"{format_bytes(stats.after.mapped_bytes)} of weights are mapped from the data file. "
             "Where there is no room to cache them, a run goes at the disk's speed."

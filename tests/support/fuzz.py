@@ -119,7 +119,7 @@ def random_options(rng: random.Random, symbols: set[str], exact: bool, for_tiles
             "cost": PeakCost(
                 work_weight=rng.choice([0, 0.02, 0.1]),
                 ns_per_node=rng.choice([0, 1, 20]),
-                counts_weights=rng.random() < 0.5,
+                counts_weights=rng.random() < 0.25,
             ),
             "dims": {symbol: rng.choice(_TILED_AT) for symbol in sorted(symbols)},
             "threads": rng.choice([None, 1, 8]),
