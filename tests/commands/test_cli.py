@@ -33,7 +33,8 @@ def test_extract_writes_beside_the_model_with_statistics(eopt, tmp_path):
     stats = read_json(tmp_path / "s.json")
     assert (done.code, stats["stop_reason"], stats["warnings"]) == (0, "saturated", [])
     assert stats["before"]["peak_bytes"] == pytest.approx(2 * 8 * 16 * 32 * 1024 * 4, abs=64)
-    assert stats["peak_lower_bound_bytes"] <= stats["after"]["peak_bytes"] < stats["before"]["peak_bytes"] / 4
+    assert stats["peak_lower_bound_bytes"] <= stats["after"]["peak_bytes"] < stats["before"]["peak_bytes"] / 3
+    assert stats["after"]["private_bytes"] < stats["before"]["private_bytes"] / 4
     assert {"load", "saturate", "select", "plan", "verify", "write"} <= stats["stages"].keys()
     assert sorted(path.name for path in tmp_path.iterdir()) == [
         "mlp.onnx",

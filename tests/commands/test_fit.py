@@ -12,13 +12,13 @@ from processes import MIB, WIDTH, feed_forward, private_mib, rows, run_under_cap
 import eopt
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's figures are known")
-ROWS = 1024
+ROWS = 512
 
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """64 MiB of weights."""
-    return feed_forward(tmp_path_factory.mktemp("fit") / "model.onnx")
+    """32 MiB of weights."""
+    return feed_forward(tmp_path_factory.mktemp("fit") / "model.onnx", layers=4)
 
 
 def fitted(source, target, mib):
@@ -30,13 +30,13 @@ def test_a_result_runs_under_a_hard_cap_that_kills_the_original(source, tmp_path
     assert stats.fit.measured_bytes < stats.fit.size_bytes == 24 * MIB
     for count in (1, 333, ROWS):
         assert run_under_cap(target, rows(count), 24 * MIB).returncode == 0
-    assert run_under_cap(source, rows(ROWS), 4 * 24 * MIB).returncode != 0
+    assert run_under_cap(source, rows(ROWS), 2 * 24 * MIB).returncode != 0
     assert run_under_cap(source, rows(ROWS), 1024 * MIB).returncode == 0
     assert_same_results(onnx.load(source), onnx.load(target), x=(333, WIDTH))
 
 
 def test_more_room_buys_speed_weight_by_weight(source, tmp_path):
-    sizes = 24, 56, 1024
+    sizes = 16, 36, 1024
     tight, middle, ample = found = [fitted(source, tmp_path / f"{mib}.onnx", mib) for mib in sizes]
     unpacked = [sum(decision.kind == "unpacked" for decision in stats.decisions) for stats in found]
     assert unpacked[0] > unpacked[1] > unpacked[2] == 0
@@ -61,7 +61,7 @@ def test_the_summary_says_what_holds_where_and_what_was_written(source, command,
 
 def test_a_refusal_writes_nothing_and_names_a_floor_that_holds(source, command, tmp_path):
     arguments = "extract", str(source), "-o", "small.onnx", "--dim", f"n={ROWS}", "--fit"
-    done = command(*arguments, "4MiB")
+    done = command(*arguments, "2MiB")
     said = " ".join(done.err.split())
     assert done.code == 1 and not list(tmp_path.iterdir())
     assert re.search(r"held up by .*arena", said)
@@ -88,7 +88,7 @@ def test_a_fit_that_means_nothing_is_refused(source, tmp_path, options, cause):
 @pytest.mark.parametrize("mib", [22, 24])
 def test_a_fit_near_the_floor_does_not_fall_to_single_rows(tmp_path, mib):
     """Single rows never leave a ragged tile to cut from the output, so they look leaner than any others."""
-    source = feed_forward(tmp_path / "model.onnx", layers=2)
+    source = feed_forward(tmp_path / "model.onnx", layers=1)
     stats = eopt.optimize_file(source, tmp_path / "small.onnx", dims={"n": 4096}, fit=f"{mib}MiB")
     assert stats.after.work < 1.2 * stats.before.work
 

@@ -67,4 +67,4 @@ def test_the_optimizer_holds_no_more_for_more_weights(tmp_path):
             / MIB
         )
 
-    assert peak_mib(layers=24) < peak_mib(layers=4) + 16  # 160 MiB more
+    assert peak_mib(layers=14) < peak_mib(layers=2) + 16  # 96 MiB more

@@ -13,8 +13,8 @@ from eopt import extraction
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux's figures are known")
 MODELS = {
-    "products": (feed_forward, rows(1024), {"n": 1024}),
-    "convolutions": (convolutions, images(16), {"n": 16}),
+    "products": (feed_forward, rows(512), {"n": 512}),
+    "convolutions": (convolutions, images(8), {"n": 8}),
 }
 
 
