@@ -48,7 +48,7 @@ WORTH_HOLDING = 0.02
 PIN_NODES = 5
 # A fit is after speed at the sizes that it holds for. The worst slowdown at any other counts this much.
 FIT_RANGE_SHARE = 0.1
-# Where nothing fits, twice the work must save a tenth. The last few bytes take tiles too slow even to try out.
+# Where nothing fits, twice the work must save a tenth. The last bytes take tiles too slow even to try.
 FLOOR_WORK_WEIGHT = 0.15
 # An If around the whole graph hides it from other tools and providers, so it must gain this much.
 WORTH_WRAPPING = 0.05

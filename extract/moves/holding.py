@@ -147,16 +147,17 @@ class Holdings:
         return gain / max(goal.time_lost(effect.works * self._time_shares), 1e-12)
 
     def _estimate(self, usage: Usage, effect: _Effect, live: int = 0) -> Usage:
+        """The effects of single weights may add up to more than there is, so no figure falls below 0."""
         return replace(
             with_more_work(usage, effect.works),
             stored_bytes=usage.stored_bytes + effect.stored,
             loaded_bytes=usage.loaded_bytes + effect.stored,
-            mapped_bytes=usage.mapped_bytes + effect.mapped,
-            copied_bytes=usage.copied_bytes + effect.private + effect.mapped - effect.stored,
+            mapped_bytes=min(max(usage.mapped_bytes + effect.mapped, 0), usage.loaded_bytes + effect.stored),
+            copied_bytes=max(usage.copied_bytes + effect.private + effect.mapped - effect.stored, 0),
             nodes=usage.nodes + effect.nodes,
             node_bytes=usage.node_bytes + effect.nodes * self._meter.bytes_per_node,
-            peak_bytes=usage.peak_bytes + live,
-            working_bytes=usage.working_bytes + self._meter.working_bytes(live, live),
+            peak_bytes=max(usage.peak_bytes + live, 0),
+            working_bytes=max(usage.working_bytes + self._meter.working_bytes(live, live), 0),
         )
 
     def best_steps(self, usage: Usage, taken: Collection[HoldingStep]) -> frozenset[HoldingStep]:

@@ -54,7 +54,7 @@ class PeakCost(eopt.CostModel):
     counts_weights: bool
 
     def score(self, usage):
-        weights = max(usage.loaded_bytes + usage.copied_bytes, 0) * self.counts_weights
+        weights = (usage.loaded_bytes + usage.copied_bytes) * self.counts_weights
         return (
             math.log1p(usage.working_bytes) + math.log1p(weights) + self.work_weight * math.log1p(usage.work)
         )
