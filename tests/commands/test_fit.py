@@ -21,12 +21,15 @@ def source(tmp_path_factory):
     return feed_forward(tmp_path_factory.mktemp("fit") / "model.onnx", layers=4)
 
 
-def fitted(source, target, mib):
-    return eopt.optimize_file(source, target, dims={"n": (1, ROWS)}, fit=f"{mib}MiB")
+def fitted(source, target, mib, **options):
+    return eopt.optimize_file(source, target, dims={"n": (1, ROWS)}, fit=f"{mib}MiB", **options)
 
 
 def test_a_result_runs_under_a_hard_cap_that_kills_the_original(source, tmp_path):
-    stats = fitted(source, target := tmp_path / "small.onnx", 24)
+    stats = fitted(source, target := tmp_path / "small.onnx", 24, measure=True)
+    measured = stats.measured["after"]
+    assert measured.private_bytes == pytest.approx(stats.fit.measured_bytes, abs=3 * MIB)
+    assert measured.private_bytes + stats.after.mapped_bytes < 1.1 * measured.resident_bytes
     assert stats.fit.measured_bytes < stats.fit.size_bytes == 24 * MIB
     for count in (1, 333, ROWS):
         assert run_under_cap(target, rows(count), 24 * MIB).returncode == 0
@@ -94,11 +97,6 @@ def test_a_fit_near_the_floor_does_not_fall_to_single_rows(tmp_path, mib):
 
 
 def test_without_a_flag_the_result_is_one_file(source, tmp_path):
-    stats = eopt.optimize_file(source, tmp_path / "small.onnx", dims={"n": ROWS}, measure=True)
+    stats = eopt.optimize_file(source, tmp_path / "small.onnx", dims={"n": ROWS})
     assert [path.name for path in tmp_path.iterdir()] == ["small.onnx"]
     assert stats.private_bytes_with["--external-data"] < stats.after.private_bytes
-    measured = stats.measured["after"]
-    assert measured.private_bytes / MIB == pytest.approx(
-        private_mib(tmp_path / "small.onnx", rows(ROWS)), 0.1
-    )
-    assert measured.private_bytes <= measured.resident_bytes
