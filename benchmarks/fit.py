@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import tempfile
@@ -28,13 +29,14 @@ def _size(workload: Workload, original: float) -> int:
 
 
 def _uncached(workload: Workload, path: Path) -> float:
-    """A new session has mapped its data file, but has read only what it packs."""
-    fresh, feeds = session(path), workload.feeds(workload.dims)
+    """Seconds added to the smallest run. A new session has mapped its data, but read only what it packs."""
+    smallest = min((workload.dims, *workload.everyday), key=lambda dims: math.prod(dims.values()))
+    fresh, feeds = session(path), workload.feeds(smallest)
     for data in path.parent.glob("*.data"):
         with data.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    return seconds(fresh, feeds) / min(seconds(fresh, feeds) for _ in range(2))
+    return seconds(fresh, feeds) - min(seconds(fresh, feeds) for _ in range(2))
 
 
 def _row(workload: Workload) -> list[str]:
@@ -55,7 +57,7 @@ def _row(workload: Workload) -> list[str]:
             *(f"{mib:.0f}" for mib in (found.private, stats.after.private_bytes / MIB, found.peak)),
             f"{worst:.0e}" if worst else "0",
             *(format_ratios(slower(workload, path, threads)) for threads in THREADS),
-            f"{_uncached(workload, path):.1f}×",
+            f"{_uncached(workload, path):+.2f} s",
         ]
 
 
