@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.demo
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 conformance: $(VENV)/.installed
 	$(BIN)/python tests/support/conformance.py

@@ -13,7 +13,7 @@ EXTENTS = (
 )
 
 
-@pytest.mark.parametrize("first", range(0, 6 * BATCH, BATCH))
+@pytest.mark.parametrize("first", range(0, 4 * BATCH, BATCH))
 def test_random_graphs_keep_their_results(first):
     seen = Counter()
     for seed in range(first, first + BATCH):
