@@ -27,6 +27,7 @@ from eopt.ir.ops.einsum import Einsum
 from eopt.ir.ops.products import MatMul
 from eopt.ir.ops.random_data import converted
 from eopt.ir.ops.records import Operator, record_of
+from eopt.ir.ops.results import kept_results
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import Sizes
 from eopt.rules.engine.codec import result_count
@@ -128,7 +129,8 @@ class _LargeDraft(Draft):
             else:
                 declared[names[slot]] = declaration(names[slot], tensor)
         types = [TensorType(r.dtype, r.shape) for _, r in sorted(self.operands.items())]
-        count = max(result_count(op, types) or self._schema.min_output, self.results)
+        count = result_count(op, types) or self._schema.min_output or 1
+        count = len(kept_results(op, names, (True,) * count))
         node = Node(op, tuple(names), tuple(f"y{index}" for index in range(count)))
         graph = Graph(tuple(declared), node.outputs, [node], constants, declared=declared)
         return Model(graph, opsets, (), onnx.ModelProto(ir_version=10))

@@ -67,6 +67,8 @@ MAX_RECIPE_NODES = 32
 BARRIER_SHRINKAGE = 8
 # The shares of the peak from which a node counts as a barrier, and a tensor is worth a copy to pass one.
 BARRIER_SHARE, UNSHARED_SHARE = 1 / 2, 1 / 4
+# A barrier's other form may hold a barrier too, as projecting attention holds causal attention.
+BARRIER_ROUNDS = 2
 # The exact search is exponential in a window's nodes. Those grow with the effort, and states with its square.
 WINDOW_NODES, WINDOW_NODES_PER_EFFORT = 14, 4
 STATES_PER_WINDOW, STATES_IN_ALL = 5_000, 15_000

@@ -6,6 +6,7 @@ from onnx import TensorProto
 
 from eopt.ir.graph import Graph, Node
 from eopt.ir.ops import traits
+from eopt.ir.ops.records import record_of
 from eopt.ir.targets.target import Target
 
 _EXACT_SUMS = {TensorProto.INT32, TensorProto.INT64, TensorProto.UINT32, TensorProto.UINT64}
@@ -28,7 +29,7 @@ def _quantizers(graph: Graph) -> set[Node]:
     # QuantizeLinear may read a weight, and then amplifies nothing.
     explicit = [node for node in graph.nodes if node.op.kind == "QuantizeLinear"]
     computed = graph.activations() if explicit else set()
-    inner = {node for node in graph.nodes if node.op.kind in traits.QUANTIZES_INSIDE}
+    inner = {node for node in graph.nodes if record_of(node.op.kind).quantizes_inside(node.op)}
     return inner.union(node for node in explicit if node.inputs[0] in computed)
 
 

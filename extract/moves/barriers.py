@@ -1,7 +1,7 @@
-"""Opens the way for tiles through a node that mixes an axis, such as a normalization over time.
+"""Opens the way for tiles through a node that cannot be cut along its longest axis, by selecting another form.
 
-It takes three changes, and none helps alone: select a form that has its statistics apart, give the
-second pass a copy of the operand, and tile each pass along its own axis.
+Causal attention gets its mask as an operand. A normalization over time gets its statistics apart, and its second
+pass a copy of the operand. Such changes pay only once the later moves have tiled the result.
 """
 
 from __future__ import annotations
@@ -14,13 +14,14 @@ from eopt.extract.moves.branch import Branch
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.select.choose import Avoided, Selection
 from eopt.extract.tuning import (
+    BARRIER_ROUNDS,
     BARRIER_SHARE,
     BARRIER_SHRINKAGE,
     MAX_RECIPE_NODES,
     UNSHARED_SHARE,
     WORTH_TILES,
 )
-from eopt.ir.egraph import OMITTED, Apply
+from eopt.ir.egraph import OMITTED, Apply, ENode
 from eopt.ir.graph import Graph, Node
 
 
@@ -29,37 +30,52 @@ def open_barriers(branch: Branch) -> Sequence[Candidate]:
     if space.selection is None or not space.can_gain(best, goal, least=WORTH_TILES):
         return [best]
     level = space.scheduled(best, goal).profile.max(initial=0)
-    if avoided := _barriers(space.scheduled(branch.start, goal), space.selection, level):
-        start = space.start_from(space.selection.avoiding(avoided))
-        graph, decisions = _unshared(space.scheduled(start, goal), level)
-        if decisions:
-            best = branch.without(plan_bodies).best_from(space.candidate(start, graph, decisions), best)
-    return [best]
+    start, selection, avoided = branch.start, space.selection, Avoided()
+    for _ in range(BARRIER_ROUNDS):
+        if (found := _barriers(space.scheduled(start, goal), selection, level)) <= avoided:
+            break
+        selection = space.selection.avoiding(avoided := avoided | found)
+        start = space.start_from(selection)
+    if not avoided:
+        return [best]
+    graph, decisions = _unshared(space.scheduled(start, goal), level)
+    opened = space.candidate(start, graph, decisions) if decisions else start
+    return [branch.without(plan_bodies).best_from(opened, best)]
 
 
 def _barriers(scheduled: ScheduledGraph, selection: Selection, level: float) -> Avoided:
-    """The nodes that alone need about `level` bytes, mix their longest axis, and have another form."""
+    """The nodes that alone need about `level` bytes, mix their longest axis, and have another form.
+
+    Tiles gain only if the bytes are the kernel's workspace, or if the operand can be made again in them.
+    """
     graph, found = scheduled.graph, {}
-    for node in graph.nodes:
-        number = selection.egraph.class_of.get(node.outputs[0], OMITTED)
-        if number in selection.taken and node.inputs and scheduled.own_bytes[node] > BARRIER_SHARE * level:
-            offers = selection.offers[number]
-            has_other_form = any(isinstance(o.node, Apply) and o.node.op.kind != node.op.kind for o in offers)
-            if (
-                has_other_form
-                and _recipe(node.inputs[0], scheduled)
-                and (taken := offers[selection.taken[number]].node)
-            ):
-                found[node] = number, taken
+    for step, node in enumerate(graph.nodes):
+        own, inside = scheduled.own_bytes[node], scheduled.liveness.inside.get(step, 0)
+        is_large = node.inputs and not node.op.graphs and own > BARRIER_SHARE * level
+        if is_large and (ways := _ways_of(node, selection)):
+            if inside > BARRIER_SHARE * own or _recipe(node.inputs[0], scheduled):
+                found[node] = ways
     facts = scheduled.context.tile_facts(graph, list(found))
 
     def mixes(node: Node) -> bool:
-        sizes = graph.type_of(node.outputs[0]).sizes
-        return (
-            bool(sizes) and not facts[node].regroups and sizes.index(max(sizes)) not in facts[node].tiled_axes
-        )
+        sizes, known = graph.type_of(node.outputs[0]).sizes, facts[node]
+        return bool(sizes) and not known.regroups and sizes.index(max(sizes)) not in known.tiled_axes
 
-    return frozenset(found[node] for node in facts if mixes(node))
+    return frozenset(way for node in facts if mixes(node) for way in found[node])
+
+
+def _ways_of(node: Node, selection: Selection) -> list[tuple[int, ENode]]:
+    """The e-nodes that give the node's results as it does, if each result has another form too."""
+    ways = []
+    for number in (selection.class_of.get(name, OMITTED) for name in node.writes):
+        if number in selection.taken:
+            nodes = [offer.node for offer in selection.offers[number] if offer.node]
+            taken = selection.offers[number][selection.taken[number]].node
+            alike = [n for n in nodes if n == taken or not isinstance(n, Apply) or n.op == node.op]
+            if len(alike) == len(nodes):
+                return []
+            ways += [(number, way) for way in alike]
+    return ways
 
 
 def _recipe(name: str, scheduled: ScheduledGraph) -> list[Node]:

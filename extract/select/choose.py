@@ -40,6 +40,7 @@ class Selection:
     recomputable: frozenset[str]
     folded: tuple[str, ...]
     egraph: EGraph
+    class_of: Mapping[str, int]
     offers: Mapping[int, list[Offer]]
     taken: Mapping[int, int]
     avoiding: Callable[[Avoided], Selection]
@@ -97,6 +98,7 @@ class Chooser:
             frozenset(name for number, name in name_of.items() if egraph.classes[number].recomputable),
             tuple(name_of[number] for number in sorted(to_fold)),
             egraph,
+            {name: number for number, name in name_of.items()},
             offers,
             taken,
             partial(self._choose, egraph, original, seconds, values),

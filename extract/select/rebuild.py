@@ -10,6 +10,7 @@ from eopt.ir.constants import Constant
 from eopt.ir.egraph import OMITTED, Apply, EGraph, ENode, Given, Pick, Stored
 from eopt.ir.graph import UNKNOWN, Graph, Names, Node, Op, TensorType
 from eopt.ir.onnx.schemas import canonical
+from eopt.ir.ops.results import without_unread_results
 
 
 def rebuild(
@@ -56,7 +57,8 @@ def rebuild(
                 else:
                     outputs = [named(number, op.name)]
                 reads = ["" if operand == OMITTED else name_of[operand] for operand in operands]
-                nodes.append(_node(op, reads, outputs, origin))
+                is_read = [index in picks.get(number, ()) for index in range(len(outputs))]
+                nodes.append(without_unread_results(_node(op, reads, outputs, origin), is_read))
     types.pop("", UNKNOWN)
     for name in dict.fromkeys(original.outputs):
         if (

@@ -61,7 +61,7 @@ class Forms:
     def has_single_rows(self) -> bool:
         """Whether one unit gives a product that keeps its bits a single row, which takes another kernel."""
         return any(
-            node.op.kind in traits.MATRIX_PRODUCT
+            node.op.kind in traits.ROW_KERNEL
             and (name := node.writes[0]) in self._scheduled.keep_bits
             and self.region.tile_type((name, slicing.cut), 1).sizes[-2:-1] == (1,)
             and self._graph.type_of(name).sizes[-2] > 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from onnx import AttributeProto, defs
 
@@ -24,6 +25,15 @@ def schema_at(domain: str, name: str, opset: int) -> defs.OpSchema | None:
         return defs.get_schema(name, min(max(opset, 0), NEWEST), domain)
     except defs.SchemaError:
         return None
+
+
+@cache
+def runtime_schemas() -> dict[str, Any]:
+    """ONNX Runtime's newest schema of each operator, by kind. They are of a class of its own."""
+    from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+    schemas = sorted(get_all_operator_schema(), key=lambda schema: schema.since_version)
+    return {Op(schema.name, domain=schema.domain).kind: schema for schema in schemas}
 
 
 @cache

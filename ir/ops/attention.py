@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from onnx import TensorProto
 
 from eopt.ir.elements import byte_size
-from eopt.ir.graph import UNKNOWN, Op, Shape, TensorType
-from eopt.ir.ops.drafts import Draft, Misfit, Request
+from eopt.ir.graph import UNKNOWN, Node, Op, Shape, TensorType
+from eopt.ir.ops.drafts import Draft, DrawnTensor, Misfit, Request
 from eopt.ir.ops.elementwise import SameShape
 from eopt.ir.ops.normalizations import SOFTMAX_EFFORT
 from eopt.ir.ops.records import Operator, Shapes, Types, microsoft, record
 from eopt.ir.ops.site import Site, UnprovenError
-from eopt.ir.ops.traits import LAYER
+from eopt.ir.ops.traits import CONTRIBUTED, LAYER
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
@@ -39,13 +40,32 @@ def _draw_heads(draft: Draft) -> tuple[int, int, int]:
     return batch, length, draft.attribute("num_heads", heads) * draft.choices.choice([16, 64])
 
 
+def _padding(draft: Draft, batch: int, queries: int, keys: int) -> Request:
+    """The keys that count: as lengths, by key, or by query and key."""
+    lengths = np.array(draft.choices.choices(range(1, keys + 1), k=batch * queries)).reshape(batch, queries)
+    seen = np.arange(keys) < lengths[..., None]
+    return Request.of(draft.choices.choice([lengths[:, 0], seen[:, 0], seen]), TensorProto.INT32)
+
+
+def _bias_of_weights(draft: Draft, q: DrawnTensor, keys: int) -> Request:
+    leading = (draft.choices.choice([1, size]) for size in (q.shape[0], draft.attribute("num_heads", 1) or 1))
+    return q.like((*leading, q.shape[1], keys))
+
+
 @record(
     "Attention-25",
     LAYER,
     attributes="is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision",
-    named_only="left_window_size right_window_size",
+    named_only={"left_window_size": -1, "right_window_size": -1},
 )
 class Attention(Operator):
+    past_slot, presents = 4, range(1, 3)
+
+    def needs_results(self, has_operand: Sequence[bool], wanted: Sequence[bool]) -> Collection[int]:
+        """A kernel appends to the past in the present, and gives keys and values together or not at all."""
+        has_cache = any(has_operand[self.past_slot : self.past_slot + 1]) or any(wanted[1:3])
+        return self.presents if has_cache else ()
+
     def shape(self, site: Site) -> Shapes:
         batch, heads, queries, _ = _by_head(site.shape(0), site.op.get("q_num_heads"))
         key, value = (_by_head(site.shape(slot), site.op.get("kv_num_heads")) for slot in (1, 2))
@@ -98,16 +118,31 @@ class Attention(Operator):
         draft.required(1, q.like(shape))
         draft.required(2, q.like(shape))
         draft.attribute("is_causal", 0, 0, 1)
-        draft.operand(3, q.like((*draft.broadcast((batch, heads * groups), may_grow=False), queries, keys)))
+        past = (batch, heads, draft.shape([1])[0] or 1, width)
+        if draft.operand(4, q.like(past), chance=0.3):
+            keys += draft.required(5, q.like(past)).shape[2]
+        masked = (*draft.broadcast((batch, heads * groups), may_grow=False), queries, keys)
+        draft.operand(3, Request(draft.choices.choice([q.type.dtype, TensorProto.BOOL]), masked))
 
 
-@record(microsoft("Attention"), LAYER)
-@record(microsoft("QAttention"), LAYER, dtypes=lambda site: [site.dtype(2)])
+_MASKING = "mask_filter_value num_heads scale unidirectional"
+
+
+@record(
+    microsoft("Attention"),
+    CONTRIBUTED,
+    LAYER,
+    attributes=f"{_MASKING} do_rotary qkv_hidden_sizes rotary_embedding_dim",
+)
 class ProjectingAttention(Attention):
+    mask_slot, presents = 3, range(1, 2)
+
+    def extends_in_place(self, node: Node) -> bool:
+        return bool(node.op.get("past_present_share_buffer"))
+
     def scores(self, op: Op, inputs: Types) -> tuple[int, int, int, int]:
         batch, length, _ = inputs[0].sizes
-        past = _operand(inputs, 8 if self.name == "QAttention" else 4)
-        return batch, op.get("num_heads"), length, length + _past(past)
+        return batch, op.get("num_heads"), length, length + _past(_operand(inputs, self.past_slot))
 
     def multiply_adds(self, op: Op, inputs: Types, elements: int) -> float | None:
         return inputs[0].elements * inputs[1].sizes[1] + 2 * elements * self.scores(op, inputs)[3]
@@ -115,13 +150,17 @@ class ProjectingAttention(Attention):
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         """The queries, keys and values, the weights, a mask, and the result by head."""
         batch, heads, queries, keys = self.scores(op, inputs)
-        is_masked = op.get("unidirectional") or _operand(inputs, 5 if self.name == "QAttention" else 3).dtype
+        is_masked = op.get("unidirectional") or _operand(inputs, self.mask_slot).dtype
         rows = inputs[1].sizes[1] + keys * (heads + bool(is_masked))
         return byte_size(result.dtype, batch * queries * rows) + result.nbytes
 
     def shape(self, site: Site) -> Shapes:
         sizes = site.op.get("qkv_hidden_sizes")
-        return [(*site.shape()[:2], sizes[2] if sizes else dims.floordiv(site.shape(1)[1], 3))]
+        (batch, length, _), heads = site.shape(), site.op.get("num_heads")
+        width = sizes[2] if sizes else dims.floordiv(site.shape(1)[1], 3)
+        total = site.shape(self.past_slot)[3] if site.has(self.past_slot) else 0
+        total += 0 if site.op.get("past_present_share_buffer") else length
+        return [(batch, length, width), (2, batch, heads, total, dims.floordiv(width, heads))]
 
     def draw(self, draft: Draft) -> None:
         batch, length, width = _draw_heads(draft)
@@ -132,11 +171,26 @@ class ProjectingAttention(Attention):
         draft.all_of(
             1, x.like((width, 3 * width)), bias, *[Request.of(0.5, draft.dtype)] * (2 * is_quantized)
         )
-        draft.operand(5 if is_quantized else 3, Request.of(np.ones((batch, length)), TensorProto.INT32))
+        draft.operand(self.mask_slot, _padding(draft, batch, length, length))
+        if not is_quantized:
+            draft.operand(5, _bias_of_weights(draft, x, length), chance=0.3)
 
 
-@record(microsoft("MultiHeadAttention"), LAYER)
+@record(
+    microsoft("QAttention"), CONTRIBUTED, LAYER, attributes=_MASKING, dtypes=lambda site: [site.dtype(2)] * 2
+)
+class QuantizedAttention(ProjectingAttention):
+    mask_slot, past_slot = 5, 8
+
+
+@record(microsoft("MultiHeadAttention"), CONTRIBUTED, LAYER, attributes=_MASKING)
 class MultiHeadAttention(Attention):
+    past_slot = 6
+
+    def extends_in_place(self, node: Node) -> bool:
+        """The length of the past is an operand only if its buffer is longer."""
+        return any(node.inputs[8:])
+
     def scores(self, op: Op, inputs: Types) -> tuple[int, int, int, int]:
         batch, queries = inputs[0].sizes[:2]
         key = _operand(inputs, 1).sizes
@@ -164,18 +218,31 @@ class MultiHeadAttention(Attention):
         return [(*query[:2], heads * value[3]), *caches]
 
     def draw(self, draft: Draft) -> None:
-        q = draft.first(shape=_draw_heads(draft))
+        batch, length, width = (q := draft.first(shape=_draw_heads(draft))).shape
         draft.all_of(1, q.like(q.shape), q.like(q.shape))
-        draft.operand(3, q.like((3 * q.shape[2],)), chance=0.3)
-        draft.operand(4, Request.of(np.ones(q.shape[:2]), TensorProto.INT32), chance=0.3)
+        draft.operand(3, q.like((3 * width,)), chance=0.3)
+        heads, keys = draft.attribute("num_heads", 1), length
+        if draft.operand(6, past := q.like((batch, heads, length, width // heads)), chance=0.3):
+            keys += draft.required(7, past).shape[2]
+        draft.operand(4, _padding(draft, batch, length, keys), chance=0.3)
+        draft.operand(5, _bias_of_weights(draft, q, keys), chance=0.3)
 
 
 @record(
     microsoft("GroupQueryAttention"),
+    CONTRIBUTED,
     LAYER,
+    attributes="""do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale smooth_softmax
+    softcap""",
     dtypes=lambda site: [site.dtype(0), *[site.dtype(3, site.dtype(0))] * 2],
 )
 class GroupQueryAttention(Attention):
+    def extends_in_place(self, node: Node) -> bool:
+        return any(node.inputs[3:5])
+
+    def needs_results(self, has_operand: Sequence[bool], wanted: Sequence[bool]) -> Collection[int]:
+        return self.presents
+
     def scores(self, op: Op, inputs: Types) -> tuple[int, int, int, int]:
         batch, queries, _ = inputs[0].sizes
         return batch, op.get("num_heads"), queries, queries + _past(inputs[3])
@@ -202,15 +269,21 @@ class GroupQueryAttention(Attention):
         draft.all_of(
             5, Request.of([length - 1] * batch, TensorProto.INT32), Request.of(length, TensorProto.INT32)
         )
-        draft.results = 3
 
 
-@record(microsoft("RotaryEmbedding"))
+@record(
+    microsoft("RotaryEmbedding"),
+    CONTRIBUTED,
+    LAYER,
+    attributes="interleaved num_heads rotary_embedding_dim scale",
+)
 class RotationByPosition(SameShape):
     def draw(self, draft: Draft) -> None:
         batch, heads, length, half = (size or 1 for size in draft.shape([4]))
         x = draft.first(shape=(batch, heads, length, 2 * half))
-        draft.all_of(1, Request.of([0]), *[x.like((length, half))] * 2)
+        places = draft.choices.choices(range(length), k=batch * length)
+        ids = draft.choices.choice([[0], [places[row::batch] for row in range(batch)]])
+        draft.all_of(1, Request.of(ids), *[x.like((length, half))] * 2)
 
 
 @record("RotaryEmbedding-23", attributes="interleaved num_heads rotary_embedding_dim")

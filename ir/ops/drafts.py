@@ -69,7 +69,6 @@ class Draft(ABC):
     request: Request
     dtype: int
     choices: random.Random
-    results = 1  # the least number that the node needs
 
     def fill_in(self, draw: Callable[[Draft], None], attributes: Mapping[str, Attribute]) -> None:
         try:

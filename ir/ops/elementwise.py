@@ -27,10 +27,12 @@ from eopt.ir.ops.traits import (
     BINARY,
     COMMUTATIVE,
     COMPARISON,
+    CONTRIBUTED,
     CONVERSION,
     ELEMENTWISE,
     EXACT_BINARY,
     EXACT_UNARY,
+    LAYER,
     ORDER_TEST,
     OVERWRITES_WIDENED,
     PERIODIC,
@@ -95,7 +97,7 @@ def _labels(op: Op) -> int:
 @record("Acosh-22 Cosh-22 Sinh-22", APPROXIMATED, effort=1000)
 @record("Asinh-22 Atanh-22", APPROXIMATED, effort=2500)
 @record("RegexFullMatch-20")
-@record(microsoft("Gelu QuickGelu"), effort=100, float16_copies=1)
+@record(microsoft("Gelu QuickGelu"), CONTRIBUTED, attributes="alpha", effort=100, float16_copies=1)
 @record(ml("Binarizer"), effort=120)
 @record(ml("Imputer"), valid_with=_lists(imputed_value_floats=[0.0]), effort=120)
 @record(ml("Scaler"), valid_with=_lists(offset=[0.5], scale=[2.0]), effort=200)
@@ -115,7 +117,8 @@ class SameShape(Operator):
         return [function(*row) if all(map(contents.is_usable, row)) else None for row in result.rows()]
 
 
-@record(microsoft("BiasAdd BiasGelu FastGelu"), effort=100)
+@record(microsoft("BiasAdd"), effort=100)
+@record(microsoft("BiasGelu FastGelu"), CONTRIBUTED, LAYER, effort=100)
 class Biased(SameShape):
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         return result.nbytes if inputs[1].dtype else 0

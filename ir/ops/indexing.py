@@ -16,7 +16,7 @@ from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import SameShape
 from eopt.ir.ops.records import POSITION_BYTES, Operator, Shapes, Types, microsoft, record, since
 from eopt.ir.ops.site import Site, UnprovenError, axes_of, is_exact, product, require, with_dim
-from eopt.ir.ops.traits import KEEPS_ELEMENTS, LOOKUP, PICK, SELECTION
+from eopt.ir.ops.traits import CONTRIBUTED, KEEPS_ELEMENTS, LAYER, LOOKUP, PICK, SELECTION
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
@@ -129,7 +129,15 @@ class Gather(Operator):
         draft.required(1, draft.indices(draft.shape([0, 0, 1, 1, 2]), x.shape[draft.axis(x.rank)]))
 
 
-@record(microsoft("GatherBlockQuantized"), LOOKUP, index_slot=1, dtypes=lambda site: [site.dtype(2)])
+@record(
+    microsoft("GatherBlockQuantized"),
+    CONTRIBUTED,
+    LAYER,
+    LOOKUP,
+    attributes="bits block_size quantize_axis",
+    index_slot=1,
+    dtypes=lambda site: [site.dtype(2)],
+)
 class QuantizedGather(Operator):
     def shape(self, site: Site) -> Shapes:
         shape = site.shape()

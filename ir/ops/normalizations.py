@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -19,7 +19,7 @@ from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import SameShape
 from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, ml, record
 from eopt.ir.ops.site import Site, require_stretches
-from eopt.ir.ops.traits import LAYER, OVERWRITES_WIDENED, PER_SAMPLE, RANKING
+from eopt.ir.ops.traits import CONTRIBUTED, LAYER, OVERWRITES_WIDENED, PER_SAMPLE, RANKING
 from eopt.ir.shapes import dims
 
 SOFTMAX_EFFORT = 70
@@ -137,6 +137,10 @@ class GroupNormalization(ByChannel):
 class BatchNormalization(Operator):
     """It used to have statistics for each position if `spatial` was 0."""
 
+    def needs_results(self, has_operand: Sequence[bool], wanted: Sequence[bool]) -> Collection[int]:
+        """Any result beyond the first used to mean training."""
+        return range(len(wanted))
+
     def read(self, values: Values) -> Values:
         return {name: value for name, value in values.items() if (name, value) != ("spatial", 1)}
 
@@ -174,7 +178,14 @@ def _with_statistics(slot: int) -> Callable[[Site], list[int]]:
 
 
 @record("RMSNormalization-23", LAYER, attributes="axis epsilon stash_type", effort=80)
-@record("SimplifiedLayerNormalization", LAYER, dtypes=_with_statistics(1), effort=100)
+@record(
+    "SimplifiedLayerNormalization",
+    CONTRIBUTED,
+    LAYER,
+    attributes="axis epsilon stash_type",
+    dtypes=_with_statistics(1),
+    effort=100,
+)
 class OverLastAxes(Operator):
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         """The kernel for float16 widens the scale and the bias."""
@@ -215,8 +226,10 @@ class LayerNormalization(OverLastAxes):
 
 @record(
     microsoft("SkipLayerNormalization SkipSimplifiedLayerNormalization"),
+    CONTRIBUTED,
     LAYER,
-    dtypes=lambda site: [site.dtype(0), 0, 0],
+    attributes="epsilon",
+    dtypes=lambda site: [site.dtype(0), TensorProto.FLOAT, TensorProto.FLOAT],
     effort=100,
 )
 class SkipNormalization(Operator):
@@ -227,21 +240,29 @@ class SkipNormalization(Operator):
         )
 
     def shape(self, site: Site) -> Shapes:
-        return [site.shape(), None, None, site.shape()]
+        statistics = (*site.shape()[:-1], 1)
+        return [site.shape(), statistics, statistics, site.shape()]
 
     def draw(self, draft: Draft) -> None:
-        x = draft.first([3])
-        draft.all_of(1, x.like(x.shape), x.like(x.shape[-1:]))
+        x = draft.first([2, 3, 3])
+        skips = [x.shape, x.shape, *([(1, *x.shape[1:]), x.shape[1:]] if x.rank == 3 else [])]
+        draft.all_of(1, x.like(draft.choices.choice(skips)), x.like(x.shape[-1:]))
+        draft.operand(3, x.like(x.shape[-1:]))
 
 
 @record(
     microsoft("EmbedLayerNormalization"),
+    CONTRIBUTED,
     LAYER,
+    attributes="epsilon mask_index_type",
     dtypes=lambda site: [site.dtype(2), TensorProto.INT32, site.dtype(2)],
     effort=100,
     positions_slot=3,
 )
 class EmbedNormalization(Operator):
+    def needs_results(self, has_operand: Sequence[bool], wanted: Sequence[bool]) -> Collection[int]:
+        return (1,)
+
     def shape(self, site: Site) -> Shapes:
         shape = (*site.shape(0), site.shape(2)[1])
         return [shape, shape[:1], shape]
@@ -251,4 +272,7 @@ class EmbedNormalization(Operator):
         draft.required(0, Request.of(draft.indices((batch, length), words).value, TensorProto.INT32))
         draft.all_of(2, Request(draft.dtype, (words, width)), Request(draft.dtype, (length, width)))
         draft.all_of(5, *[Request(draft.dtype, (width,))] * 2)
-        draft.results = 2
+        draft.operand(7, Request.of(np.ones((batch, length)), TensorProto.INT32))
+        places = draft.choices.choices(range(length), k=batch * length)
+        rows = draft.choices.choice([1, batch])
+        draft.operand(8, Request.of([places[row::batch] for row in range(rows)], TensorProto.INT32))

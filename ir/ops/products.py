@@ -14,7 +14,7 @@ from eopt.ir.ops.conversion import Crossing, refuse_unless
 from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.records import Operator, Shapes, Types, microsoft, record
 from eopt.ir.ops.site import Site, axis_of, broadcast, require, require_stretches, same
-from eopt.ir.ops.traits import LAYER, MATRIX_PRODUCT, QUANTIZES_INSIDE
+from eopt.ir.ops.traits import CONTRIBUTED, LAYER, MATRIX_PRODUCT, QUANTIZES_INSIDE, ROW_KERNEL
 
 # What the runtime spends on each product of a batch, however small.
 EFFORT_PER_MATRIX = 7000
@@ -32,7 +32,7 @@ def _product(site: Site, left: Shape, right: Shape) -> Shape:
     return (*broadcast(left[:-2], right[:-2]), *left[-2:-1], *right[1:][-1:])
 
 
-@record("MatMul-13", MATRIX_PRODUCT)
+@record("MatMul-13", MATRIX_PRODUCT, ROW_KERNEL)
 @record("MatMulInteger-10", LAYER)
 class MatMul(Operator):
     def shape(self, site: Site) -> Shapes:
@@ -79,7 +79,7 @@ class MatMul(Operator):
 
 
 @record(microsoft("DynamicQuantizeMatMul"), QUANTIZES_INSIDE)
-@record(microsoft("MatMulIntegerToFloat"), LAYER, dtypes=lambda site: [site.dtype(2)])
+@record(microsoft("MatMulIntegerToFloat"), CONTRIBUTED, LAYER, dtypes=lambda site: [site.dtype(2)])
 class ScaledMatMul(MatMul):
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         return inputs[0].elements if self.kind in QUANTIZES_INSIDE else 0
@@ -103,7 +103,7 @@ class QLinearMatMul(MatMul):
         draft.scales(1, 4, 6)
 
 
-@record(microsoft("FusedMatMul"))
+@record(microsoft("FusedMatMul"), CONTRIBUTED, ROW_KERNEL, attributes="alpha transA transB")
 class FusedMatMul(MatMul):
     def shape(self, site: Site) -> Shapes:
         def arranged(shape: Shape, side: str) -> Shape:
@@ -114,10 +114,23 @@ class FusedMatMul(MatMul):
         return _product(site, arranged(site.shape(0), "A"), arranged(site.shape(1), "B"))
 
 
-@record(microsoft("MatMulNBits"), QUANTIZES_INSIDE, effort=1)
-@record(microsoft("MatMulBnb4"), effort=1)
+@record(
+    microsoft("MatMulNBits"),
+    CONTRIBUTED,
+    LAYER,
+    ROW_KERNEL,
+    attributes="K N accuracy_level bits block_size",
+    effort=1,
+)
+@record(
+    microsoft("MatMulBnb4"), CONTRIBUTED, LAYER, ROW_KERNEL, attributes="K N block_size quant_type", effort=1
+)
 class PackedMatMul(MatMul):
     overhead = Operator.overhead
+
+    def quantizes_inside(self, op: Op) -> bool:
+        """The levels above float32 let the kernel narrow its first operand."""
+        return op.get("accuracy_level", 0) not in (0, 1)
 
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         return 0 if self.name == "MatMulNBits" else byte_size(TensorProto.FLOAT, op.get("K") * op.get("N"))
@@ -136,8 +149,14 @@ class PackedMatMul(MatMul):
 
 
 # From opset 29 its first operand may have any rank.
-@record("Gemm-13", MATRIX_PRODUCT, declined_from=29, attributes="alpha beta transA transB")
-@record(microsoft("FusedGemm"), valid_with={"activation": "Relu"})
+@record("Gemm-13", MATRIX_PRODUCT, ROW_KERNEL, declined_from=29, attributes="alpha beta transA transB")
+@record(
+    microsoft("FusedGemm"),
+    CONTRIBUTED,
+    ROW_KERNEL,
+    attributes="activation activation_alpha activation_beta activation_gamma alpha beta transA transB",
+    valid_with={"activation": "Relu"},
+)
 class Gemm(MatMul):
     def convert(self, node: Node, crossing: Crossing) -> Node:
         refuse_unless(
@@ -170,7 +189,14 @@ class Gemm(MatMul):
         draft.operand(2, a.like(draft.broadcast((rows, b.shape[::way_b][1]), may_grow=False)))
 
 
-@record(microsoft("QGemm"), weight_slot=3, dtypes=lambda site: [site.dtype(8, TensorProto.FLOAT)])
+@record(
+    microsoft("QGemm"),
+    CONTRIBUTED,
+    LAYER,
+    attributes="alpha transA transB",
+    weight_slot=3,
+    dtypes=lambda site: [site.dtype(8, TensorProto.FLOAT)],
+)
 class QuantizedGemm(Gemm):
     def draw(self, draft: Draft) -> None:
         draft.of_bytes()

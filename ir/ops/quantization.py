@@ -10,8 +10,9 @@ from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
 from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import SameShape
 from eopt.ir.ops.records import Operator, Shapes, Types, microsoft, record
-from eopt.ir.ops.site import Site, broadcast, require, same
-from eopt.ir.ops.traits import QUANTIZES_INSIDE
+from eopt.ir.ops.site import Site, axis_of, broadcast, require, same, with_dim
+from eopt.ir.ops.traits import CONTRIBUTED, LAYER, QUANTIZES_INSIDE
+from eopt.ir.shapes import dims
 
 
 @record(
@@ -79,13 +80,21 @@ class DynamicQuantization(Operator):
 
 @record(
     microsoft("QuantizeLinear"),
+    CONTRIBUTED,
     QUANTIZES_INSIDE,
+    attributes="axis",
     dtypes=lambda site: [site.dtype(2, TensorProto.UINT8)],
     effort=60,
 )
-@record(microsoft("DequantizeLinear"), dtypes=lambda site: [site.dtype(1)], effort=30)
-@record(microsoft("QLinearLeakyRelu QLinearSigmoid"))
-@record(microsoft("QLinearSoftmax"), valid_with={"opset": 13})
+@record(
+    microsoft("DequantizeLinear"),
+    CONTRIBUTED,
+    attributes="axis",
+    dtypes=lambda site: [site.dtype(1)],
+    effort=30,
+)
+@record(microsoft("QLinearLeakyRelu QLinearSigmoid"), CONTRIBUTED, attributes="alpha")
+@record(microsoft("QLinearSoftmax"), CONTRIBUTED, LAYER, attributes="axis opset", valid_with={"opset": 13})
 class QuantizedUnary(SameShape):
     def draw(self, draft: Draft) -> None:
         draft.of_bytes()
@@ -96,7 +105,24 @@ class QuantizedUnary(SameShape):
         draft.scales(*range(1, draft.arity, 2))
 
 
-@record(microsoft("QLinearAdd QLinearMul"))
+@record(microsoft("QLinearConcat"), dtypes=lambda site: [site.dtype(2)])
+class QuantizedConcat(Operator):
+    """After the result's scale and zero point, each operand comes with its own."""
+
+    def shape(self, site: Site) -> Shapes:
+        shapes = [site.shape(slot) for slot in range(2, len(site.inputs), 3)]
+        axis = axis_of(site.op.get("axis"), len(shapes[0]))
+        return with_dim(shapes[0], axis, dims.total(shape[axis] for shape in shapes))
+
+    def draw(self, draft: Draft) -> None:
+        draft.of_bytes()
+        x = draft.required(2, Request(draft.request.dtype, draft.shape([2, 4])))
+        draft.required(5, x.like(x.shape))
+        draft.scales(0, 3, 6)
+        draft.axis(x.rank)
+
+
+@record(microsoft("QLinearAdd QLinearMul"), CONTRIBUTED)
 class QuantizedBinary(Operator):
     def shape(self, site: Site) -> Shapes:
         return broadcast(site.shape(0), site.shape(3))

@@ -7,7 +7,7 @@ their own data. docs/architecture.md adds one step by step.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
@@ -45,7 +45,7 @@ class Operator:
     version: int = 0  # the newest for which this record and the built-in rules hold
     declined_from: float = math.inf  # the opset from which they do not
     attributes: str = ""  # those that `...` passes over in a built-in rule; any other must have its default
-    named_only: str = ""  # those that would break a rule if it did
+    named_only: Values = field(default_factory=dict)  # those that would break a rule if it did, with defaults
     words: Mapping[str, Mapping[str, range]] = field(default_factory=dict)  # of strings, with their opsets
 
     # Its older forms.
@@ -80,7 +80,18 @@ class Operator:
         return self.kind.rpartition(".")[2]
 
     def passes_over(self, attribute: str) -> bool:
-        return not self.version or attribute in self.attributes.split()
+        return not (self.version or self.kind in traits.CONTRIBUTED) or attribute in self.attributes.split()
+
+    def quantizes_inside(self, op: Op) -> bool:
+        return self.kind in traits.QUANTIZES_INSIDE
+
+    def extends_in_place(self, node: Node) -> bool:
+        """Whether a client may bind one buffer to both the node's past and its present."""
+        return False
+
+    def needs_results(self, has_operand: Sequence[bool], wanted: Sequence[bool]) -> Collection[int]:
+        """The optional results without which the runtime refuses the node, or it means something else."""
+        return ()
 
     def read(self, values: Values) -> Values:
         """A file's attributes, spelled as in the newest form."""

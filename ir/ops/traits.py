@@ -42,11 +42,15 @@ RANKING = Trait()  # it looks for the largest or least elements, among which NaN
 
 LAYER = Trait()  # the runtime's kernel may hang or give garbage on an empty image or weight
 PACKS_WEIGHT = Trait()  # a stored weight gets another kernel than a computed one, which rounds differently
-MATRIX_PRODUCT = Trait(within=PACKS_WEIGHT)  # of floats, with a kernel of its own for a single row
+MATRIX_PRODUCT = Trait(within=PACKS_WEIGHT)  # of floats
+ROW_KERNEL = Trait()  # a product of a single row takes another kernel, which rounds differently
 CONVOLUTION = Trait("convolution", LAYER)
 SLIDING = Trait("sliding", LAYER)
 PER_SAMPLE = Trait("per-sample")
 QUANTIZES_INSIDE = Trait()  # so a change in the last bit of its operand can become a large one
+
+# The standard lacks it, but it is deterministic, and rules name it as ONNX Runtime's schema does.
+CONTRIBUTED = Trait()
 
 RANDOM = Trait()
 CONTROL_FLOW = Trait()

@@ -14,7 +14,7 @@ from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
 from eopt.ir.ops.drafts import Draft, DrawnTensor, Request
 from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, record
 from eopt.ir.ops.site import Site, UnprovenError, require, same
-from eopt.ir.ops.traits import CONVOLUTION, LAYER, PACKS_WEIGHT, PER_SAMPLE, RANKING, SLIDING
+from eopt.ir.ops.traits import CONTRIBUTED, CONVOLUTION, LAYER, PACKS_WEIGHT, PER_SAMPLE, RANKING, SLIDING
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
@@ -110,7 +110,13 @@ class Windowed(Operator):
 
 
 @record("Conv-22", CONVOLUTION, SLIDING, PER_SAMPLE, attributes=_CONV)
-@record(microsoft("FusedConv"), LAYER, valid_with={"activation": "Relu"})
+@record(
+    microsoft("FusedConv"),
+    CONTRIBUTED,
+    LAYER,
+    attributes=f"{_CONV} activation",
+    valid_with={"activation": "Relu"},
+)
 class Conv(Windowed):
     def shape(self, site: Site) -> Shapes:
         shape, weights = site.shape(), site.shape(self.weight_slot)
@@ -224,7 +230,9 @@ class ConvTranspose(Conv):
 @record("AveragePool-22", SLIDING, PER_SAMPLE, attributes=f"{_POOL} count_include_pad", effort=50)
 @record("LpPool-22", SLIDING, PER_SAMPLE, attributes=f"{_POOL} p", effort=2000)
 @record("MaxPool-22", SLIDING, PER_SAMPLE, RANKING, attributes=f"{_POOL} storage_order", effort=25)
-@record(microsoft("QLinearAveragePool"), LAYER)
+@record(
+    microsoft("QLinearAveragePool"), CONTRIBUTED, LAYER, attributes=f"{_POOL} channels_last count_include_pad"
+)
 class Pooling(Windowed):
     def read(self, values: Values) -> Values:
         """The runtime ignores `pads` beside `auto_pad`."""
@@ -290,7 +298,7 @@ class Pooling(Windowed):
 @record("GlobalAveragePool-22", LAYER, PER_SAMPLE)
 @record("GlobalLpPool-22", LAYER, PER_SAMPLE, attributes="p")
 @record("GlobalMaxPool-22", LAYER, PER_SAMPLE, RANKING)
-@record(microsoft("QLinearGlobalAveragePool"), LAYER)
+@record(microsoft("QLinearGlobalAveragePool"), CONTRIBUTED, LAYER, attributes="channels_last")
 class GlobalPooling(Operator):
     def shape(self, site: Site) -> Shapes:
         shape = site.shape()

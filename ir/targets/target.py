@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from eopt.ir.graph import Graph, Model, Node, Op, TensorType
-from eopt.ir.ops.records import workspace_of
+from eopt.ir.ops.records import record_of, workspace_of
 from eopt.ir.packaging import Packaging
 from eopt.ir.targets.declarations import with_axes_from_front, with_slices_declared
 from eopt.ir.targets.ownership import with_weights_at_top
@@ -146,11 +146,15 @@ class Target:
         """Nodes that must reach the runtime as they are."""
         # In training it writes its statistics over its operands, so nothing else may share them.
         nodes = {n for n in graph.nodes if n.op.kind == "BatchNormalization" and any(n.outputs[1:])}
-        return nodes | quantized_groups(graph)
+        return nodes | quantized_groups(graph) | self.untileable(graph, exact)
 
     def untileable(self, graph: Graph, exact: bool) -> set[Node]:
-        """Nodes whose bits would change inside a tile."""
-        return set()
+        """Nodes whose bits would change inside a tile, or that could no longer extend a cache in place."""
+        return {
+            node
+            for node in graph.nodes
+            if len(node.outputs) > 1 and record_of(node.op.kind).extends_in_place(node)
+        }
 
     def can_pin(self, node: Node, graph: Graph, tools: GraphTools) -> bool:
         """Whether the node can be made to run where it is listed, on every run."""

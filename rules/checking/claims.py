@@ -172,7 +172,7 @@ class _Terms(Mirror):
     def _ill_typed(self, number: int) -> Apply | None:
         """A node that inference refused. The engine would drop it, but the rule is wrong to make it."""
         table, cells = self.entries[number].row or ("", ())
-        signature = self.database.book.signature(table[3:]) if table.startswith("op.") else None
+        signature = self.database.book.signature_of_table(table)
         decoded = signature and codec.decode(signature, cells, self._members, self._attribute, 0)
         return Apply(*decoded) if decoded else None
 

@@ -16,6 +16,7 @@ from eopt.ir.onnx.schemas import canonical
 from eopt.ir.ops.drafts import USUAL_RANKS, Draft, DrawnTensor, Misfit, Request
 from eopt.ir.ops.random_data import DTYPES, USUAL_DTYPES, Data, converted, draw, dtype_of
 from eopt.ir.ops.records import record_of
+from eopt.ir.ops.results import kept_results
 from eopt.rules.checking.attributes import proposals
 from eopt.rules.checking.cases import Bench, Case, CaseInput
 from eopt.rules.checking.patterns import Hints, Pattern
@@ -94,22 +95,18 @@ class CaseGenerator:
             if not isinstance(index, int) or not 0 <= index < len(results):
                 raise Misfit
             return results[index]  # type: ignore[no-any-return]
-        if not isinstance(term, Call) or not (
-            signature := self.book.signature(term.head.removeprefix("op."))
-        ):
+        if not isinstance(term, Call) or not (signature := self.book.signature_of_table(term.head)):
             raise Misfit
         draft = _PatternDraft(self, signature, term.arguments, _hinted(self, self.pattern.of(term), request))
-        results = self._node(*draft.completed())
+        results = self._node(*draft.completed(), signature)
         return results if signature.bundles else results[0]
 
-    def _node(self, op: Op, operands: Sequence[DrawnTensor | None]) -> list[DrawnTensor]:
+    def _node(
+        self, op: Op, operands: Sequence[DrawnTensor | None], signature: Signature | None = None
+    ) -> list[DrawnTensor]:
         types = [operand.type if operand else None for operand in operands]
-        signature = self.book.signature(op.kind)
-        count = (
-            codec.result_count(op, [t or TensorType() for t in types])
-            if signature and signature.bundles
-            else 1
-        )
+        count = codec.results_of_term(signature, op, types) if signature else 1
+        count = count and len(kept_results(op, types, (True,) * count))
         results = self.bench.inference.node(op, types, (True,) * count) if count else None
         if not results or not codec.is_writable(op, types, self.bench.opsets):
             raise Misfit

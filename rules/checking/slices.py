@@ -50,7 +50,7 @@ def compare_slices(
         for x, a in zip(operands, tiled.axes, strict=True)
     ):
         return Mismatch(f"axis {axis} is said to come from an axis that the operand lacks", results[0], None)
-    if any(result.shape[axis : axis + 1] != results[0].shape[axis : axis + 1] for result in results):
+    if any(result.ndim <= axis for result in results):
         return Mismatch(f"axis {axis} is said to tile, but not all of the results have it", results[0], None)
     length, tried = results[0].shape[axis], False
     window = tiled.window
@@ -60,12 +60,13 @@ def compare_slices(
         found = evaluator.run(node.op, part.operands, [bool(name) for name in node.outputs])
         where = f"elements {part.start} to {part.stop} of axis {axis}, computed from a slice"
         for index, result in enumerate(results):
-            wanted, got = _cut(result, axis, part.start, part.stop), found[index] if found else None
+            start, stop = (end * result.shape[axis] // length for end in (part.start, part.stop))
+            wanted, got = _cut(result, axis, start, stop), found[index] if found else None
             if got is None:
                 return Mismatch(f"{where}: the node does not run", wanted, None)
             if problem := agreement.layout_difference(wanted, got):
                 return Mismatch(f"{where}: {problem}", wanted, got)
-            kept = [_cut(array, axis, part.trusted.start, part.trusted.stop) for array in (wanted, got)]
+            kept = [array[(slice(None),) * axis + (part.trusted,)] for array in (wanted, got)]
             if not agreement.same_bits(*kept):
                 if not agreement.same_but_rounding(kept[0], kept[1], [x for x in operands if x is not None]):
                     return Mismatch(f"{where}: the values differ", wanted, got)
@@ -84,7 +85,7 @@ def compare_order(operand: Array, result: Array) -> Mismatch | bool:
 
 def _has_own_kernel(node: Node, result: Array) -> bool:
     """A product with one row or column rounds in its own way. The extractor knows, so no fact says it."""
-    return node.op.kind in traits.MATRIX_PRODUCT and 1 in result.shape[-2:]
+    return node.op.kind in traits.ROW_KERNEL and 1 in result.shape[-2:]
 
 
 def _cut(array: Array, axis: int, start: int, stop: int) -> Array:
@@ -99,7 +100,7 @@ def _shares(operands: Sequence[Array | None], tiled: TiledAxis, length: int) -> 
         for index in dict.fromkeys([0, 1, count - 1]):
             cut = [x if x is None or a is None else np.split(x, count, a)[index] for x, a in pairs]
             share = length // count
-            yield _SlicedOperands(cut, index * share, (index + 1) * share, slice(0, share))
+            yield _SlicedOperands(cut, index * share, (index + 1) * share, slice(None))
 
 
 def _windows(

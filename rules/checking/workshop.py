@@ -24,7 +24,7 @@ from eopt.rules.checking.patterns import Patterns
 from eopt.rules.checking.results import case_prefix
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.expand import bindings, expand
-from eopt.rules.language.operators import POSITIONAL_OPSET
+from eopt.rules.language.operators import POSITIONAL_OPSET, kinds_in, standard_names
 from eopt.rules.language.rulebook import BUILT_IN, Contract, Instance, Rulebook
 
 # Between these, most operators changed their form or their meaning.
@@ -101,8 +101,8 @@ def newest_opset(instances: Sequence[Instance]) -> int:
     opsets = range(POSITIONAL_OPSET, POSITIONAL_OPSET + _MOST_OPSETS_AHEAD)
 
     def first_opset(instance: Instance) -> int:
-        kinds = [head[3:] for head in instance.reads | instance.writes if head.startswith("op.")]
-        return next(opset for opset in opsets if all("." in kind or defs.has(kind, opset) for kind in kinds))
+        kinds = standard_names().intersection(kinds_in(instance.reads | instance.writes))
+        return next(opset for opset in opsets if all(defs.has(kind, opset) for kind in kinds))
 
     return min(map(first_opset, instances))
 
@@ -119,4 +119,5 @@ def is_valid(case: Case, graph: Graph) -> bool:
     """Whether inference accepts every standard node. The runtime lets some others through, or crashes."""
     if any(node.op.kind in traits.ON_CONTAINERS for node in case.nodes):  # inference gives those no type
         return True
-    return all(node.op.domain or graph.type_of(node.writes[0]).dtype for node in case.nodes)
+    known = (node for node in case.nodes if not node.op.domain or node.op.kind in traits.CONTRIBUTED)
+    return all(graph.type_of(node.writes[0]).dtype for node in known)

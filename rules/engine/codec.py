@@ -8,9 +8,10 @@ from onnx import TensorProto
 
 from eopt.ir.constants import Constant, ints
 from eopt.ir.egraph import OMITTED
-from eopt.ir.graph import Attribute, Node, Op, TensorType
+from eopt.ir.graph import UNKNOWN, Attribute, Node, Op, TensorType
 from eopt.ir.onnx.forms import can_lower, schema_of
 from eopt.ir.onnx.schemas import NEWEST
+from eopt.ir.ops import traits
 from eopt.ir.ops.records import record_of
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature
 
@@ -50,10 +51,16 @@ def result_count(op: Op, inputs: Sequence[TensorType]) -> int | None:
     return sizes[0] if sizes else op.get(counter)
 
 
+def results_of_term(signature: Signature, op: Op, inputs: Sequence[TensorType | None]) -> int | None:
+    if not signature.bundles:
+        return 1
+    return signature.results if signature.results > 1 else result_count(op, [t or UNKNOWN for t in inputs])
+
+
 def is_writable(op: Op, inputs: Sequence[TensorType | None], opsets: Mapping[str, int]) -> bool:
     """Whether these opsets have the node, element types aside. Only the standard domain is checked."""
     constants, present = [t.constant if t else None for t in inputs], [t is not None for t in inputs]
-    return bool(op.domain) or can_lower(op, constants, present, opsets)
+    return bool(op.domain) or op.kind in traits.CONTRIBUTED or can_lower(op, constants, present, opsets)
 
 
 def decode(
@@ -81,6 +88,9 @@ def decode(
             return None
     while operands and operands[-1] == OMITTED:
         operands.pop()
+    if signature.kind in traits.CONTRIBUTED and not signature.is_declared:  # older runtimes may lack some
+        defaults = {parameter.name: parameter.default for parameter in signature.parameters}
+        attributes = {name: value for name, value in attributes.items() if value != defaults[name]}
     return Op(signature.name, tuple(sorted(attributes.items())), signature.domain), tuple(operands)
 
 

@@ -12,7 +12,9 @@ from eopt.ir.egraph import OMITTED, Apply, ENode, Given, Pick, Stored
 from eopt.ir.graph import UNKNOWN, Attribute, Evaluator, Graph, Node, Op, TensorType
 from eopt.ir.onnx.forms import is_pure
 from eopt.ir.onnx.schemas import canonical
+from eopt.ir.ops import traits
 from eopt.ir.ops.records import is_reviewed
+from eopt.ir.ops.results import kept_results, without_unread_results
 from eopt.ir.shapes.engine import Inference
 from eopt.rules.engine import codec
 from eopt.rules.engine.database import Cell, Database
@@ -20,8 +22,8 @@ from eopt.rules.engine.facts import FactLoader
 from eopt.rules.engine.surroundings import (
     concatenations,
     drops_nothing,
-    only_first_is_read,
     only_reader,
+    results_read,
     siblings,
     taken_branch,
     twin_tables,
@@ -130,6 +132,8 @@ class Mirror:
                 node = replace(
                     node, op=canonical(Op("Dropout")), inputs=node.inputs[:1], outputs=node.outputs[:1]
                 )
+            elif len(node.outputs) > 1 and node not in frozen:
+                node = without_unread_results(node, results_read(node, graph))
             operands = [
                 self.number_of[name] for name in (*node.inputs, *(node.captures if node.op.graphs else ()))
             ]
@@ -167,14 +171,19 @@ class Mirror:
     ) -> list[int]:
         """Gives the classes of the node's results."""
         signature = self.database.book.signature(node.op.kind)
-        pure = not frozen and (
-            node.op.kind in self.database.book.operators or is_pure(node.op, node.inputs, node.outputs)
+        is_declared = bool(signature and signature.is_declared)
+        is_contributed = signature and node.op.kind in traits.CONTRIBUTED
+        pure = not frozen and bool(
+            is_declared or is_contributed or is_pure(node.op, node.inputs, node.outputs)
         )
         outputs = tuple(map(bool, node.outputs))
-        if pure and signature and not signature.bundles and only_first_is_read(node, graph):
+        if pure and is_declared and not is_contributed and not any(results_read(node, graph)[1:]):
             outputs = outputs[:1]
-        row = self._constructor_row(node, operands, outputs, signature) if pure and signature else None
-        if row is None:
+        cells = self._arguments(node, operands, signature) if pure and signature else None
+        row: tuple[str, tuple[Cell, ...]]
+        if signature and cells is not None and self._is_one_term(node, operands, outputs, signature):
+            row = signature.table, cells
+        else:
             identity = self._opaque.setdefault((node.op, outputs) if pure else node, len(self._opaque))
             row = OPAQUE, (identity, self._list(operands))
         types = graph.types_of(node.outputs[: len(outputs)])
@@ -184,12 +193,34 @@ class Mirror:
         number = self._computed(apply, types, row, pure=pure)
         if len(outputs) == 1 and not (row[0] != OPAQUE and signature and signature.bundles):
             return [number]
-        return [
+        picks = [
             self._computed(Pick(number, index), (tensor,), (OUT, (number, index)), pure=pure)
             if name
             else _ABSENT
             for index, (name, tensor) in enumerate(zip(node.outputs, types, strict=True))
         ]
+        if signature and cells is not None and signature.with_all_results:
+            self._name_results(apply, picks, signature.with_all_results, cells)
+            if picks[0]:
+                self.database.add(signature.table, picks[0], *cells)
+        return picks
+
+    def _is_one_term(
+        self, node: Node, operands: Sequence[int], outputs: tuple[bool, ...], signature: Signature
+    ) -> bool:
+        count = codec.results_of_term(signature, node.op, [self.type_of(operand) for operand in operands])
+        return outputs == (True,) * (count or 0)
+
+    def _name_results(
+        self, node: Apply, picks: Sequence[int], signature: Signature, cells: tuple[Cell, ...]
+    ) -> None:
+        """Lets rules match each result of a node that has only some, as that of one that has them all."""
+        inputs = self.operand_types(node.operands)
+        if types := self.services.inference.node(node.op, inputs, (True,) * signature.results):
+            bundle = self._enter(Entry(None, types, (signature.table, cells)))
+            for index, pick in enumerate(picks):
+                if pick:
+                    self.database.add(OUT, pick, bundle, index)
 
     def _computed(
         self,
@@ -215,20 +246,22 @@ class Mirror:
     def _runs(self, node: Apply | Pick, types: Sequence[TensorType]) -> bool:
         if isinstance(node, Pick):
             return True
+        if node.op.kind in traits.CONTRIBUTED and node.op.kind not in self.database.book.operators:
+            return False  # the runtime folds none, and a packed weight may get another kernel
         inputs = [0 if operand == OMITTED else self.type_of(operand).dtype for operand in node.operands]
         return self.services.evaluator.supports(node.op, inputs, [tensor.dtype for tensor in types])
 
-    def _constructor_row(
-        self, node: Node, operands: Sequence[int], outputs: tuple[bool, ...], signature: Signature
-    ) -> tuple[str, tuple[Cell, ...]] | None:
+    def _arguments(
+        self, node: Node, operands: Sequence[int], signature: Signature
+    ) -> tuple[Cell, ...] | None:
+        """Those of the operator's constructor, if the signature can express the node."""
         types = [self.type_of(operand) for operand in operands]
         op = codec.explicit(node.op, types)
         if op not in self._attributes:
             values = codec.attribute_values(op, signature)
             kinds = [parameter.kind for parameter in signature.parameters if not parameter.is_operand]
             self._attributes[op] = None if values is None else list(map(self._cell, values, kinds))
-        count = codec.result_count(op, types) if signature.bundles else 1
-        if (attributes := self._attributes[op]) is None or outputs != (True,) * (count or 0):
+        if (attributes := self._attributes[op]) is None:
             return None
         cells: list[Cell] = []
         slots = [parameter for parameter in signature.parameters if parameter.is_operand]
@@ -237,9 +270,9 @@ class Mirror:
                 members = self._list(operands[slot:])
                 for index, member in enumerate(operands[slot:]):
                     self.database.add("t.member", members, index, len(operands) - slot, member)
-                return signature.table, (*cells, members, *attributes)
+                return (*cells, members, *attributes)
             cells.append(operands[slot] if slot < len(operands) else _ABSENT)
-        return (signature.table, (*cells, *attributes)) if len(operands) <= len(slots) else None
+        return (*cells, *attributes) if len(operands) <= len(slots) else None
 
     def _cell(self, value: int | float | str | Constant | None, kind: Kind) -> Cell:
         if isinstance(value, str):
@@ -299,7 +332,7 @@ class Mirror:
             if isinstance(built, Constant):
                 return Stored(built), (inference.constant(built),)
             return None if built is None else (None, (built,))
-        if not table.startswith("op.") or not (signature := self.database.book.signature(table[3:])):
+        if not (signature := self.database.book.signature_of_table(table)):
             return None
         if not (decoded := codec.decode(signature, cells, self._members, self._attribute, _ABSENT)):
             return None
@@ -307,8 +340,9 @@ class Mirror:
         if any(operand != OMITTED and len(self.entries[operand].types) != 1 for operand in operands):
             return None
         inputs = self.operand_types(operands)
-        count = codec.result_count(op, [t or UNKNOWN for t in inputs]) if signature.bundles else 1
-        results = inference.node(op, inputs, (True,) * count) if count else None
+        wanted = (True,) * (codec.results_of_term(signature, op, inputs) or 0)
+        is_enough = signature.is_declared or kept_results(op, inputs, wanted) == wanted
+        results = inference.node(op, inputs, wanted) if wanted and is_enough else None
         return (Apply(op, operands, (True,) * len(results)), results) if results else None
 
     def adopt(self, constructors: Sequence[str]) -> None:

@@ -9,10 +9,11 @@ from onnx import defs
 from eopt.ir.ops.records import is_reviewed
 from eopt.rules.engine.database import Database
 from eopt.rules.language.expand import bindings, expand
+from eopt.rules.language.operators import kinds_in
 from eopt.rules.language.rulebook import Instance, Rule, Rulebook
 
 REWRITING = frozenset({"union", "subsume", "foldable", "recomputable"})
-TILING = frozenset({"carries", "shares", "slides", "spells-shape", "regroups", "rounds"})
+TILING = frozenset({"carries", "shares", "slides", "spells-shape", "regroups", "rounds", "eopt/along"})
 
 
 def needed_for(book: Rulebook, goals: Collection[str], rules: Sequence[Rule] | None = None) -> list[Rule]:
@@ -66,9 +67,7 @@ class Program:
         database.add_rules(instances)
 
     def _suits_the_opset(self, instance: Instance) -> bool:
-        matched, built = (
-            [h[3:] for h in heads if h.startswith("op.")] for heads in (instance.reads, instance.writes)
-        )
+        matched, built = kinds_in(instance.reads), kinds_in(instance.writes)
         if instance.rule.built_in and not all(is_reviewed(kind, self._opset) for kind in (*matched, *built)):
             return False
-        return all(kind in self._database.book.operators or defs.has(kind, self._opset) for kind in built)
+        return all("." in kind or defs.has(kind, self._opset) for kind in built)

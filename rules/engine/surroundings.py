@@ -36,13 +36,13 @@ def twin_tables(graph: Graph) -> Iterator[tuple[str, str]]:
         yield (earlier, later) if later in looked_up else (later, earlier)
 
 
-def only_first_is_read(node: Node, graph: Graph) -> bool:
-    return all(name not in graph.consumers and name not in graph.outputs for name in node.outputs[1:])
+def results_read(node: Node, graph: Graph) -> list[bool]:
+    return [name in graph.consumers or name in graph.outputs for name in node.outputs]
 
 
 def drops_nothing(node: Node, graph: Graph) -> bool:
     """Whether this is a Dropout outside training with an unread mask. Rules see its shortest form."""
-    if node.op.kind != "Dropout" or not node.outputs[0] or not only_first_is_read(node, graph):
+    if node.op.kind != "Dropout" or not node.outputs[0] or any(results_read(node, graph)[1:]):
         return False
     return all(graph.type_of(name).items == (0,) for name in node.inputs[2:] if name)
 

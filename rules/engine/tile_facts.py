@@ -32,6 +32,7 @@ class TileRules:
 
     def __init__(self, book: Rulebook, rules: Sequence[Rule], services: Services, watchdog: Watchdog) -> None:
         self._book, self._rules, self._services, self._watchdog = book, rules, services, watchdog
+        self._built_in = book.as_built_in(), [rule for rule in rules if rule.built_in]
         self._known: dict[Hashable, TileFacts] = {}
 
     def __call__(self, graph: Graph, nodes: Sequence[Node]) -> dict[Node, TileFacts]:
@@ -41,11 +42,21 @@ class TileRules:
             if (results := graph.types_of(node.outputs)) and results[0].shape and results[0].items is None
         }
         asked = {key: node for node, key in keys.items() if key not in self._known and not node.op.graphs}
-        if asked and self._rules:
-            found = ask(self._book, self._rules, self._services, self._watchdog, graph, [*asked.values()])
-            answers = [facts for facts, _ in found] or [TileFacts({})] * len(asked)
-            self._known.update(zip(asked, answers, strict=True))
+        self._learn(self._book, self._rules, graph, asked)
+        # Declaring one of the runtime's operators costs none of its tiles.
+        redeclared = {key: node for key, node in asked.items() if node.op.kind in self._book.redeclared}
+        self._learn(*self._built_in, graph, redeclared)
         return {node: self._known[key] for node, key in keys.items() if key in self._known}
+
+    def _learn(self, book: Rulebook, rules: Sequence[Rule], graph: Graph, nodes: Mapping[Any, Node]) -> None:
+        """What is known of an axis already comes first."""
+        if not (nodes and rules):
+            return
+        found = ask(book, rules, self._services, self._watchdog, graph, [*nodes.values()])
+        answers = [facts for facts, _ in found] or [TileFacts({})] * len(nodes)
+        for key, facts in zip(nodes, answers, strict=True):
+            known = self._known.get(key, facts)
+            self._known[key] = replace(known, tiled_axes={**facts.tiled_axes, **known.tiled_axes})
 
 
 def ask(
@@ -92,7 +103,12 @@ def ask(
             stated.setdefault(number, {}).setdefault(table[2:], []).append(tuple(rest))
     return [
         (
-            _facts(stated.get(number, {}), operands, len(graph.type_of(node.outputs[0]).shape or ())),
+            _facts(
+                stated.get(number, {}),
+                operands,
+                len(graph.type_of(node.outputs[0]).shape or ()),
+                _optional_results(node, book),
+            ),
             {rules[i] for n in (number, *operands) if n for (i,) in stated.get(n, {}).get(_APPLIED.name, ())},
         )
         for node, (number, operands) in zip(nodes, loaded.items(), strict=True)
@@ -100,11 +116,12 @@ def ask(
 
 
 def _load(mirror: Mirror, graph: Graph, node: Node) -> tuple[int, list[int]]:
-    """The class of the node, which is a bundle if it has several results, and those of its operands."""
+    """The class of the node's term, and those of its operands."""
     operands = [mirror.leaf(graph.type_of(name), Given(name)) if name else 0 for name in node.inputs]
-    first = max(mirror.load_node(node, operands, graph))
-    row = mirror.entries[first].row
-    number = int(row[1][0]) if row and row[0] == OUT else first
+    number = next(filter(None, mirror.load_node(node, operands, graph)))
+    row, signature = mirror.entries[number].row, mirror.database.book.signature(node.op.kind)
+    if row and row[0] == OUT and not (signature and signature.with_all_results):
+        number = int(row[1][0])
     for operand in filter(None, operands):
         mirror.database.add("t.operand", number, operand)
     if node.op.kind == "Einsum":
@@ -112,6 +129,12 @@ def _load(mirror: Mirror, graph: Graph, node: Node) -> tuple[int, list[int]]:
         for axis, slot, own_axis in _subscripts(node.op.get("equation", ""), ranks):
             mirror.database.add("t.subscript", number, axis, operands[slot], own_axis)
     return number, operands
+
+
+def _optional_results(node: Node, book: Rulebook) -> list[int]:
+    """Those that the node has beside the first, of which alone the usual facts speak."""
+    signature = book.signature(node.op.kind)
+    return [] if signature and signature.bundles else [i for i, name in enumerate(node.outputs) if i and name]
 
 
 def _subscripts(equation: object, ranks: Sequence[int]) -> Iterator[tuple[int, int, int]]:
@@ -131,8 +154,13 @@ def _subscripts(equation: object, ranks: Sequence[int]) -> Iterator[tuple[int, i
                     yield axis, slot, letters.index(letter) if letter in letters else -1
 
 
-def _facts(stated: Mapping[str, Sequence[tuple[Any, ...]]], operands: Sequence[int], rank: int) -> TileFacts:
-    """An axis passes only if the facts account for every operand."""
+def _facts(
+    stated: Mapping[str, Sequence[tuple[Any, ...]]],
+    operands: Sequence[int],
+    rank: int,
+    results: Sequence[int],
+) -> TileFacts:
+    """An axis passes only if the facts account for every operand, and for these optional results."""
     spelled = next((slot for slot, o in enumerate(operands) if (o,) in stated.get("spells-shape", ())), None)
     tiled_axes = {}
     mentioned: set[int] = set()
@@ -145,8 +173,9 @@ def _facts(stated: Mapping[str, Sequence[tuple[Any, ...]]], operands: Sequence[i
             if at == axis and reads > 0 and writes > 0 and overlap >= 0:
                 axes[operand], window = to, Window(Fraction(reads, writes), overlap)
         mentioned.update(axes)
-        if all(operand in axes for operand in operands):
-            sliced = tuple(axes[operand] for operand in operands)
+        has_results = all((axis, result) in stated.get("eopt/along", ()) for result in results)
+        if has_results and all(operand in axes for operand in operands):
+            sliced = tuple(axes[operand] if operand else None for operand in operands)
             if spelled is not None or any(to is not None for to in sliced):
                 tiled_axes[axis] = TiledAxis(sliced, window, spelled, (axis,) in stated.get("rounds", ()))
     regroups = bool(operands) and (operands[0],) in stated.get("regroups", ())

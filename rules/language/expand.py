@@ -53,6 +53,8 @@ def bindings(book: Rulebook, rule: Rule, present: Collection[str] | None = None)
     families = {name: list(dict.fromkeys(book.members(members))) for name, members in rule.families}
     if math.prod(map(len, families.values())) > MAX_BINDINGS:
         raise rule.place.error(f"its families make more than {MAX_BINDINGS:,} rules of this one")
+    if rule.built_in and book.redeclared and not book.redeclared.isdisjoint(book.heads(rule.expressions)):
+        return
     if present is not None:
         for head in book.matched_heads(rule):
             if head in families:
@@ -268,7 +270,9 @@ class _Expander:
             head, sorts = table_name(head), table.sorts
         elif head in PRIMITIVES:
             sorts = [None] * (len(PRIMITIVES[head]) - 1)
-        elif head in (CONS, OUT, VALUE):
+        elif head == OUT:
+            return self.result(*map(self.term, self.arguments(form, 2), STRUCTURES[OUT]))
+        elif head in (CONS, VALUE):
             sorts = STRUCTURES[head]
         elif head in FUNCTIONS:
             if self.bound is None:
@@ -279,6 +283,14 @@ class _Expander:
         else:
             raise (form.items[0] if form.items else form).place.error(self.unknown(head))
         return Call(head, tuple(map(self.term, self.arguments(form, len(sorts)), sorts)))
+
+    def result(self, node: Term, index: Term) -> Call:
+        signature = self.book.signature_of_table(node.head) if isinstance(node, Call) else None
+        if isinstance(node, Call) and signature and signature.with_all_results:
+            if index == 0 and self.bound is None:
+                return node
+            node = Call(signature.with_all_results.table, node.arguments)
+        return Call(OUT, (node, index))
 
     def unknown(self, head: str) -> str:
         book = self.book
@@ -329,10 +341,12 @@ class _Expander:
         given = dict(zip(signature.positional, plain, strict=False))
         names = [parameter.name for parameter in signature.parameters]
         for key, value in options:
-            # An older onnx may lack what a built-in rule names.
-            if key.text[1:] not in (*names, *record_of(signature.kind).named_only.split()):
-                raise key.place.error(f"{signature.kind} has no {key}{suggestion(key.text[1:], names)}")
-            given[key.text[1:]] = value
+            if (name := key.text[1:]) in names:
+                given[name] = value
+            elif not isinstance(default := record_of(signature.kind).named_only.get(name), int):
+                raise key.place.error(f"{signature.kind} has no {key}{suggestion(name, names)}")
+            elif self.bound is None and str(value) != "_":  # an older onnx lacks it
+                self.facts.append(Call("=", (self.term(value, "i64"), default)))
 
         def argument(parameter: Parameter) -> Term:
             if parameter.name in given:
@@ -340,7 +354,7 @@ class _Expander:
                 term = self.term(given[parameter.name], parameter.kind.sort)
                 return single(term) if isinstance(term, float) else term
             is_open = parameter.is_operand or record_of(signature.kind).passes_over(parameter.name)
-            if not is_open and form.place.path.parent == BUILT_IN:
+            if not (is_open or signature.is_declared) and form.place.path.parent == BUILT_IN:
                 return default_term(parameter)
             if rest is not None:
                 carried = "_" if rest.text == "..." else f"{rest.text[3:]}.{parameter.name}"

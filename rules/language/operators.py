@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache, cached_property
 
-from onnx import defs
+from onnx import AttributeProto, defs
 
 from eopt.ir.graph import Attribute, Op
-from eopt.ir.onnx.schemas import canonical
+from eopt.ir.onnx.attributes import read_attribute
+from eopt.ir.onnx.schemas import canonical, runtime_schemas
+from eopt.ir.ops import traits
+from eopt.ir.ops.results import optional_results
 
 # Arguments are positional as they stood at this opset. Later ones take a keyword, so that a rule
 # file means the same under every version of the onnx package.
 POSITIONAL_OPSET = 23
 NO_INT = -(1 << 62) + 1
+# Ends the table of an operator that is taken with all its optional results. No name can have it.
+ALL_RESULTS = "*"
 
 
 class Kind(Enum):
@@ -48,8 +54,11 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Signature:
-    """`bundles` marks an operator with several results. `like` is the operand whose type the result
-    of a user's operator has, and `version` that of its domain."""
+    """A term of an operator that `bundles` stands for all its results, and any other for the first.
+
+    `like` is the operand whose type the result of a user's operator has, and `version` that of its domain.
+    `results` counts the optional ones too.
+    """
 
     name: str
     domain: str
@@ -58,6 +67,8 @@ class Signature:
     bundles: bool = False
     like: int | None = None
     version: int = 1
+    results: int = 1
+    is_declared: bool = False
 
     @cached_property
     def kind(self) -> str:
@@ -65,12 +76,21 @@ class Signature:
 
     @cached_property
     def table(self) -> str:
-        return f"op.{self.kind}"
+        return f"op.{self.kind}{ALL_RESULTS * (self.bundles and self.results > 1)}"
+
+    @cached_property
+    def with_all_results(self) -> Signature | None:
+        """What `Out` takes apart, for an operator whose later results are optional."""
+        return replace(self, bundles=True) if self.results > 1 else None
 
     def __str__(self) -> str:
         lists = {parameter.name for parameter in self.parameters if parameter.kind is Kind.OPERANDS}
         names = [f"(list {name}...)" if name in lists else name for name in self.positional]
         return f"({' '.join([self.kind, *names])})"
+
+
+def kinds_in(tables: Iterable[str]) -> list[str]:
+    return [table[3:].removesuffix(ALL_RESULTS) for table in tables if table.startswith("op.")]
 
 
 def string_code(text: str) -> int:
@@ -108,4 +128,26 @@ def standard_signature(name: str) -> Signature | None:
     kept = [a for a in attributes if a.name in fixed.attributes]
     positional = [*operands[: len(fixed.inputs)], *sorted(kept, key=lambda a: not a.required)]
     bundles = newest.min_output > 1 or newest.outputs[0].option == option.Variadic
-    return Signature(name, "", (*operands, *attributes), tuple(p.name for p in positional), bundles)
+    results = 1 if bundles else len(optional_results(Op(name))) or 1
+    names = tuple(parameter.name for parameter in positional)
+    return Signature(name, "", (*operands, *attributes), names, bundles, results=results)
+
+
+@cache
+def contributed_signature(kind: str) -> Signature | None:
+    """From ONNX Runtime's schema. Its versions add attributes, so those always take a keyword."""
+    if kind not in traits.CONTRIBUTED or (schema := runtime_schemas().get(kind)) is None:
+        return None
+    operands = [Parameter(f.name, Kind.OPERAND, f.option.name != "Optional") for f in schema.inputs]
+    attributes = [
+        Parameter(key, Kind[attribute.type.name], attribute.required, _default(attribute._default_value))
+        for key, attribute in sorted(schema.attributes.items())
+        if attribute.type.name in Kind.__members__
+    ]
+    results = len(optional_results(Op(schema.name, domain=schema.domain))) or 1
+    names = tuple(parameter.name for parameter in operands)
+    return Signature(schema.name, schema.domain, (*operands, *attributes), names, results=results)
+
+
+def _default(serialized: bytes) -> Attribute | None:
+    return read_attribute(AttributeProto.FromString(serialized)) if serialized else None

@@ -14,7 +14,7 @@ from eopt.ir.ops import traits
 from eopt.rules.language.expand import require_valid
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE
-from eopt.rules.language.operators import Kind, Parameter, Signature
+from eopt.rules.language.operators import Kind, Parameter, Signature, standard_names
 from eopt.rules.language.rulebook import BUILT_IN, VOCABULARY, Contract, Macro, Rule, Rulebook, Table
 from eopt.rules.language.syntax import (
     Atom,
@@ -55,6 +55,8 @@ _RESERVED = "list ints none union set subsume let min max abs neg to-f64 to-i64 
 _MERGES = "old", "new", "(min old new)", "(max old new)"
 # The first release had no rules of these names, so a user's file may have them, and keeps them.
 _NEWER_RULES = frozenset({"narrow-weights", "share-transposed-tables"})
+# All the rules in these files are newer too.
+_NEWER_FILES = "attention-forms", "tile.attention", "tile.contributed"
 
 
 def rule_files(paths: Iterable[Path]) -> list[Path]:
@@ -89,7 +91,8 @@ def _read(paths: Sequence[Path]) -> Rulebook:
             with errors.gathered(), in_rule(given_name(form.items)):
                 _add(book, form)
     errors.report()
-    taken = _NEWER_RULES.intersection(rule.name for rule in book.rules if not rule.built_in)
+    newer = _NEWER_RULES.union(r.name for r in book.rules if r.built_in and r.place.path.stem in _NEWER_FILES)
+    taken = newer.intersection(rule.name for rule in book.rules if not rule.built_in)
     book.rules = [
         replace(rule, name=f"eopt/{rule.name}") if rule.built_in and rule.name in taken else rule
         for rule in book.rules
@@ -201,7 +204,7 @@ def _new_name(book: Rulebook, name: Atom) -> str:
         raise name.place.error("a name is made of letters, digits and . _ - ? !")
     if other := book.places.get(name.text):
         raise name.place.error(f"{name} is already declared at {other.path}:{other.line}")
-    if name.text in _RESERVED.split() or name.text in FUNCTIONS or book.signature(name.text):
+    if name.text in _RESERVED.split() or name.text in FUNCTIONS or name.text in standard_names():
         raise name.place.error(f"the name {name} is reserved; choose another")
     book.places[name.text] = name.place
     return name.text
@@ -247,8 +250,9 @@ def _operator(
     ]
     if len({parameter.name for parameter in parameters}) < len(parameters):
         raise name.place.error(f"{name} has two operands or attributes of one name")
+    positional = tuple(parameter.name for parameter in parameters)
     return Signature(
-        short, domain, tuple(parameters), tuple(p.name for p in parameters), like=like, version=version
+        short, domain, tuple(parameters), positional, like=like, version=version, is_declared=True
     )
 
 

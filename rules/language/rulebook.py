@@ -9,8 +9,16 @@ from functools import cached_property
 from pathlib import Path
 
 from eopt.ir.errors import OptionError
+from eopt.ir.ops import traits
 from eopt.rules.language.functions import FUNCTIONS
-from eopt.rules.language.operators import Signature, standard_names, standard_signature
+from eopt.rules.language.operators import (
+    ALL_RESULTS,
+    Signature,
+    contributed_signature,
+    kinds_in,
+    standard_names,
+    standard_signature,
+)
 from eopt.rules.language.syntax import (
     Atom,
     Expression,
@@ -52,6 +60,12 @@ class Rule:
     @property
     def built_in(self) -> bool:
         return self.place.path.parent == BUILT_IN
+
+    @property
+    def labels(self) -> set[str]:
+        """What turns it on or off. A built-in file such as tile.attention.egg is also part of `tile`."""
+        stem = self.place.path.stem
+        return {self.name, stem, stem.partition(".")[0] if self.built_in else stem}
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -112,15 +126,32 @@ class Rulebook:
     _matched: dict[Rule, set[str]] = field(default_factory=dict)
 
     def signature(self, kind: str) -> Signature | None:
+        if kind in self.places:
+            return self.operators.get(kind)
         may_be_standard = kind.isascii() and kind.isalnum()
-        return self.operators.get(kind) or (standard_signature(kind) if may_be_standard else None)
+        return contributed_signature(kind) or (standard_signature(kind) if may_be_standard else None)
+
+    def signature_of_table(self, table: str) -> Signature | None:
+        signature = next(map(self.signature, kinds_in([table])), None)
+        return signature.with_all_results if signature and table.endswith(ALL_RESULTS) else signature
+
+    @property
+    def redeclared(self) -> set[str]:
+        """The runtime's operators whose names a user's file has taken. Built-in rules cannot mean those."""
+        return traits.CONTRIBUTED.intersection(self.places)
+
+    def as_built_in(self) -> Rulebook:
+        """The book in which the built-in rules about `redeclared` operators apply."""
+        places = {name: place for name, place in self.places.items() if name not in traits.CONTRIBUTED}
+        operators = {kind: own for kind, own in self.operators.items() if kind in places}
+        return replace(self, places=places, operators=operators, expansions={})
 
     def sorts(self, table: str) -> tuple[str, ...]:
         """The sorts of a table's arguments, by its name in egglog."""
         prefix, _, name = table.partition(".")
         if prefix == "t":
             return self.tables[name].sorts
-        if prefix == "op" and (signature := self.signature(name)):
+        if signature := self.signature_of_table(table):
             return tuple(parameter.kind.sort for parameter in signature.parameters)
         return FUNCTIONS[name].sorts if prefix == "f" else STRUCTURES[table]
 
@@ -128,7 +159,7 @@ class Rulebook:
     def opsets(self) -> dict[str, int]:
         """The version at which to import each declared operator's domain, if a model does not."""
         ordered = sorted(self.operators.values(), key=lambda signature: signature.version)
-        return {signature.domain: signature.version for signature in ordered}
+        return {"com.microsoft": 1} | {signature.domain: signature.version for signature in ordered}
 
     @property
     def like(self) -> dict[str, int]:
@@ -160,6 +191,8 @@ class Rulebook:
                 raise name.place.error(f"the family {name} contains itself")
             if name.text in self.families:
                 yield from self.members(self.families[name.text], (*within, name.text))
+            elif name.text in self.places and name.place.path.parent == BUILT_IN:
+                continue  # see `redeclared`
             elif self.signature(name.text):
                 yield name.text
             elif name.place.path.parent != BUILT_IN:  # those may name operators newer than onnx
@@ -168,13 +201,13 @@ class Rulebook:
 
     def chosen(self, skip: Collection[str], enable: Collection[str], exact: bool) -> Rulebook:
         """Only the rules that are switched on. Both lists take rule names and file stems."""
-        known = {label for rule in self.rules for label in (rule.name, rule.place.path.stem)}
+        known = {label for rule in self.rules for label in rule.labels}
         for label in (*skip, *enable):
             if label not in known:
                 raise OptionError(f"no rule or rule file is called {label!r}{suggestion(label, known)}")
 
         def is_on(rule: Rule) -> bool:
-            labels = {rule.name, rule.place.path.stem}
+            labels = rule.labels
             if rule.contract is Contract.OPT_IN and labels.isdisjoint(enable):
                 return False
             if exact and rule.contract is Contract.OPT_IN:

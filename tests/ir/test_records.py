@@ -47,7 +47,7 @@ def test_every_operator_with_a_rule_was_reviewed():
 
 
 def test_the_installed_onnx_brings_no_new_attribute():
-    listed = {name: f"{RECORDS[name].attributes} {RECORDS[name].named_only}".split() for name in MATCHED}
+    listed = {name: [*RECORDS[name].attributes.split(), *RECORDS[name].named_only] for name in MATCHED}
     assert not [
         (name, key) for name in MATCHED for key in STANDARD[name].attributes if key not in listed[name]
     ]

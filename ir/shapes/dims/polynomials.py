@@ -167,7 +167,7 @@ def divide(dividend: Dim, divisor: Dim) -> Dim | None:
         return None
     if isinstance(dividend, int) and isinstance(divisor, int):
         return None if dividend % divisor else dividend // divisor
-    lead_atoms, lead_factor = next(iter(terms(divisor).items()))
+    (lead_atoms, lead_factor), *_ = terms(divisor).items()
     quotient: Dim = 0
     while dividend != 0:
         atoms, factor = next(iter(terms(dividend).items()))

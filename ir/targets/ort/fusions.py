@@ -12,6 +12,7 @@ from eopt.ir.constants import Constant
 from eopt.ir.elements import BITS
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.ops import traits
+from eopt.ir.targets.ort.loading import has_only_a_size
 from eopt.ir.targets.quantized import DEQUANTIZE, PASS_QUANTIZATION, QUANTIZE
 
 _MERGED_ELEMENTS = 8
@@ -57,7 +58,8 @@ def _lasting_constants(graph: Graph) -> set[str]:
 
 def _bits(constant: Constant) -> Hashable:
     """Equal for small constants that the runtime merges, after which a scale has several readers."""
-    return (constant.dtype, constant.shape, constant.digest) if constant.size <= _MERGED_ELEMENTS else None
+    is_compared = constant.size <= _MERGED_ELEMENTS and not has_only_a_size(constant)
+    return (constant.dtype, constant.shape, constant.digest) if is_compared else None
 
 
 def _packs(dequantize: Node, product: Node, graph: Graph) -> bool:

@@ -46,6 +46,10 @@ def merged_and_folded(graph: Graph) -> Graph:
     return replace(graph, nodes=nodes, constants=constants).pruned()
 
 
+def has_only_a_size(constant: Constant) -> bool:
+    return constant.source is _never_read
+
+
 def _never_read() -> NoReturn:
     raise AssertionError("a tensor that the runtime folds has only a size here")
 

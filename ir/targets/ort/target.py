@@ -118,13 +118,13 @@ class OnnxRuntime(UnoptimizedRuntime):
         return sum(body.type_of(node.inputs[0]).nbytes for node in nodes if node.op.name == DEQUANTIZE)
 
     def frozen(self, graph: Graph, exact: bool) -> set[Node]:
-        nodes = super().frozen(graph, exact) | self.untileable(graph, exact)
+        nodes = super().frozen(graph, exact)
         for weight, product in self.packed(graph):
             nodes.update((weight, product), beside_packing(product, graph))
         return nodes | computed_scales(graph, lambda: ahead_of_amplifiers(graph, self, exact))
 
     def untileable(self, graph: Graph, exact: bool) -> set[Node]:
-        return half_precision(graph) if exact else set()
+        return super().untileable(graph, exact) | (half_precision(graph) if exact else set())
 
     def can_pin(self, node: Node, graph: Graph, tools: GraphTools) -> bool:
         return pinnable_slot(node, graph, tools) is not None
