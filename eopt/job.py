@@ -25,6 +25,7 @@ from eopt.ir.ops.records import is_reviewed
 from eopt.ir.packaging import Packaging, packaging_of, unwrapped
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import Sizes
+from eopt.ir.slicing import with_slices
 from eopt.ir.targets.declarations import corrected
 from eopt.ir.targets.ownership import with_weights_given_back
 from eopt.ir.tiles import has_tiles
@@ -96,6 +97,8 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     if settings.outputs is not None:
         graph = interface.with_outputs(graph, settings.outputs)
     model = replace(model, graph=graph)
+    if settings.slices:
+        model = replace(model, graph=with_slices(model, settings.slices, inference))
     _warn_of_misfits(model, book, progress)
     points = tuple(map(ranges.point, ranges.priced))
     meter = Meter(

@@ -13,6 +13,7 @@ from eopt.cost_models.files import MODELS, cost_model
 from eopt.ir.arguments import Bounds, GivenDims, GivenFeeds, several_feeds, size_bounds, whole_number
 from eopt.ir.errors import OptionError
 from eopt.ir.host.units import parse_bytes
+from eopt.ir.indices import GivenSlices, Index, indices_of
 from eopt.ir.limits import Limits
 from eopt.ir.targets.ort.target import ONNXRUNTIME
 from eopt.ir.targets.target import PLAIN, Target
@@ -32,6 +33,7 @@ class Options(TypedDict, total=False):
     threads: int | None
     trust_dim_names: bool
     outputs: Sequence[str] | None
+    slices: GivenSlices | None
     input_shapes: Mapping[str, Sequence[int]] | None
     opset: int | None
     rules: Iterable[PathLike]
@@ -58,6 +60,7 @@ class Settings:
     threads: tuple[int, ...]
     trust_dim_names: bool
     outputs: tuple[str, ...] | None
+    slices: Mapping[str, Index]
     input_shapes: Mapping[str, tuple[int, ...]]
     opset: int | None
     rules: tuple[Path, ...]
@@ -104,6 +107,7 @@ class Settings:
             threads=_threads(options.get("threads")),
             trust_dim_names=options.get("trust_dim_names", True),
             outputs=None if outputs is None else tuple(dict.fromkeys(_several(outputs))),
+            slices=indices_of(options.get("slices")),
             input_shapes={
                 n: tuple(whole_number(d, f"a size of {n!r}") for d in shape) for n, shape in shapes.items()
             },

@@ -37,7 +37,8 @@ def verify_draft(source: Source, draft: Path, job: Job) -> None:
     with job.progress.stage("verify"):
         # Without pins and fences, the runtime's own rewrites may round differently.
         levels: tuple[SessionMode, ...] = ("plain", "default") if settings.target.optimizes else ("plain",)
-        comparison = Comparison(source, draft, settings.outputs, exact_in=levels * settings.exact)
+        exact_in = levels * settings.exact
+        comparison = Comparison(source, draft, settings.outputs, settings.slices, exact_in=exact_in)
         verdict = comparison.run(settings.bounds, settings.inputs, bool(settings.input_shapes))
     job.progress.stats.verified = str(verdict)
     if not verdict.ok:

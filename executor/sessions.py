@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 
@@ -17,6 +18,7 @@ from eopt.ir.constants import Constant, FileRange
 from eopt.ir.errors import ModelError
 from eopt.ir.graph import Model
 from eopt.ir.host.interrupts import interruptibly
+from eopt.ir.indices import Index
 from eopt.ir.onnx import wire
 from eopt.ir.onnx.formats import is_text, open_model
 from eopt.ir.onnx.load import Source
@@ -43,11 +45,19 @@ class Port:
 
 
 class Session:
-    """A model loaded on the CPU. `probes` holds nodes and outputs to add to its main graph."""
+    """A model loaded on the CPU. `probes` holds nodes and outputs to add to its main graph.
+
+    A run gives only the `slices` of the outputs that have one.
+    """
 
     def __init__(
-        self, source: Source | Model, settings: SessionMode, probes: onnx.GraphProto | None = None
+        self,
+        source: Source | Model,
+        settings: SessionMode,
+        probes: onnx.GraphProto | None = None,
+        slices: Mapping[str, Index] | None = None,
     ) -> None:
+        self._slices = slices or {}
         options = ort.SessionOptions()
         options.log_severity_level = 4
         options.enable_mem_pattern = False  # it changes no value, and doubles the memory
@@ -81,9 +91,7 @@ class Session:
         try:
             if seconds is not None:
                 timer.start()
-            return dict(
-                zip(outputs, interruptibly(self._session.run, list(outputs), known, options), strict=True)
-            )
+            values = interruptibly(self._session.run, list(outputs), known, options)
         except Exception as error:
             if options.terminate:
                 raise TimeoutError from None
@@ -93,6 +101,15 @@ class Session:
             timer.cancel()
             if timer.is_alive():
                 timer.join()
+        return {name: self._part(name, value) for name, value in zip(outputs, values, strict=True)}
+
+    def _part(self, name: str, value: Any) -> Any:
+        if name not in self._slices:
+            return value
+        try:
+            return np.array(value[self._slices[name]])
+        except (IndexError, TypeError) as error:
+            raise RuntimeFailure(f"the output {name!r} has no such slice: {error}") from error
 
 
 def exposing(names: Sequence[str]) -> onnx.GraphProto:

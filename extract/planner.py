@@ -12,6 +12,7 @@ from eopt.extract.moves.order import reorder
 from eopt.extract.moves.recompute import recompute, recompute_after_tiles
 from eopt.extract.moves.reschedule import reschedule
 from eopt.extract.moves.reselect import reselect
+from eopt.extract.moves.slices import push_slices
 from eopt.extract.moves.tables import narrow_tables, transpose_inside
 from eopt.extract.moves.tile import tile
 from eopt.extract.moves.weights import keep_weights
@@ -22,6 +23,7 @@ MOVES: tuple[Move, ...] = (
     narrow_tables,
     reselect,
     open_barriers,
+    push_slices,
     transpose_inside,
     plan_bodies,
     keep_weights,

@@ -192,7 +192,7 @@ def run(
 
 
 @app.command()
-@with_flags(("dims", "inputs", "outputs"))
+@with_flags(("dims", "inputs", "outputs", "slices"))
 def verify(
     a: Annotated[Path, Argument(metavar="A", help="The original.")],
     b: Annotated[Path, Argument(metavar="B", help="The model to compare with it.")],
@@ -213,6 +213,7 @@ def verify(
         dims=options.get("dims"),
         inputs=settings.inputs,
         outputs=settings.outputs,
+        slices=settings.slices,
         fixed_shapes=fixed_shapes,
         tolerance=tolerance,
         exact=exact,

@@ -40,6 +40,7 @@ _FLAGS = {
         "Whether input axes of one name are equal.",
     ),
     "outputs": _flag("--outputs", _MANY, "A,B", "Keep only these tensors, outputs or intermediates."),
+    "slices": _flag("--slice", _MANY, "'NAME[:, -1:]'", "Give only this part of an output. Repeatable."),
     "input_shapes": _flag("--input-shape", _MANY, "NAME:1,3,224,224", "Fix an input's shape for good."),
     "opset": _flag("--opset", int | None, "N", "Convert to this opset first."),
     "rules": _flag("--rules", _MANY, "FILE_OR_FOLDER", "Rules to add to the built-in ones."),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from eopt.ir.arguments import Bounds, GivenDims, GivenFeeds, several_feeds, size
 from eopt.ir.closeness import Depth, Gap, gap
 from eopt.ir.errors import OptionError, unknown_name
 from eopt.ir.host.memo import forgetting
+from eopt.ir.indices import GivenSlices, Index, indices_of
 from eopt.ir.onnx.load import Source
 
 _STATE = {"plain": "optimizations off", "default": "optimizations on"}
@@ -40,12 +42,14 @@ def verify(
     tolerance: float | None = None,
     seed: int = 0,
     exact: bool = False,
+    slices: GivenSlices | None = None,
 ) -> Verdict:
     """Compares `b` with the original `a`, with the runtime's optimizations off and on.
 
     Both run on `inputs` if given, and otherwise on made-up inputs at several sizes, with both ends
     of `dims`. More are made up for loops and branches that those miss. `outputs` names the tensors of `a`
-    that `b` was cut down to. `fixed_shapes` lets `b` have static axes where `a` has dynamic ones.
+    that `b` was cut down to, and `slices` the parts of them that it gives.
+    `fixed_shapes` lets `b` have static axes where `a` has dynamic ones.
     `tolerance` replaces the error allowed in floats, and `exact` allows none.
     Raises an error if the original runs on none of the inputs.
     """
@@ -53,7 +57,7 @@ def verify(
         raise OptionError(f"the tolerance must be a number of at least 0, not {tolerance}")
     if exact and tolerance is not None:
         raise OptionError("an exact comparison takes no tolerance")
-    comparison = Comparison(a, b, outputs, tolerance, ("plain", "default") if exact else (), seed)
+    comparison = Comparison(a, b, outputs, indices_of(slices), tolerance, ("plain", "default") * exact, seed)
     return comparison.run(size_bounds(dims), several_feeds(inputs), fixed_shapes)
 
 
@@ -65,11 +69,13 @@ class Comparison:
         a: Source,
         b: Source,
         outputs: Sequence[str] | None,
+        slices: Mapping[str, Index],
         tolerance: float | None = None,
         exact_in: Collection[SessionMode] = (),
         seed: int = 0,
     ) -> None:
-        self._a, self._b, self._seed, self._is_exact = Subject.of(a), Subject.of(b), seed, bool(exact_in)
+        self._a, self._b = replace(Subject.of(a), slices=slices), Subject.of(b)
+        self._seed, self._is_exact = seed, bool(exact_in)
         graph = self._a.model.graph
         tensors = dict.fromkeys([*graph.outputs, *graph.producers, *graph.inputs, *graph.constants])
         for name in outputs or ():
@@ -77,6 +83,9 @@ class Comparison:
                 raise unknown_name("tensor", name, tensors)
         self._is_cut = bool(outputs)
         self._outputs = list(dict.fromkeys(outputs or graph.outputs))
+        for name in slices:
+            if name not in self._outputs:
+                raise unknown_name("output", name, self._outputs)
         self._sampler, self._standards = Sampler(self._a.model), Standards(self._a.model, tolerance, exact_in)
         self._differences: list[str] = []
         self._warnings: dict[str, str] = {}  # one for each subject

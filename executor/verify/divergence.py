@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from eopt.executor.measure.runs import observe_shapes, readable_tensors
 from eopt.executor.sessions import Feeds, Session, SessionMode, exposing
 from eopt.executor.verify.standards import Standards
 from eopt.ir.graph import Model
+from eopt.ir.indices import Index
 from eopt.ir.onnx.load import Source, load
 from eopt.ir.packaging import unwrapped
 
@@ -20,11 +21,15 @@ PROBE_ELEMENTS = 1 << 26
 
 @dataclass(frozen=True)
 class Subject:
-    """A model as the runtime is given it, its structure, and a form of it whose inner tensors can be read."""
+    """A model as the runtime is given it, its structure, and a form of it whose inner tensors can be read.
+
+    Its sessions give only the `slices` of some outputs.
+    """
 
     source: Source
     model: Model
     opened: Source | Model
+    slices: Mapping[str, Index] = field(default_factory=dict)
 
     @staticmethod
     def of(source: Source) -> Subject:
@@ -34,7 +39,7 @@ class Subject:
     def session(self, settings: SessionMode, tensors: Sequence[str] = ()) -> Session:
         """A session that can return `tensors` besides the model's outputs."""
         inner = [name for name in tensors if name not in self.model.graph.outputs]
-        return Session(self.opened if inner else self.source, settings, exposing(inner))
+        return Session(self.opened if inner else self.source, settings, exposing(inner), self.slices)
 
     def fetch(self, settings: SessionMode, feeds: Feeds, tensors: Sequence[str]) -> dict[str, Any]:
         return self.session(settings, tensors).run(feeds, tensors)

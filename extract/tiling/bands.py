@@ -28,12 +28,13 @@ class Grower:
         self._cutter, self._graph, self._position = cutter, cutter.graph, position
         self._keep_bits, self._absent = keep_bits, absent
 
-    def grow(self, seed: Node, axis: int) -> Band:
+    def grow(self, seed: Node, axis: int, forward: bool = True) -> Band:
         slicing = self._allowed(seed, self._cutter.from_result(seed, Cut(axis)))
         if slicing is None:
             return {}
         band = {seed: slicing}
-        self._forward(band, seed)
+        if forward:
+            self._forward(band, seed)
         self._backward(band)
         return dict(sorted(band.items(), key=lambda entry: self._position[entry[0]]))
 
