@@ -14,17 +14,19 @@ from numpy.typing import NDArray
 from eopt.extract.tiling.region import Piece, Region
 from eopt.extract.tuning import SIZE_TERMS
 from eopt.ir.builder import Sources, resized
-from eopt.ir.graph import Node, TensorType
+from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.liveness import Liveness
 from eopt.ir.ops.records import workspace_of
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
+from eopt.ir.targets.target import Target
+from eopt.ir.targets.widening import Widening, widening_of
 
 # The symbolic sizes that some bytes are proportional to.
 Factors: TypeAlias = tuple[Dim, ...]
 
 
-def unit_bytes(region: Region, liveness: Liveness) -> Dim:
+def unit_bytes(region: Region, liveness: Liveness, target: Target) -> Dim:
     """For one unit of the tiled axis, and at least 1. `liveness` is that of the region's nodes, untiled.
 
     Which step is the peak depends on the sizes. So tensors that grow alike count at the peak of their own.
@@ -42,8 +44,9 @@ def unit_bytes(region: Region, liveness: Liveness) -> Dim:
         if (key := (region.graph.type_of(buffer.name), pieces[buffer.name][1])) not in by_shape:
             by_shape[key] = spellable(_one_unit(region, pieces[buffer.name]).shape or ())
         live[by_shape[key]][buffer.start : buffer.end] += float(buffer.size)
+    widening = widening_of(liveness.graph, target)
     for step, size in liveness.inside.items():
-        live[spellable(_workspace_factors(region, liveness.graph.nodes[step]))][step] += float(size)
+        live[spellable(_workspace_factors(region, liveness.graph.nodes[step], widening))][step] += float(size)
     peaks = {factors: profile.max() / dims.estimate(region.units) for factors, profile in live.items()}
     largest = [dims.product(f) * _ratio(peaks[f], f) for f in sorted(peaks, key=lambda f: -peaks[f])]
     return dims.total(largest[:SIZE_TERMS]) + 1
@@ -58,7 +61,7 @@ def _one_unit(region: Region, piece: Piece) -> TensorType:
     return resized(region.graph.type_of(name), cut.axis, region.steps[piece] * cut.outer)
 
 
-def _workspace_factors(region: Region, node: Node) -> list[Dim]:
+def _workspace_factors(region: Region, node: Node, widening: Widening) -> list[Dim]:
     """A record gives a workspace only as a number, so this doubles each size and sees how that grows."""
     slicing = region.members[node]
     names, count = (*node.inputs, *node.outputs), len(node.inputs)
@@ -72,9 +75,10 @@ def _workspace_factors(region: Region, node: Node) -> list[Dim]:
         grown = [
             replace(t, shape=t.shape and tuple(d * (1 + (d == doubled)) for d in t.shape)) for t in types
         ]
+        if node in widening.nodes:
+            return max(widening.workspace(node, Graph((), (), (), types=dict(zip(names, grown, strict=True)))), 1)
         return max(workspace_of(node.op, tuple(grown[:count]), tuple(grown[count:])), 1)
 
-    if (plain := workspace(None)) == 1:  # the copies of a float16 node, which are like its result
-        return list(types[count].shape or ())
+    plain = workspace(None)
     symbolic = dict.fromkeys(dim for t in types for dim in t.shape or () if not isinstance(dim, int))
     return [dim for dim in symbolic for _ in range(round(math.log2(workspace(dim) / plain)))]

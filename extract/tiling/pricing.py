@@ -78,7 +78,7 @@ class RegionCost:
                 nodes.append(Node(Op("Slice"), (), (name,)))
                 sliced.remove(name)
             nodes.append(node)
-        body = Graph((), tuple(name for name, _ in region.outputs), nodes, types=self._graph.types)
+        body = Graph((), tuple(name for name, _ in region.outputs), nodes, self._graph.constants, self._graph.types)
         return liveness_of(body, self._scheduled.context.target)
 
     @cached_property
@@ -124,9 +124,8 @@ class RegionCost:
     @cached_property
     def sizing(self) -> Sizing:
         region = self.region
-        return Sizing(
-            region.units, unit_bytes(region, self._liveness), region.halo, self._forms.has_single_rows
-        )
+        each = unit_bytes(region, self._liveness, self._scheduled.context.target)
+        return Sizing(region.units, each, region.halo, self._forms.has_single_rows)
 
     def _level(self, size: int) -> int:
         return min((size + 2 * self.region.halo) * dims.estimate(self.sizing.unit_bytes), LARGEST_SIZE >> 8)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -18,15 +18,19 @@ _WIDE, _NARROW = TensorProto.FLOAT, TensorProto.FLOAT16
 
 
 class Widening(NamedTuple):
-    """The `nodes` that run in float32. Of their float16 tensors, the `wide` ones exist only as float32."""
+    """The `nodes` that run in float32. Of their float16 tensors, the `wide` ones exist only as float32.
+
+    The others are `converted`, some of them `at_load`.
+    """
 
     nodes: set[Node]
     wide: set[str]
     converted: set[str]
+    at_load: Collection[str]
 
     def workspace(self, node: Node, graph: Graph) -> int:
         """The kernel's own with the float32 copies, beyond the float16 results that are made afterwards."""
-        copied = node.inputs[node.op.kind in traits.OVERWRITES_WIDENED :]
+        copied = [n for n in node.inputs[node.op.kind in traits.OVERWRITES_WIDENED :] if n not in self.at_load]
         operands, results = (
             sum(tensor.nbytes for tensor in graph.types_of(self.converted.intersection(names)))
             for names in (copied, node.writes)
@@ -57,7 +61,7 @@ def widening_of(graph: Graph, target: Target) -> Widening:
             name for node in nodes for name in node.writes if name in touched and name not in graph.outputs
         )
         wide = {name for name in made if nodes.issuperset(graph.consumers.get(name, ()))}
-        known[target] = Widening(nodes, wide, touched - wide)
+        known[target] = Widening(nodes, wide, touched - wide, graph.constants if target.optimizes else ())
     return known[target]
 
 

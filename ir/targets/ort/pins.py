@@ -28,9 +28,13 @@ _LOOK_BACK = 8  # nodes to search for a better anchor than the nearest
 
 
 def pinnable_slot(node: Node, graph: Graph, tools: GraphTools) -> int | None:
-    """The operand to pin: the first, except that a dequantization's weights have few kernels."""
+    """The operand to pin, which is usually the first.
+
+    But a dequantization's weights have few kernels, and the runtime would merge a view with a pin ahead of it.
+    """
     fixed = attribute_operands(node.op, {"": tools.opset})
-    slots = [1, 0] if node.op.name == DEQUANTIZE else range(len(node.inputs))
+    has_sizes = node.op.kind in traits.RESHAPING and [len(t.sizes) for t in graph.types_of(node.inputs[1:])] == [1]
+    slots = [1, 0] if node.op.name == DEQUANTIZE or has_sizes else range(len(node.inputs))
     for slot in slots:
         tensor = graph.type_of(node.inputs[slot])
         if slot in fixed or _is_dequantized(node.inputs[slot], graph):
@@ -76,7 +80,8 @@ def with_pins(graph: Graph, original: Graph, tools: GraphTools, names: Names | N
             if anchor not in _met_by(marked, graph, depends):
                 recent = activations[: -_LOOK_BACK - 1 : -1]
                 anchor = next((name for name in recent if name not in fused), recent[0])
-            inputs = (*node.inputs[:slot], _pin(builder, node.inputs[slot], anchor), *node.inputs[slot + 1 :])
+            pin = _pin_sizes if slot and node.op.kind in traits.RESHAPING else _pin
+            inputs = (*node.inputs[:slot], pin(builder, node.inputs[slot], anchor), *node.inputs[slot + 1 :])
             node = replace(node, inputs=inputs)
         builder.nodes.append(replace(node, pinned=False) if node.pinned else node)
         if not depends.isdisjoint(marked.reads):
@@ -127,6 +132,12 @@ def nothing_of(builder: Builder, anchor: str) -> str:
     source, zero = builder.types[anchor], builder.ints(0)
     flat = builder.add("Reshape", [anchor, builder.ints(-1)], TensorType(source.dtype, (source.elements,)))
     return builder.add("Cast", [builder.slice(flat, 0, zero, zero, 0)], TensorType(_INT64, (0,)), to=_INT64)
+
+
+def _pin_sizes(builder: Builder, sizes: str, anchor: str) -> str:
+    """Without a Reshape, which the runtime would take for one of the view's data."""
+    tensor = TensorType(_INT64, builder.types[sizes].shape)
+    return builder.add("Concat", [sizes, nothing_of(builder, anchor)], tensor, axis=0)
 
 
 def _pin(builder: Builder, operand: str, anchor: str, name: str = "") -> str:

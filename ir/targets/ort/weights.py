@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
+from eopt.ir.elements import byte_size
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.onnx.forms import is_pure
 from eopt.ir.onnx.wire import INLINE_BYTES
@@ -176,12 +177,18 @@ class _Ledger:
         if reorders(node, slot, tensor) and weight.depth == depth:
             weight.reordered += weight.size
         elif self._is_packing and packs(node, slot, tensor) and depth - weight.depth <= 1:
-            weight.packed = weight.size  # equal copies are shared
+            weight.packed = weight.size + _packed_scales(node, graph)  # equal copies are shared
             weight.is_captured |= weight.depth < depth
         else:
             is_picked = node.op.kind in traits.LOOKUP and not slot
             wanted = graph.type_of(node.outputs[0]).nbytes if is_picked else weight.size
             weight.read = min(weight.read + max(wanted, 1), weight.size)
+
+
+def _packed_scales(node: Node, graph: Graph) -> int:
+    """The kernel on 8-bit activations keeps a scale and a sum for each block of its weight."""
+    is_integer = node.op.kind == "com.microsoft.MatMulNBits" and node.op.get("accuracy_level") == 4
+    return 2 * byte_size(TensorProto.FLOAT, graph.type_of(node.inputs[2]).elements) if is_integer else 0
 
 
 def _folds_captured(node: Node, weights: Mapping[str, _Weight]) -> bool:
