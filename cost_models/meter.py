@@ -196,7 +196,7 @@ class Meter:
             )
             return piece._replace(has_stored_weight=True) if is_captured and not is_unpacked else piece
 
-        free, weights, nodes = self.target.read_through(written), loaded.weight_bytes, len(loaded.nodes)
+        free, weights, nodes = self.target.idle(written), loaded.weight_bytes, len(loaded.nodes)
         running = [node for node in loaded.nodes if free.isdisjoint(node.writes)]
         pieces = Counter(map(piece_of, running))
         flops = sum(count * float(self.loads(piece)[0, 0]) for piece, count in pieces.items())
@@ -214,6 +214,7 @@ class Meter:
             )
             each = self.on_all_threads(runs) * [body[1] for body in bodies]
             works += self.on_all_threads(trips) * (each.max(0) + TRIP_NODES * self.cost.ns_per_node)
+            works += ENTRY_NODES * self.cost.ns_per_node
             weights, nodes = weights + sum(b[2] for b in bodies), nodes + sum(b[3] for b in bodies)
             for body in node.op.graphs:
                 weights += self.target.unreleased_bytes((n for n, _ in self.target.packed(body)), body)
@@ -248,8 +249,8 @@ class Meter:
         return reduce(np.minimum, map(self.values, counts or [1]))
 
 
-# Entering a subgraph takes about as long as dispatching this many nodes.
-TRIP_NODES = 2
+# An If or a Loop takes about as long to set up as dispatching this many nodes, and each trip that many.
+ENTRY_NODES, TRIP_NODES = 10, 2
 # For each element that goes between float16 and float32.
 _CONVERSION_EFFORT = 50
 

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from eopt.cost_models.meter import TRIP_NODES, Works
+from eopt.cost_models.meter import ENTRY_NODES, TRIP_NODES, Works
 from eopt.extract.prices import Prices
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.footprint import unit_bytes
@@ -180,8 +180,8 @@ class RegionCost:
             works += copies * self._work.copying(name)
         trips = meter.on_all_threads(np.ceil(self._units / sizes))
         each_trip = TRIP_NODES + BOUND_NODES + len(self.region.inputs)
-        works += (3 * GLUE_NODES + trips * each_trip) * meter.cost.ns_per_node
-        skipped = self._work.unfusing + (TRIP_NODES + 2) * meter.cost.ns_per_node
+        works += (3 * GLUE_NODES + ENTRY_NODES + trips * each_trip) * meter.cost.ns_per_node
+        skipped = self._work.unfusing + (ENTRY_NODES + TRIP_NODES + 2) * meter.cost.ns_per_node
         fits = meter.on_all_threads(self._untiled_bytes) <= np.array(levels, np.float64)[:, None]
         return np.where(fits & self._forms.can_skip, skipped, works)
 

@@ -21,14 +21,18 @@ def write_skipping(
     unit_bytes: Dim,
     level: int,
     write_loop: Callable[[Builder, Sequence[str]], None],
+    shares_sizes: bool,
 ) -> None:
-    """`write_loop` gets the builder of its branch, and the names to give the region's outputs there."""
+    """`write_loop` gets the builder of its branch, and the names to give the region's outputs there.
+
+    Sizes that a Loop shares with others take fewer nodes, but are computed even if it is skipped.
+    """
     results = [name for name, _ in region.outputs]
     is_larger = dims.maximum(dims.minimum(region.units * unit_bytes - level, 1), 0)
     sides = builder.ints(level), builder.scaled(builder.size(region.units), unit_bytes)
     condition = builder.add("Less", sides, TensorType(TensorProto.BOOL, (1,), (is_larger,)))
 
-    tiled, inner = _branch(builder, region), [builder.names.fresh(f"{name}_tiled") for name in results]
+    tiled, inner = _branch(builder, region, shares_sizes), [builder.names.fresh(f"{n}_tiled") for n in results]
     write_loop(tiled, inner)
     branches = {"then_branch": _finished(tiled, inner), "else_branch": _untiled(builder, region)}
     builder.nodes.append(Node(Op.of("If", **branches), (condition,), tuple(results)))
@@ -48,13 +52,16 @@ def _untiled(outer: Builder, region: Region) -> Graph:
     return _finished(branch, results)
 
 
-def _branch(outer: Builder, region: Region) -> Builder:
+def _branch(outer: Builder, region: Region, shares_sizes: bool = True) -> Builder:
     """Like a Loop's body, it holds every weight that it reads."""
     graph = region.graph
     used = [name for node in (*region.companions, *region.members) for name in (*node.reads, *node.writes)]
     types = {**region.sources, **{name: graph.type_of(name) for name in used}}
     constants = {name: graph.constants[name] for name in used if name in graph.constants}
-    return Builder(Graph((), (), (), constants, types, shell=TILE_SHELL), outer.names, outer.opset, outer)
+    graph = Graph((), (), (), constants, types, shell=TILE_SHELL)
+    branch = Builder(graph, outer.names, outer.opset, outer if shares_sizes else None)
+    branch.ask(region.sources)
+    return branch
 
 
 def _finished(branch: Builder, results: Sequence[str]) -> Graph:

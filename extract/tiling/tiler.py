@@ -233,7 +233,7 @@ class Tiler:
             write_loop(builder, region, size, body, results)
 
         if cost.is_skipped(tiling.level):
-            write_skipping(builder, region, cost.sizing.unit_bytes, tiling.level, write)
+            write_skipping(builder, region, cost.sizing.unit_bytes, tiling.level, write, not self._depth)
         else:
             write(builder, [name for name, _ in region.outputs])
         return [

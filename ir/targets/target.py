@@ -99,6 +99,10 @@ class Target:
         """Tensors whose nodes are no work, as a product reads their operands instead."""
         return set()
 
+    def idle(self, graph: Graph) -> set[str]:
+        """Those, and all other tensors whose nodes it does without."""
+        return set()
+
     def with_transpose_taken(self, node: Node, graph: Graph) -> Op:
         """The operator that runs, for a product that may read its second operand through a Transpose."""
         return node.op

@@ -52,6 +52,38 @@ def with_products_widened(graph: Graph, tools: GraphTools, lacks_float16: Callab
     return widened(graph)
 
 
+def with_tables_kept_narrow(graph: Graph, tools: GraphTools, lacks_float16: Callable[[Op], bool]) -> Graph:
+    """Gives what is picked from a float16 table a Cast there and back.
+
+    The runtime widens a node that stands between widened ones, and so would convert the whole table.
+    """
+    stored = (entry for part in graph.walk() for entry in part.constants.items())
+    tables = {name for name, value in stored if value.dtype == TensorProto.FLOAT16 and not value.is_small}
+    picks = {
+        node
+        for part in (graph.walk() if tables else ())
+        for node in part.nodes
+        if node.op.kind in traits.PICK and node.inputs[0] in tables and node.outputs[0] not in part.outputs
+        if all(lacks_float16(reader.op) for reader in part.consumers.get(node.outputs[0], ()))
+    }
+    if not picks:
+        return graph
+    names = tools.names_beside(graph)
+
+    def fenced(part: Graph) -> Graph:
+        builder = Builder(part, names, tools.opset)
+        for node in part.nodes:
+            if node in picks:
+                builder.types[rows := names.fresh(f"{node.outputs[0]}_rows")] = part.type_of(node.outputs[0])
+                builder.nodes.append(replace(node, outputs=(rows,)))
+                _cast(builder, _cast(builder, rows, _WIDE), TensorProto.FLOAT16, node.outputs[0])
+            else:
+                builder.nodes.append(node.with_graphs(fenced))
+        return builder.graph()
+
+    return fenced(graph)
+
+
 def _has_half_weight(node: Node, graph: Graph, weights: Collection[str]) -> bool:
     is_half = all(tensor.dtype == TensorProto.FLOAT16 for tensor in graph.types_of(node.reads))
     return node.op.kind in traits.MATRIX_PRODUCT and is_half and node.inputs[1] in weights

@@ -18,9 +18,10 @@ from eopt.ir.targets.ort.fusions import (
     fused_tensors,
     half_precision,
     packed_products,
+    replaced_targets,
     taken_into_products,
 )
-from eopt.ir.targets.ort.half_weights import with_products_widened
+from eopt.ir.targets.ort.half_weights import with_products_widened, with_tables_kept_narrow
 from eopt.ir.targets.ort.kernels import lacks_float16
 from eopt.ir.targets.ort.loading import (
     folded_tensors,
@@ -88,7 +89,11 @@ class OnnxRuntime(UnoptimizedRuntime):
         return list(packed_products(graph))
 
     def read_through(self, graph: Graph) -> set[str]:
-        return {weight.outputs[0] for weight, _ in packed_products(graph)} | taken_into_products(graph)
+        packed = {weight.outputs[0] for weight, _ in packed_products(graph)}
+        return packed | taken_into_products(graph)
+
+    def idle(self, graph: Graph) -> set[str]:
+        return self.read_through(graph) | replaced_targets(graph)
 
     def with_transpose_taken(self, node: Node, graph: Graph) -> Op:
         source = graph.producers.get(node.inputs[1]) if node.op.kind == "MatMul" and node.inputs[1:] else None
@@ -146,13 +151,15 @@ class OnnxRuntime(UnoptimizedRuntime):
         has_subgraphs = has_tiles(graph) or any(node.op.graphs for node in graph.nodes)
         keeps_bits = tools.exact or (has_subgraphs and bool(ahead_of_amplifiers(graph, self, False)))
         written = with_products_widened(super().written(graph, tools), tools, self.lacks_float16)
+        if has_tiles(graph):
+            written = with_tables_kept_narrow(written, tools, self.lacks_float16)
         return weights.in_order_of_packing(without_reuse(written, keeps_bits))
 
     def can_wrap(self, graph: Graph, tools: GraphTools) -> bool:
         return wrapping.can_wrap(graph, tools)
 
     def wrapped(self, written: Graph, tools: GraphTools) -> Graph:
-        return wrapping.wrapped(written, tools)
+        return wrapping.wrapped(with_tables_kept_narrow(written, tools, self.lacks_float16), tools)
 
 
 UNOPTIMIZED_ONNXRUNTIME = UnoptimizedRuntime("onnxruntime without optimizations")

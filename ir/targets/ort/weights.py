@@ -105,6 +105,7 @@ class _Weight:
     is_stored: bool = False
     is_mapped: bool = False
     is_nested: bool = False
+    is_made_in_subgraph: bool = False  # and so not freed when it is packed
     read: int = 0  # the bytes that kernels read as they lie, so that it stays if there are any
     packed: int = 0
     reordered: int = 0
@@ -116,12 +117,21 @@ class _Weight:
 
     @property
     def held(self) -> int:
-        return self.private * bool(self.read) + self.packed + self.reordered
+        return self.private * self.stays + self.packed + self.reordered
+
+    @property
+    def stays(self) -> bool:
+        return bool(self.read or (self.packed and self.is_made_in_subgraph))
+
+    @property
+    def is_returned(self) -> bool:
+        """Whether its place serves again. Folded weights that are freed together leave one hole, for the arena."""
+        return self.size >= _RETURNED_BYTES or (self.is_captured and not self.is_stored)
 
     @property
     def left_by_packing(self) -> float:
         """Its own bytes, if they were freed and nothing took their place."""
-        if not self.packed or self.read:
+        if not self.packed or self.stays:
             return 0
         return self.private * (1 if self.is_captured else _UNUSED_SHARE * (self.size < _RETURNED_BYTES))
 
@@ -136,14 +146,14 @@ class _Ledger:
         self._follow(graph, {}, 0, 0)
 
     def _new(self, name: str, size: int, depth: int) -> _Weight:
-        self.weights.append(_Weight(name, size, depth))
+        self.weights.append(_Weight(name, size, depth, is_made_in_subgraph=depth > 0 or self._packaging.wrapped))
         return self.weights[-1]
 
     def _follow(self, graph: Graph, outer: Mapping[str, _Weight], depth: int, home: int) -> None:
         """In the file, this graph's constants lie in the graph at depth `home`."""
         weights = {name: outer[name] for name in graph.captures if name in outer}
         for name, value in (*graph.constants.items(), *graph.defaults.items()):
-            weight = self._new(name, value.nbytes, home)
+            self.weights.append(weight := _Weight(name, value.nbytes, home))
             weight.is_stored, weight.is_mapped = True, self._packaging.external and weight.size > INLINE_BYTES
             is_wrapped = self._packaging.wrapped and name in graph.constants and name not in self._outside
             weight.is_nested = not weight.is_mapped and (home > 0 or is_wrapped)
@@ -157,7 +167,7 @@ class _Ledger:
                 self._follow(body, weights, depth + 1, home if tile_graphs(node) else depth + 1)
             if node in repacked:  # the product becomes a MatMulNBits, which gets its weight transposed
                 size = sum(weights[name].size for name in node.reads)
-                self._new(node.outputs[0], size, depth).packed = size
+                self.weights.append(_Weight(node.outputs[0], size, depth, packed=size))
             elif folded.issuperset(node.writes) or _folds_captured(node, weights):
                 weights |= {name: self._new(name, graph.type_of(name).nbytes, depth) for name in node.writes}
             else:
@@ -198,8 +208,8 @@ def _folds_captured(node: Node, weights: Mapping[str, _Weight]) -> bool:
 
 def weight_memory(graph: Graph, packaging: Packaging, is_packing: bool) -> WeightMemory:
     weights = _Ledger(graph, packaging, is_packing).weights
-    in_heap = [weight for weight in weights if weight.size < _RETURNED_BYTES]
-    held = _highest(in_heap) + _held(weight for weight in weights if weight.size >= _RETURNED_BYTES)
+    in_heap = [weight for weight in weights if not weight.is_returned]
+    held = _highest(in_heap) + _held(weight for weight in weights if weight.is_returned)
     mapped = [weight for weight in weights if weight.is_mapped]
     packed = [weight for weight in mapped if weight.packed]
     return WeightMemory(
