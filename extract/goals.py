@@ -36,7 +36,8 @@ class Doubt:
 class Goal:
     """`stored_before` is the input's weights, and `works_before` its work at each size.
 
-    A subgraph is ranked with what stays `outside` it. The budget of a fit is for private memory.
+    A subgraph is ranked with what stays `outside` it, whose arena takes `arena_factor` for each byte of its
+    peak. The budget of a fit is for private memory.
     """
 
     cost: CostModel
@@ -46,23 +47,25 @@ class Goal:
     works_before: tuple[float, ...] = ()
     is_fit: bool = False
     doubt: Doubt | None = None
+    arena_factor: float = 1
 
     @property
     def bounds_tensors(self) -> bool:
         """Whether the live tensors count, and nothing that the runtime adds to them."""
         return self.budget is not None and not self.is_fit
 
-    def inside(self, whole: Usage, body: Usage) -> Goal:
+    def inside(self, whole: Usage, body: Usage, arena_factor: float) -> Goal:
         """For one subgraph of a plan."""
         outside = replace(whole, **{name: getattr(whole, name) - getattr(body, name) for name in _OF_WEIGHTS})
-        return replace(self, outside=outside, works_before=body.range_work)
+        outside = replace(outside, working_bytes=whole.working_bytes - int(arena_factor * body.peak_bytes))
+        return replace(self, outside=outside, works_before=body.range_work, arena_factor=arena_factor)
 
     def _with_outside(self, usage: Usage) -> Usage:
         if self.outside is None:
             return usage
-        return replace(
-            usage, **{name: getattr(usage, name) + getattr(self.outside, name) for name in _OF_WEIGHTS}
-        )
+        weights = {name: getattr(usage, name) + getattr(self.outside, name) for name in _OF_WEIGHTS}
+        working = self.outside.working_bytes + int(self.arena_factor * usage.peak_bytes)
+        return replace(usage, working_bytes=max(working, usage.peak_bytes), **weights)
 
     def growth(self, usage: Usage) -> int:
         """In weights. A fit has those that are folded at load in its private memory already."""

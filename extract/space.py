@@ -110,7 +110,8 @@ class SearchSpace:
 
     def scheduled(self, plan: Candidate, goal: Goal) -> ScheduledGraph:
         # An arena holds outputs apart from intermediates, so those are worth lowering even beneath them.
-        with_outputs = goal.bounds_tensors or not self.context.meter.arena_overhead
+        # A subgraph's outputs are intermediates too.
+        with_outputs = goal.bounds_tensors or bool(goal.outside) or not self.context.meter.arena_overhead
         make = partial(ScheduledGraph, plan.planned, self.context, with_outputs, self._all_bits)
         return self.once((ScheduledGraph, plan, with_outputs), make)
 

@@ -19,7 +19,7 @@ def plan_bodies(branch: Branch) -> Sequence[Candidate]:
     context, keep_bits, decisions = space.context, space.scheduled(start, goal).keep_bits, list[Decision]()
 
     def planned(body: Graph, all_bits: bool) -> Graph:
-        inner = goal.inside(start.usage, context.meter.usage(body))
+        inner = goal.inside(start.usage, context.meter.usage(body), 1 + context.meter.arena_overhead)
         best = search(SearchSpace(context, body, body, all_bits), inner, branch.moves)
         context.names.reserve(best.graph)
         decisions.extend(best.decisions)

@@ -27,6 +27,9 @@ def reorder(branch: Branch) -> Sequence[Candidate]:
 
 
 def _in_best_order(start: Candidate, scheduled: ScheduledGraph, space: SearchSpace) -> Candidate:
+    def held(plan: Candidate) -> int:
+        return plan.usage.peak_bytes if scheduled.with_outputs else plan.usage.working_bytes
+
     best, top = start, (lowest := scheduled.profile.max(initial=0))
     for order in _orders(scheduled):
         if lowest <= scheduled.floor:
@@ -34,7 +37,7 @@ def _in_best_order(start: Candidate, scheduled: ScheduledGraph, space: SearchSpa
         other = replace(scheduled, graph=replace(scheduled.graph, nodes=order))
         if (peak := other.profile.max(initial=0)) < lowest * (1 - NEGLIGIBLE):
             moved = space.candidate(start, other.graph, [Decision("reordered", (), "", int(top - peak), 0)])
-            if moved.usage.working_bytes < best.usage.working_bytes:
+            if held(moved) < held(best):
                 best, lowest = moved, peak
     return best
 
