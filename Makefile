@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint types conformance fuzz bench
+.PHONY: demo test lint types conformance fuzz bench recipes
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -21,8 +21,16 @@ conformance: $(VENV)/.installed
 fuzz: $(VENV)/.installed
 	$(BIN)/python tests/support/fuzz.py
 
-bench: $(VENV)/.installed
+$(VENV)/.bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[bench]'
+	touch $@
+
+recipes: recipe-optimum recipe-quantizers recipe-genai recipe-web
+
+recipe-%: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.recipes $*
+
+bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q eopt ir rules extract cost_models executor  # as the peers are
 	$(BIN)/python -m benchmarks.suite
 

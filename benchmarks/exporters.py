@@ -20,11 +20,11 @@ def installed(*packages: str) -> Path:
     return folder
 
 
-def run_python(packages: Sequence[str], *arguments: str | Path) -> None:
+def run_python(packages: Sequence[str], *arguments: str | Path, folder: str | None = None) -> None:
     """Runs Python with these packages ahead of the environment's own."""
     environment = os.environ | {"PYTHONPATH": str(installed(*packages))}
     done = subprocess.run(
-        [sys.executable, *arguments], capture_output=True, text=True, check=False, env=environment
+        [sys.executable, *arguments], capture_output=True, text=True, check=False, env=environment, cwd=folder
     )
     if done.returncode:
         raise RuntimeError(f"{packages[0]} failed:\n{done.stderr[-2000:]}")

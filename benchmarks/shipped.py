@@ -30,7 +30,7 @@ _OPTIMUM_EXPORT = """import functools, sys, torch
 torch.onnx.export = functools.partial(torch.onnx.export, dynamo=False)
 from optimum.exporters.onnx import main_export
 main_export(sys.argv[1], sys.argv[3], task=sys.argv[2], do_validation=False)"""
-_GENAI = "onnxruntime-genai==0.18.0", "onnxruntime-genai-core==0.18.0"
+GENAI = "onnxruntime-genai==0.18.0", "onnxruntime-genai-core==0.18.0"
 # Fetched by name: where a mirror cannot list a repository, `snapshot_download` returns just the files
 # that are already cached, and the builder then finds no tokenizer.
 _CHECKPOINT_FILES = (
@@ -64,7 +64,7 @@ def genai(path: Path, repo: str) -> None:
         for name in _CHECKPOINT_FILES:
             Path(checkpoint, name).symlink_to(hf_hub_download(repo, name))
         options = "-i", checkpoint, "-o", client, "-p", "int4", "-e", "cpu", "-c", cache
-        run_python(_GENAI, "-m", "onnxruntime_genai.models.builder", *options)
+        run_python(GENAI, "-m", "onnxruntime_genai.models.builder", *options)
     model = onnx.load(client / "model.onnx")
     onnx.save(model, path, save_as_external_data=True, location=f"{path.name}.data")
     for file in client.glob("model.onnx*"):

@@ -23,6 +23,7 @@ from eopt.ir.shapes.dims import Dim, estimate
 from eopt.ir.shapes.points import SizePoint
 from eopt.ir.targets.target import Target
 from eopt.ir.targets.widening import as_float32, widening_of
+from eopt.ir.tile_sizes import on_average
 
 # Nanoseconds at each of a meter's sizes on its first count of threads, then on its second, and so on.
 Works: TypeAlias = NDArray[np.float64]
@@ -87,9 +88,10 @@ class Meter:
     @memoized
     def loads(self, piece: Workpiece) -> NDArray[np.float64]:
         """A row for each field of `Load`, and a column for each size."""
+        inputs, outputs = (tuple(map(on_average, types)) for types in (piece.inputs, piece.outputs))
 
         def load(typed: Callable[[tuple[TensorType, ...]], tuple[TensorType, ...]]) -> Load:
-            own = load_of(piece.op, typed(piece.inputs), typed(piece.outputs), piece.has_stored_weight)
+            own = load_of(piece.op, typed(inputs), typed(outputs), piece.has_stored_weight)
             conversions = sum(tensor.elements for tensor in typed(piece.converted))
             return own._replace(effort=own.effort + _CONVERSION_EFFORT * conversions) if conversions else own
 

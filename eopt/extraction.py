@@ -10,7 +10,7 @@ from functools import cached_property
 
 from eopt.executor.fusions.optimizer import UnansweredError
 from eopt.extract.context import PlanningContext
-from eopt.extract.decisions import Candidate
+from eopt.extract.decisions import Candidate, preceded_by, step_between
 from eopt.extract.goals import Doubt, Goal
 from eopt.extract.packager import Packager
 from eopt.extract.planner import plan
@@ -29,6 +29,7 @@ from eopt.rules.engine.program import TILING, needed_for
 from eopt.rules.engine.tile_facts import TileRules
 from eopt.simplify import Simplifier
 from eopt.sizes.figures import over_range
+from eopt.suggestions import large_output
 
 # Planning leaves this share of the remaining time for asking the runtime about the plan.
 _SHARE_FOR_FIDELITY = 0.25
@@ -156,11 +157,16 @@ class Extraction:
                 best = self.packager.plain(self._within(settings.budget))
             else:
                 best = self.packager.best(self._surely_no_worse(), self.goal)
+        if settings.slices:  # plans start from the model with its slices appended
+            appended = self.job.meter.usage(self.job.model.graph)
+            first = step_between("sliced", "took slices of the outputs", self.context.before, appended)
+            best = replace(best, steps=preceded_by(first, best.steps))
         stats.after = replace(self.goal.beside_input(best.usage), nodes=self.nodes_of(best))
         stats.external_data, stats.private_bytes_with = best.packaging.external, self.packager.savings(best)
         assert stats.before
         stats.steps = self.packager.steps(best, stats.before, self.job.given_meter.packaging)
         stats.decisions = list(best.decisions)
+        stats.large_output = large_output(best, settings.slices)
         run = as_run(best.graph, self.context.target)
         stats.peak_lower_bound_bytes = max(run.output_bytes, run.floor(run.graph.nodes))
         stats.guessed = setting_the_peak((self.job.whole, best.graph), self.job.settings.target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Protocol
 
@@ -47,6 +48,11 @@ def process_notes(stats: Stats) -> Iterator[str]:
         yield (
             f"{format_bytes(stats.after.mapped_bytes)} of weights are mapped from the data file. "
             "Where there is no room to cache them, a run goes at the disk's speed."
+        )
+    if output := stats.large_output:
+        yield (
+            f"The output {output.name} takes {format_bytes(output.size_bytes)}, which is most of the peak. "
+            f"If you need only a part of it, say which, as in --slice {shlex.quote(output.example)}."
         )
     for name, size in stats.private_bytes_with.items():
         setting = name if name.startswith("--") else f"the session option {name}"

@@ -51,6 +51,15 @@ class Fit:
 
 
 @dataclass(frozen=True)
+class LargeOutput:
+    """An output that is most of the result's peak, and a slice of it as an example."""
+
+    name: str
+    size_bytes: int
+    example: str
+
+
+@dataclass(frozen=True)
 class AtSizes:
     """The input and the result at one choice of sizes. Work has an entry for each count of threads.
 
@@ -94,6 +103,7 @@ class Stats:
     external_data: bool = False
     fit: Fit | None = None
     private_bytes_with: dict[str, int] = field(default_factory=dict)
+    large_output: LargeOutput | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

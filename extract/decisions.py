@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 from eopt.cost_models import Usage
 from eopt.cost_models.meter import Works
@@ -68,6 +68,15 @@ def step_between(kind: str, summary: str, before: Usage, after: Usage) -> Step:
     return Step(
         kind, summary, peak, loaded, after.work - before.work, after.private_bytes - before.private_bytes
     )
+
+
+def preceded_by(first: Step, steps: Sequence[Step]) -> tuple[Step, ...]:
+    """A later step of the same kind takes `first` in, as the two are one change to a reader."""
+    if (later := next((step for step in steps if step.kind == first.kind), None)) is None:
+        return first, *steps
+    changes = (own + more for own, more in zip(astuple(later)[2:], astuple(first)[2:], strict=True))
+    both = Step(later.kind, later.summary, *changes)
+    return tuple(both if step is later else step for step in steps)
 
 
 def counted(count: int, noun: str) -> str:

@@ -42,7 +42,7 @@ def _checked(name: str, given: Any) -> Index:
         index = tuple(map(_plain, given if isinstance(given, tuple) else (given,)))
     except TypeError as problem:
         raise OptionError(
-            f"the slice of {name!r} has {problem}, but takes only whole numbers, start:stop:step, ... and None"
+            f"the slice of {name!r} has {problem}; it takes whole numbers, start:stop:step, ... and None"
         ) from None
     if index.count(...) > 1:
         raise OptionError(f"the slice of {name!r} has ... more than once")

@@ -17,8 +17,9 @@ from onnx import TensorProto
 
 from eopt.ir.builder import Builder, Computed
 from eopt.ir.graph import TensorType
+from eopt.ir.host.memo import memoized
 from eopt.ir.shapes import dims
-from eopt.ir.shapes.dims import Dim
+from eopt.ir.shapes.dims import Dim, Symbol
 
 # With this many counts to choose from, under a tenth of the work is ever repeated.
 _COUNTS = 8
@@ -97,6 +98,26 @@ class TileSize(Computed):
         real = builder.add("Cast", [efforts], TensorType(TensorProto.FLOAT, (_COUNTS,)), to=TensorProto.FLOAT)
         best = builder.add("ArgMin", [real], builder.types[last], axis=0, keepdims=1)
         return builder.add("Gather", [sizes, best], builder.types[last])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reach(Symbol):
+    """A size that changes from trip to trip. Memory goes by the `most`, and work by the `mean`."""
+
+    most: Dim
+    mean: Dim
+
+    def at(self, sizes: Mapping[str, int]) -> int:
+        return dims.evaluate(self.most, sizes)
+
+
+@memoized
+def on_average(tensor: TensorType) -> TensorType:
+    atoms = [dims.as_atom(dim) for dim in tensor.shape or ()]
+    if not any(isinstance(atom, Reach) for atom in atoms):
+        return tensor
+    pairs = zip(atoms, tensor.shape or (), strict=True)
+    return replace(tensor, shape=tuple(atom.mean if isinstance(atom, Reach) else dim for atom, dim in pairs))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import onnx
 
@@ -34,6 +34,13 @@ class TiledAxis:
     rounds: bool = False
 
 
+class Hiding(NamedTuple):
+    """The last axis of the operand in slot `mask` says which elements count along `axes`, given by slot."""
+
+    mask: int
+    axes: tuple[tuple[int, int], ...]
+
+
 @dataclass(frozen=True)
 class TileFacts:
     """How each output axis can be tiled. A node that `regroups` keeps its first operand's elements in order.
@@ -44,6 +51,7 @@ class TileFacts:
     tiled_axes: Mapping[int, TiledAxis]
     regroups: bool = False
     unaccounted: tuple[int, ...] = ()
+    hiding: Hiding | None = None
 
 
 TileOracle: TypeAlias = Callable[[Graph, Sequence[Node]], dict[Node, TileFacts]]

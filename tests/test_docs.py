@@ -9,7 +9,7 @@ import pytest
 import typer.main
 
 import eopt
-from benchmarks import synthetic
+from benchmarks import recipes, synthetic
 from eopt.cli import main
 from eopt.cli.commands import app
 
@@ -27,7 +27,9 @@ def blocks(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "model.onnx" in str(blocks(page))], ids=lambda p: p.name
+    "page",
+    [page for page in PAGES if "model.onnx" in str(blocks(page)) and page != recipes.PAGE],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -55,6 +57,15 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [
                 re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
             ]
+
+
+def test_every_recipe_has_a_make_target_and_the_files_that_it_reads():
+    headings = re.findall(r"^## (.*)", text_of(recipes.PAGE), re.MULTILINE)
+    assert headings == [recipe.heading for recipe in recipes.RECIPES.values()]
+    for name, recipe in recipes.RECIPES.items():
+        assert f"recipe-{name}" in text_of("Makefile")
+        read = re.findall(r"eopt extract (\S+)", str(recipes.blocks(recipe.heading)))
+        assert set(read) == recipe.files.keys()
 
 
 def test_every_flag_of_extract_is_described():

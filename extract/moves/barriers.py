@@ -1,7 +1,7 @@
-"""Opens the way for tiles through a node that cannot be cut along its longest axis, by selecting another form.
+"""Selects another form for a large node that cannot be cut along its longest axis.
 
-Causal attention gets its mask as an operand. A normalization over time gets its statistics apart, and its second
-pass a copy of the operand. Such changes pay only once the later moves have tiled the result.
+Causal attention gets its mask as an operand. A normalization over time gets its statistics apart, and its
+second pass a copy of the operand. Such changes pay only once the later moves have tiled the result.
 """
 
 from __future__ import annotations
@@ -52,9 +52,9 @@ def _barriers(scheduled: ScheduledGraph, selection: Selection, level: float) -> 
     for step, node in enumerate(graph.nodes):
         own, inside = scheduled.own_bytes[node], scheduled.liveness.inside.get(step, 0)
         is_large = node.inputs and not node.op.graphs and own > BARRIER_SHARE * level
-        if is_large and (ways := _ways_of(node, selection)):
-            if inside > BARRIER_SHARE * own or _recipe(node.inputs[0], scheduled):
-                found[node] = ways
+        ways = _ways_of(node, selection) if is_large else []
+        if ways and (inside > BARRIER_SHARE * own or _recipe(node.inputs[0], scheduled)):
+            found[node] = ways
     facts = scheduled.context.tile_facts(graph, list(found))
 
     def mixes(node: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Where an output is a slice of a tensor, computes only that slice: a tile, of which the others are not needed."""
+"""Where an output is a slice of a tensor, computes only that slice. It is one tile, without the others."""
 
 from __future__ import annotations
 
@@ -166,7 +166,7 @@ def _with_region_sliced(pick: Node, axis: int, region: Region, scheduled: Schedu
         slicing.shape_operand for slicing in region.members.values()
     ) and not builder.sources.can_compute_with(width):
         return None
-    named, _ = write_tile(builder, region, slices, width)
+    named, _ = write_tile(builder, replace(region, hiding={}), slices, width)
     [result] = (named[piece] for piece in region.outputs)
     builder.declared.pop(result, None)
     nodes = [

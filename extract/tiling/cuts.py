@@ -11,7 +11,7 @@ from eopt.ir.graph import Graph, Node, Shape, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
-from eopt.ir.tiles import TileFacts, Window
+from eopt.ir.tiles import Hiding, TileFacts, Window
 
 
 class Cut(NamedTuple):
@@ -38,6 +38,7 @@ class Slicing:
     window: Window | None = None
     shape_operand: int | None = None
     rounds: bool = False
+    hiding: Hiding | None = None
 
 
 class Cutter:
@@ -66,7 +67,7 @@ class Cutter:
         for tensor, operand in zip(inputs, operands, strict=True):
             if operand and not (0 <= operand.axis < len(tensor.shape or ()) and operand.span(tensor)):
                 return None
-        return Slicing(cut, operands, tiled.window, tiled.shape_operand, tiled.rounds)
+        return Slicing(cut, operands, tiled.window, tiled.shape_operand, tiled.rounds, facts.hiding)
 
     def from_operand(self, node: Node, slot: int, cut: Cut) -> Slicing | None:
         facts = self.facts.get(node)

@@ -76,7 +76,9 @@ def _workspace_factors(region: Region, node: Node, widening: Widening) -> list[D
             replace(t, shape=t.shape and tuple(d * (1 + (d == doubled)) for d in t.shape)) for t in types
         ]
         if node in widening.nodes:
-            return max(widening.workspace(node, Graph((), (), (), types=dict(zip(names, grown, strict=True)))), 1)
+            return max(
+                widening.workspace(node, Graph((), (), (), types=dict(zip(names, grown, strict=True)))), 1
+            )
         return max(workspace_of(node.op, tuple(grown[:count]), tuple(grown[count:])), 1)
 
     plain = workspace(None)

@@ -78,7 +78,9 @@ class RegionCost:
                 nodes.append(Node(Op("Slice"), (), (name,)))
                 sliced.remove(name)
             nodes.append(node)
-        body = Graph((), tuple(name for name, _ in region.outputs), nodes, self._graph.constants, self._graph.types)
+        body = Graph(
+            (), tuple(name for name, _ in region.outputs), nodes, self._graph.constants, self._graph.types
+        )
         return liveness_of(body, self._scheduled.context.target)
 
     @cached_property
@@ -137,7 +139,17 @@ class RegionCost:
 
     def _peak(self, size: int) -> float:
         share = (size + 2 * self.region.halo) / self._units[0]
-        return float(self.results + max(self._liveness.peak * share, self.results))
+        return float(self.results + max(self._liveness.peak * share + self._unhidden, self.results))
+
+    @cached_property
+    def _unhidden(self) -> int:
+        """The last tile of causal attention has copies of all the keys and values."""
+        copied = (
+            [node.inputs[slot] for slot, _ in hiding.axes] for node, hiding in self.region.hiding.items()
+        )
+        return max(
+            (sum(tensor.nbytes for tensor in self._graph.types_of(names)) for names in copied), default=0
+        )
 
     def _looped(self, levels: Sequence[int], floors: Sequence[int]) -> list[Tiling]:
         region, sizes, tilings = self.region, self._fitted(levels, floors), []

@@ -11,10 +11,12 @@ from functools import reduce
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Band, data_slots
 from eopt.extract.tiling.cuts import Cut
+from eopt.extract.tiling.masks import hiding_worth_using
 from eopt.ir.builder import Sources, resized
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
+from eopt.ir.tiles import Hiding
 
 Piece = tuple[str, Cut]
 
@@ -25,7 +27,7 @@ class Region:
 
     A tile drops whole units from the front and the back of every tensor. The `halo` units at an end
     that was cut come out wrong. `companions` are computed whole in each tile, to stay fused.
-    `sources` are the tensors whose shapes give the sizes.
+    `sources` are the tensors whose shapes give the sizes. `hiding` nodes leave out what their mask hides.
     """
 
     graph: Graph
@@ -37,6 +39,7 @@ class Region:
     steps: Mapping[Piece, Dim]
     halo: int
     sources: Mapping[str, TensorType]
+    hiding: Mapping[Node, Hiding]
 
     def tile_type(self, piece: Piece, width: Dim) -> TensorType:
         name, cut = piece
@@ -92,7 +95,8 @@ def region_of(
     if not (all(map(at_hand.can_compute_with, scaled)) and all(map(at_hand.can_spell, copied))):
         return None
     halo = _halo(members, outputs, steps) if windowed else 0
-    return Region(graph, members, companions, inputs, outputs, units, steps, halo, sources)
+    hiding = {node: found for node in members if (found := hiding_worth_using(node, members[node], graph))}
+    return Region(graph, members, companions, inputs, outputs, units, steps, halo, sources, hiding)
 
 
 def _companions(whole: list[str], members: Band, scheduled: ScheduledGraph) -> tuple[Node, ...] | None:

@@ -32,7 +32,10 @@ def write_skipping(
     sides = builder.ints(level), builder.scaled(builder.size(region.units), unit_bytes)
     condition = builder.add("Less", sides, TensorType(TensorProto.BOOL, (1,), (is_larger,)))
 
-    tiled, inner = _branch(builder, region, shares_sizes), [builder.names.fresh(f"{n}_tiled") for n in results]
+    tiled, inner = (
+        _branch(builder, region, shares_sizes),
+        [builder.names.fresh(f"{n}_tiled") for n in results],
+    )
     write_loop(tiled, inner)
     branches = {"then_branch": _finished(tiled, inner), "else_branch": _untiled(builder, region)}
     builder.nodes.append(Node(Op.of("If", **branches), (condition,), tuple(results)))

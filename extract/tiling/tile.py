@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from eopt.extract.tiling.masks import without_hidden
 from eopt.extract.tiling.region import Piece, Region
 from eopt.ir.builder import Builder
 from eopt.ir.graph import Node
@@ -23,6 +24,8 @@ def write_tile(
     for node, slicing in region.members.items():
         operands = zip(node.inputs, slicing.operands, strict=True)
         inputs = [named[name, cut] if cut else whole.get(name, name) for name, cut in operands]
+        if node in region.hiding:
+            inputs = without_hidden(builder, inputs, region.hiding[node])
         for name in node.writes:
             tiled = named[name, slicing.cut] = builder.names.fresh(f"{name}_tile")
             builder.types[tiled] = region.tile_type((name, slicing.cut), width)

@@ -44,6 +44,11 @@ class RegionWork:
         for name, _ in region.inputs:
             if in_loop or name not in self._graph.constants:  # unrolled tiles store their pieces of a weight
                 each += self.copying(name, shares)
+        for node, hiding in region.hiding.items():
+            seen = (1 + shares) / 2
+            each += sum(self.copying(node.inputs[slot], seen) for slot, _ in hiding.axes)
+            whole = self._meter.works(self._meter.workpiece(node, self._graph))
+            each -= whole * self._meter.on_all_threads(shares * (1 - seen))
         for name, _ in region.outputs if region.halo else ():
             each += self.copying(name, sizes / units)
         return self._meter.on_all_threads(np.ceil(self._units / sizes)) * each - self.whole + self.unfusing

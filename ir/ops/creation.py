@@ -76,7 +76,7 @@ class ConstantOfShape(Operator):
         draft.attribute("value", *fills)
 
 
-@record("Range-27", COPY, length_slot=1, sizing_slots=(0, 1, 2))
+@record("Range-27", COPY, attributes="stash_type", length_slot=1, sizing_slots=(0, 1, 2))
 class Range(Operator):
     def shape(self, site: Site) -> Shapes:
         start, limit, step = (site.operand(slot).items for slot in range(3))

@@ -30,7 +30,9 @@ class Widening(NamedTuple):
 
     def workspace(self, node: Node, graph: Graph) -> int:
         """The kernel's own with the float32 copies, beyond the float16 results that are made afterwards."""
-        copied = [n for n in node.inputs[node.op.kind in traits.OVERWRITES_WIDENED :] if n not in self.at_load]
+        copied = [
+            n for n in node.inputs[node.op.kind in traits.OVERWRITES_WIDENED :] if n not in self.at_load
+        ]
         operands, results = (
             sum(tensor.nbytes for tensor in graph.types_of(self.converted.intersection(names)))
             for names in (copied, node.writes)

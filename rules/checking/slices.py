@@ -12,7 +12,7 @@ from eopt.ir.constants import Array
 from eopt.ir.graph import Evaluator, Node
 from eopt.ir.ops import traits
 from eopt.ir.ops.random_data import converted, dtype_of
-from eopt.ir.tiles import TiledAxis, Window
+from eopt.ir.tiles import Hiding, TiledAxis, Window
 from eopt.rules.checking import agreement
 
 # Elements dropped from the front and the back, in strides, and elements at each cut that are already wrong.
@@ -81,6 +81,32 @@ def compare_order(operand: Array, result: Array) -> Mismatch | bool:
         if agreement.same_bits(operand.ravel(), result.ravel()):
             return True
     return Mismatch("it is said to regroup, but has other elements or another order", operand, result)
+
+
+def compare_unhidden(
+    evaluator: Evaluator, node: Node, operands: Sequence[Array | None], hiding: Hiding
+) -> Mismatch | bool:
+    """Hides the first and the last element, and computes the node with them and without."""
+    whole, wanted = list(operands), [bool(name) for name in node.outputs]
+    if (mask := whole[hiding.mask]) is None or mask.dtype != bool or mask.shape[-1:] < (3,):
+        return False
+    whole[hiding.mask] = mask = mask.copy()
+    mask[..., [0, -1]], mask[..., 1] = False, True
+    part = list(whole)
+    for slot, axis in ((hiding.mask, mask.ndim - 1), *hiding.axes):
+        if (x := whole[slot]) is None or not (0 <= axis < x.ndim and np.isfinite(x).all()):
+            return False
+        part[slot] = _cut(x, axis, 1, x.shape[axis] - 1)
+    (expected, *_), (got, *_) = (evaluator.run(node.op, some, wanted) or [None] for some in (whole, part))
+    if expected is None or (
+        got is not None
+        and not agreement.layout_difference(expected, got)
+        and agreement.same_but_rounding(expected, got, [x for x in operands if x is not None])
+    ):
+        return expected is not None
+    return Mismatch(
+        "without the elements that its mask is said to hide, it gives something else", expected, got
+    )
 
 
 def _has_own_kernel(node: Node, result: Array) -> bool:

@@ -12,11 +12,11 @@ import numpy as np
 from eopt.ir.errors import LimitError
 from eopt.ir.graph import Graph, Node
 from eopt.ir.ops.random_data import Data, type_of
-from eopt.ir.tiles import TiledAxis, TileFacts
+from eopt.ir.tiles import TileFacts
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.claims import EXPLODED, strict_watchdog
 from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, RuleVerdict, missed_operators
-from eopt.rules.checking.slices import Mismatch, compare_order, compare_slices
+from eopt.rules.checking.slices import Mismatch, compare_order, compare_slices, compare_unhidden
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.mirror import Services
 from eopt.rules.engine.program import TILING, needed_for
@@ -146,6 +146,8 @@ class TilingCheck:
             }
             if facts.regroups:
                 outcomes[None] = compare_order(values[node.inputs[0]], results[0])
+            elif facts.hiding and data is Data.PLAIN:
+                outcomes[None] = compare_unhidden(bench.evaluator, node, operands, facts.hiding)
             for axis, outcome in outcomes.items():
                 if isinstance(outcome, Mismatch):
                     shown = replace(case.graph(), types={name: type_of(values[name]) for name in node.writes})
@@ -165,8 +167,8 @@ class TilingCheck:
     ) -> list[str]:
         """The rules without which the wrong fact goes away. Shared helpers are seldom the cause."""
 
-        def fact(found: TileFacts) -> TiledAxis | bool | None:
-            return found.regroups if axis is None else found.tiled_axes.get(axis)
+        def fact(found: TileFacts) -> object:
+            return (found.regroups, found.hiding) if axis is None else found.tiled_axes.get(axis)
 
         def without(name: str) -> TileFacts:
             rules: list[Rule] = [rule for rule in self._rules if rule.name != name]

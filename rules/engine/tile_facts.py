@@ -15,7 +15,7 @@ from typing import Any
 from eopt.ir.egraph import Given
 from eopt.ir.graph import Graph, Node
 from eopt.ir.limits import Limits
-from eopt.ir.tiles import TiledAxis, TileFacts, Window
+from eopt.ir.tiles import Hiding, TiledAxis, TileFacts, Window
 from eopt.rules.engine.database import Database
 from eopt.rules.engine.mirror import Mirror, Services
 from eopt.rules.engine.program import TILING, Program
@@ -179,6 +179,11 @@ def _facts(
             if spelled is not None or any(to is not None for to in sliced):
                 tiled_axes[axis] = TiledAxis(sliced, window, spelled, (axis,) in stated.get("rounds", ()))
     regroups = bool(operands) and (operands[0],) in stated.get("regroups", ())
-    return TileFacts(
-        tiled_axes, regroups, tuple(i for i, o in enumerate(operands) if o and o not in mentioned)
-    )
+    unaccounted = tuple(slot for slot, operand in enumerate(operands) if operand and operand not in mentioned)
+    return TileFacts(tiled_axes, regroups, unaccounted, _hiding(stated.get("eopt/hides", ()), operands))
+
+
+def _hiding(rows: Sequence[tuple[Any, ...]], operands: Sequence[int]) -> Hiding | None:
+    slots = {operand: slot for slot, operand in enumerate(operands) if operand}
+    found = sorted((slots[mask], slots[x], axis) for mask, x, axis in rows if mask in slots and x in slots)
+    return Hiding(found[0][0], tuple(row[1:] for row in found if row[0] == found[0][0])) if found else None

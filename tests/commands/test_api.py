@@ -19,14 +19,14 @@ SIGNATURES = {
     "explain": "model_or_path tensor options",
     "inspect": "model_or_path dims inputs runtime trust_dim_names report on_warning",
     "run": "model_or_path dims inputs runtime trust_dim_names on_warning",
-    "verify": "a b dims inputs outputs fixed_shapes tolerance seed exact",
+    "verify": "a b dims inputs outputs fixed_shapes tolerance seed exact slices",
     "list_rules": "rules",
     "check_rules": "files seed on_result",
 }
 CLASSES = """Stats Usage CostModel MemoryCost FlopsCost SizeCost
     EoptError ModelError OptionError RuleError OutputError CheckError BudgetError LimitError"""
-OPTIONS = """cost budget dims inputs threads trust_dim_names outputs input_shapes opset rules skip enable
-    exact runtime effort max_nodes max_iterations time_limit memory_limit strict"""
+OPTIONS = """cost budget dims inputs threads trust_dim_names outputs slices input_shapes opset rules skip
+    enable exact runtime effort max_nodes max_iterations time_limit memory_limit strict"""
 DIMS = {"a": 8, "b": 16, "c": 32}
 
 

@@ -284,7 +284,8 @@ def test_a_plan_leaves_its_kernels_work_for_the_threads_that_it_is_priced_for():
     model = model_of(
         "g (float[1,8,n,64] q) => (float[1,8,n,64] y) { y = Attention<is_causal = 1>(q, q, q) }", 23
     )
-    runs = {n: eopt.optimize_with_stats(model, dims={"n": 4096}, threads=n)[1] for n in (1, None, 8)}
+    options = {"dims": {"n": 4096}, "skip": ["attention-forms"]}  # so that it tiles only by head
+    runs = {n: eopt.optimize_with_stats(model, threads=n, **options)[1] for n in (1, None, 8)}
     assert runs[1].after.peak_bytes < runs[None].after.peak_bytes < runs[8].after.peak_bytes
     assert [run.threads for run in runs.values()] == [[1], [1, 2], [8]]
 

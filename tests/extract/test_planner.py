@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from case_checks import model_of
-from planning import assert_same_results, planning
+from planning import LEAN, assert_same_results, planning
 
 from eopt.extract.moves.branch import search
 from eopt.extract.moves.order import reorder
@@ -57,6 +57,6 @@ def test_a_move_goes_on_from_what_the_earlier_ones_found():
 
 
 def test_all_moves_together_are_no_worse_than_any_alone():
-    with planning(model_of(FAR_APART, **WEIGHTS), dims={"n": ROWS}) as (space, goal, _):
+    with planning(model_of(FAR_APART, **WEIGHTS), dims={"n": ROWS}, cost=LEAN) as (space, goal, _):
         alone = [goal.rank(search(space, goal, (move,)).usage) for move in MOVES]
         assert goal.rank(plan(space, goal).usage) <= min(alone) < max(alone) <= goal.rank(space.input.usage)

@@ -57,7 +57,7 @@ def test_forms_that_a_draw_seldom_gives(tmp_path, shape, node):
     text = (
         f"g (float{shape} x) => ({node.partition('=')[0]}) <float[4] half = {{1, 1, 0.5, 0.5}}> {{ {node} }}"
     )
-    (model := model_of(text, 23)).opset_import.add(domain="com.microsoft", version=1)
+    model = model_of(text, 23)
     onnx.save(model, tmp_path / "m.onnx")
     measured = measure(tmp_path / "m.onnx", {"x": np.ones(shape, np.float32)}, settings="plain")
     assert measured.working_bytes == pytest.approx(

@@ -172,13 +172,14 @@ WIDE_GELU = model(
     ],
 )
 def test_one_rule_makes_an_operator_tileable(egg, fact):
-    result, stats = eopt.optimize_with_stats(WIDE_GELU, rules=[egg(GELU + fact)], dims={"n": 2048})
+    options = {"dims": {"n": 2048}, "skip": ["tile.contributed"]}
+    result, stats = eopt.optimize_with_stats(WIDE_GELU, rules=[egg(GELU + fact)], **options)
     assert stats.after.peak_bytes < stats.before.peak_bytes / 8
     assert verify(WIDE_GELU, result, dims={"n": 301}).ok
 
 
 def test_explain_counts_tiling_rules_and_names_what_blocks_tiles(egg):
-    blocked = eopt.explain(WIDE_GELU, "s", rules=[egg(GELU)], dims={"n": 2048})
+    blocked = eopt.explain(WIDE_GELU, "s", rules=[egg(GELU)], dims={"n": 2048}, skip=["tile.contributed"])
     assert "No rule lets it be tiled through com.microsoft.Gelu." in blocked.reasons[-1]
     fact = '(rule ((= e (com.microsoft.Gelu x)) (has-axis e i)) ((carries e i x i)) :name "tile-gelu")'
     assert eopt.explain(WIDE_GELU, rules=[egg(GELU + fact)], dims={"n": 2048}).fired["tile-gelu"] == 2

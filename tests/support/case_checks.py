@@ -26,7 +26,7 @@ def notes(text: str, key: str) -> list:
 
 
 def model_of(text: str, opset: int = 21, **weights: np.ndarray) -> onnx.ModelProto:
-    imports = f'"" : {opset}' + ', "local" : 1' * ("local." in text)
+    imports = f'"" : {opset}' + "".join(f', "{d}" : 1' for d in ("local", "com.microsoft") if f"{d}." in text)
     model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> {text}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in weights.items())
     return model

@@ -112,14 +112,18 @@ def replaced_targets(graph: Graph) -> set[str]:
         if node.op.kind != "Reshape" or node.inputs[0] == name or node.op.get("allowzero"):
             return False
         source, result = (graph.type_of(n).shape for n in (node.inputs[0], node.outputs[0]))
-        is_copied = [isinstance(d, int) or (source or ())[i : i + 1] == (d,) for i, d in enumerate(result or ())]
+        is_copied = [
+            isinstance(d, int) or (source or ())[i : i + 1] == (d,) for i, d in enumerate(result or ())
+        ]
         return result is not None and is_copied.count(False) <= 1
 
     gone: set[str] = set()
     for node in reversed(graph.nodes):
         if node.writes and graph.type_of(name := node.writes[0]).items and name not in graph.outputs:
             readers, is_target = graph.consumers.get(name, ()), node.op.kind == "Concat"
-            if readers and all(gone.issuperset(r.writes) or (is_target and takes_constant(r, name)) for r in readers):
+            if readers and all(
+                gone.issuperset(r.writes) or (is_target and takes_constant(r, name)) for r in readers
+            ):
                 gone.add(name)
     return gone
 

@@ -30,10 +30,12 @@ _LOOK_BACK = 8  # nodes to search for a better anchor than the nearest
 def pinnable_slot(node: Node, graph: Graph, tools: GraphTools) -> int | None:
     """The operand to pin, which is usually the first.
 
-    But a dequantization's weights have few kernels, and the runtime would merge a view with a pin ahead of it.
+    But a dequantization's weights have few kernels, and the runtime would merge a view with its pin.
     """
     fixed = attribute_operands(node.op, {"": tools.opset})
-    has_sizes = node.op.kind in traits.RESHAPING and [len(t.sizes) for t in graph.types_of(node.inputs[1:])] == [1]
+    has_sizes = node.op.kind in traits.RESHAPING and [
+        len(t.sizes) for t in graph.types_of(node.inputs[1:])
+    ] == [1]
     slots = [1, 0] if node.op.name == DEQUANTIZE or has_sizes else range(len(node.inputs))
     for slot in slots:
         tensor = graph.type_of(node.inputs[slot])

@@ -125,7 +125,7 @@ class _Weight:
 
     @property
     def is_returned(self) -> bool:
-        """Whether its place serves again. Folded weights that are freed together leave one hole, for the arena."""
+        """Whether its place serves again. Folded weights that go together leave one hole for the arena."""
         return self.size >= _RETURNED_BYTES or (self.is_captured and not self.is_stored)
 
     @property
@@ -146,7 +146,9 @@ class _Ledger:
         self._follow(graph, {}, 0, 0)
 
     def _new(self, name: str, size: int, depth: int) -> _Weight:
-        self.weights.append(_Weight(name, size, depth, is_made_in_subgraph=depth > 0 or self._packaging.wrapped))
+        self.weights.append(
+            _Weight(name, size, depth, is_made_in_subgraph=depth > 0 or self._packaging.wrapped)
+        )
         return self.weights[-1]
 
     def _follow(self, graph: Graph, outer: Mapping[str, _Weight], depth: int, home: int) -> None:
