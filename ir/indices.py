@@ -66,7 +66,10 @@ def _plain(item: Any) -> IndexItem:
         return max(min(operator.index(value), _FARTHEST), -_FARTHEST)
 
     if isinstance(item, slice):
-        return slice(*(part if part is None else number(part) for part in (item.start, item.stop, item.step)))
+        start, stop, step = (
+            part if part is None else number(part) for part in (item.start, item.stop, item.step)
+        )
+        return slice(start, stop, None if step == 1 else step)
     return item if item is None or item is ... else number(item)
 
 

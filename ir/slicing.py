@@ -39,7 +39,7 @@ def with_slices(model: Model, slices: Mapping[str, Index], inference: Inference)
                 raise OptionError(
                     f"axis {axis} of the output {name!r} has {size} elements, so no number {item}"
                 )
-            if isinstance(item, slice) and item.step not in (None, 1) and slicer.opset < _STEPS_SINCE:
+            if isinstance(item, slice) and item.step and slicer.opset < _STEPS_SINCE:
                 raise OptionError(f"a slice with a step needs --opset {_STEPS_SINCE} or newer")
         if items:
             sliced = slicer.sliced(graph, name, items)
@@ -49,7 +49,7 @@ def with_slices(model: Model, slices: Mapping[str, Index], inference: Inference)
 
 
 def _takes_all(item: int | slice | None) -> bool:
-    return isinstance(item, slice) and not item.start and item.stop is None and item.step in (None, 1)
+    return item in (slice(None), slice(0, None))
 
 
 class _Slicer:

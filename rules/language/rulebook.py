@@ -142,7 +142,8 @@ class Rulebook:
 
     def as_built_in(self) -> Rulebook:
         """The book in which the built-in rules about `redeclared` operators apply."""
-        places = {name: place for name, place in self.places.items() if name not in traits.CONTRIBUTED}
+        replaced = self.redeclared.intersection(self.operators)
+        places = {name: place for name, place in self.places.items() if name not in replaced}
         operators = {kind: own for kind, own in self.operators.items() if kind in places}
         return replace(self, places=places, operators=operators, expansions={})
 

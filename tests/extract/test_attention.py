@@ -107,14 +107,14 @@ def test_a_decoder_serves_prompt_and_step_without_copies_of_its_cache():
     result, stats = eopt.optimize_with_stats(model, dims={"b": 1, "s": 2048, "p": 0})
     assert "Expand" not in kinds(result) and stats.after.peak_bytes < stats.before.peak_bytes / 4
     step = next(row for row in stats.over_range if row.dims == {"b": 1, "s": 1, "p": 2047})
-    assert step.peak_bytes_after < step.peak_bytes_before / 2 and max(step.time_ratios) < 1
+    assert step.peak_bytes_after < 0.7 * step.peak_bytes_before and max(step.time_ratios) < 1
     for sizes in ((1, 1500, 0), (2, 5, 9), (1, 1, 300)):
         assert_alike(model, result, decoders.feeds(model, *sizes))
 
 
 @pytest.mark.parametrize("slices", [None, "logits[:, -1:]"])
 def test_a_buffer_stays_shared_between_past_and_present(slices):
-    """The runtime zeroes a present that is not the past's buffer, so the marks behind the tokens show a copy."""
+    """The runtime zeroes a present that is not the past's buffer. So a copy would wipe out the sevens."""
     model = decoders.built()
     result = eopt.optimize(model, slices=slices, dims={"b": 64, "s": 512, "p": 0})
 

@@ -80,7 +80,8 @@ def test_a_file_may_declare_them_itself_and_take_the_names_of_their_rules(egg):
         f"""(operator com.microsoft.BiasGelu (a b) :like a) (operator {SKIP} (x) (eps float 0.1))
         (operator com.microsoft.Attention (x w b m) (num_heads int))
         (relation SimplifiedLayerNormalization (Tensor))
-        (rule ((= e (com.microsoft.BiasGelu a b))) ((aligned e a 0) (aligned e b 0)) :name "tile-gelu-family")"""
+        (rule ((= e (com.microsoft.BiasGelu a b))) ((aligned e a 0) (aligned e b 0))
+              :name "tile-gelu-family")"""
     )
     result, stats = eopt.optimize_with_stats(ENCODER, dims=SIZES, rules=[rules])
     assert_tiled(stats, result)
@@ -116,18 +117,13 @@ SUMMED = "g (float[2,3,8] x, float[2,3,8] s) => (float[2,3,8] y, float[2,3,8] su
 
 
 def test_a_rule_matches_a_later_result(egg):
-    rules = egg(f'(rewrite (Out ({SKIP} x s _ _ none ...) 3) (Add x s) :subsume :name "own")')
-    model = model_of(SUMMED.format(f'y, "", "", sum = {SKIP}(x, s, gamma)'), gamma=drawn(8))
+    rule = f'(rewrite (Out ({SKIP} x s _ _ none ...) 3) (%s x s) :name "own")'
+    assert not eopt.check_rules([egg(rule % "Sub")]).ok
+    assert eopt.check_rules([rules := egg(rule % "Add")]).ok
+    model = model_of(SUMMED.format(f'n, "", "", sum = {SKIP}(x, s, gamma)  y = Neg(x)'), gamma=drawn(8))
     result = eopt.optimize(model, rules=[rules])
-    assert {(node.op.name, node.outputs) for node in main_nodes(result)} == {
-        ("SkipLayerNormalization", ("y",)),
-        ("Add", ("sum",)),
-    }
+    assert sorted(node.op.name for node in main_nodes(result)) == ["Add", "Neg"]
     assert_same_results(model, result, x=(2, 3, 8), s=(2, 3, 8))
-    assert eopt.check_rules([egg(f'(rewrite (Out ({SKIP} x s _ _ none ...) 3) (Add x s) :name "own")')]).ok
-    assert not eopt.check_rules(
-        [egg(f'(rewrite (Out ({SKIP} x s _ _ none ...) 3) (Sub x s) :name "own")')]
-    ).ok
 
 
 def test_a_rule_builds_a_node_with_several_results(egg):

@@ -67,7 +67,11 @@ def built():
             last, "", "", unused = com.microsoft.SkipSimplifiedLayerNormalization(x, a, gamma)
             logits = {product} {WORDS}>(last, head, head_scales)
         }}""",
-        **dict(qkv=qkv, qkv_scales=qkv_scales, head=head, head_scales=head_scales, gamma=1 + drawn(WIDTH)),
+        qkv=qkv,
+        qkv_scales=qkv_scales,
+        head=head,
+        head_scales=head_scales,
+        gamma=1 + drawn(WIDTH),
     )
 
 
