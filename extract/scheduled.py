@@ -14,8 +14,9 @@ from eopt.cost_models.meter import Works
 from eopt.extract.context import PlanningContext
 from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.builder import Builder
-from eopt.ir.graph import Graph, Node
+from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.liveness import Liveness, liveness_of
+from eopt.ir.tiles import TileFacts
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +47,17 @@ class ScheduledGraph:
     @cached_property
     def floor(self) -> int:
         return self.liveness.floor(self.graph.nodes, self.with_outputs)
+
+    @cached_property
+    def tile_facts(self) -> dict[Node, TileFacts]:
+        kept = self.context.target.untileable(self.graph, self.context.exact)
+        return self.context.tile_facts(self.graph, [node for node in self.graph.nodes if node not in kept])
+
+    @cached_property
+    def given(self) -> dict[str, TensorType]:
+        """The tensors that are there throughout, to be asked for sizes."""
+        graph = self.graph
+        return {n: graph.type_of(n) for n in (*graph.inputs, *graph.captures) if n not in graph.defaults}
 
     def builder(self) -> Builder:
         return Builder(self.graph, self.context.names_beside(self.graph), self.context.opset)

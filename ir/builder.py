@@ -111,6 +111,12 @@ class Builder:
             self._made[values] = self.constant(ints(values), "ints")
         return self._made[values]
 
+    def known(self, value: int) -> str:
+        """A vector of one item, with that in its type for rules to see."""
+        name = self.constant(constant := ints([value]), "index")
+        self.types[name] = TensorType(constant.dtype, (1,), (value,), constant)
+        return name
+
     def scalar(self, value: int) -> str:
         if (key := ("scalar", value)) not in self._made:
             self._made[key] = self.constant(Constant.of(np.array(value, np.int64)), "int")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 import re
 from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from eopt.ir.errors import OptionError
 
@@ -61,9 +62,9 @@ def _parsed(text: str) -> IndexItem | str:
 
 def _plain(item: Any) -> IndexItem:
     def number(value: Any) -> int:
-        if isinstance(value, bool) or getattr(value, "ndim", 0) or not hasattr(value, "__index__"):
+        if isinstance(value, bool) or not isinstance(value, int | np.integer):
             raise TypeError(repr(value))
-        return max(min(operator.index(value), _FARTHEST), -_FARTHEST)
+        return max(min(int(value), _FARTHEST), -_FARTHEST)
 
     if isinstance(item, slice):
         start, stop, step = (

@@ -30,7 +30,7 @@ def with_slices(model: Model, slices: Mapping[str, Index], inference: Inference)
             raise unknown_name("output", name, graph.outputs)
         if name not in graph.producers:
             raise OptionError(f"the output {name!r} is an input or a weight too, so it cannot be sliced")
-        shape = graph.type_of(name).shape
+        shape: Sequence[object] | None = graph.type_of(name).shape
         if (shape := declared_shape(graph.declared.get(name)) if shape is None else shape) is None:
             raise OptionError(f"the output {name!r} cannot be sliced, as its number of axes is unknown")
         items = [(axis, item) for axis, item in by_axis(name, index, len(shape)) if not _takes_all(item)]

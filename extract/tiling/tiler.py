@@ -54,12 +54,8 @@ class Tiler:
             depth,
         )
         graph = scheduled.graph
-        given = [name for name in (*graph.inputs, *graph.captures) if name not in graph.defaults]
-        self._ambient = ambient or {name: graph.type_of(name) for name in given}
-        if facts is None:
-            kept = self._context.target.untileable(graph, self._context.exact)
-            facts = self._context.tile_facts(graph, [node for node in graph.nodes if node not in kept])
-        self._facts = facts
+        self._ambient = ambient or scheduled.given
+        self._facts = facts = scheduled.tile_facts if facts is None else facts
         whole = (
             node
             for node in graph.nodes

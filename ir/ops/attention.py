@@ -258,6 +258,8 @@ class GroupQueryAttention(Attention):
         heads, shared = site.op.get("num_heads"), site.op.get("kv_num_heads")
         size = dims.floordiv(width, heads if site.has(1) else heads + 2 * shared)
         past = site.shape(3) if site.has(3) else (batch, shared, 0, size)
+        if not site.op.get("kv_cache_bit_width"):
+            site.equal.append((past[3], size))
         cache = (batch, shared, site.guess(past[2] + queries, follows=True), past[3])
         return [(batch, queries, heads * size), cache, cache]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from eopt.ir.graph import Node, Op
 from eopt.ir.host.memo import memoized
@@ -16,7 +17,7 @@ from eopt.ir.ops.records import record_of
 def optional_results(op: Op) -> tuple[bool, ...]:
     """For each result in the operator's schema, whether a node may leave it out. Empty if none may be."""
     is_contributed = op.kind in traits.CONTRIBUTED
-    schema = runtime_schemas().get(op.kind) if is_contributed else schema_at(op.domain, op.name, NEWEST)
+    schema: Any = runtime_schemas().get(op.kind) if is_contributed else schema_at(op.domain, op.name, NEWEST)
     optional = tuple(formal.option.name == "Optional" for formal in schema.outputs) if schema else ()
     return optional if any(optional) and not op.overload else ()
 

@@ -28,10 +28,10 @@ from eopt.rules.engine.surroundings import (
     taken_branch,
     twin_tables,
 )
-from eopt.rules.language.expand import default_term
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.functions import OMITTED as NONE
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, string_code
+from eopt.rules.language.parameters import default_term
 from eopt.rules.language.terms import ABSENT, CONS, NIL, OPAQUE, OUT
 
 _ABSENT, _NIL = 0, 1

@@ -12,6 +12,7 @@ from eopt.ir.ops.records import record_of
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE, DTYPES, misspelled_value
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
+from eopt.rules.language.parameters import default_term, require_kind
 from eopt.rules.language.rulebook import BUILT_IN, Contract, Instance, Rule, Rulebook
 from eopt.rules.language.sorts import PRIMITIVES, validate
 from eopt.rules.language.syntax import (
@@ -350,7 +351,7 @@ class _Expander:
 
         def argument(parameter: Parameter) -> Term:
             if parameter.name in given:
-                _require_kind(signature, parameter, given[parameter.name])
+                require_kind(signature, parameter, given[parameter.name])
                 term = self.term(given[parameter.name], parameter.kind.sort)
                 return single(term) if isinstance(term, float) else term
             is_open = parameter.is_operand or record_of(signature.kind).passes_over(parameter.name)
@@ -371,37 +372,6 @@ class _Expander:
 
 def _is_let(expression: Expression) -> bool:
     return isinstance(expression, Form) and expression.head == "let"
-
-
-def _require_kind(signature: Signature, parameter: Parameter, given: Expression) -> None:
-    """Tells apart what shares a sort: a list from a tensor, and a string from an integer."""
-    if parameter.required and isinstance(given, Atom) and given.text == "none":
-        raise given.place.error(f"{signature.kind} needs its {parameter.name}; write {signature}")
-    if isinstance(given, Form):
-        is_tensor = given.head in standard_names() or given.head == "ints"
-        fits = not is_tensor if parameter.kind is Kind.OPERANDS else given.head != "list"
-    else:
-        fits = (given.number if parameter.kind is Kind.STRING else given.string) is None
-    if not fits:
-        wanted = (
-            f"{parameter.name} is {'an' if parameter.kind.value[0] in 'io' else 'a'} {parameter.kind.value}"
-        )
-        raise given.place.error(
-            f"{signature.kind}'s {wanted.replace('an ints', 'a vector')}; write {signature}"
-        )
-
-
-def default_term(parameter: Parameter) -> Term:
-    match parameter.default:
-        case str(text):
-            return string_code(text)
-        case float(number):
-            return single(number)
-        case int(number):
-            return number
-    return {Kind.INT: NO_INT, Kind.STRING: NO_INT, Kind.FLOAT: float(NO_INT)}.get(
-        parameter.kind, Call(ABSENT)
-    )
 
 
 def _lookup(function: str, *arguments: Term) -> Call:

@@ -119,7 +119,8 @@ SUMMED = "g (float[2,3,8] x, float[2,3,8] s) => (float[2,3,8] y, float[2,3,8] su
 def test_a_rule_matches_a_later_result(egg):
     rule = f'(rewrite (Out ({SKIP} x s _ _ none ...) 3) (%s x s) :name "own")'
     assert not eopt.check_rules([egg(rule % "Sub")]).ok
-    assert eopt.check_rules([rules := egg(rule % "Add")]).ok
+    rules = egg(rule % "Add")
+    assert eopt.check_rules([rules]).ok
     model = model_of(SUMMED.format(f'n, "", "", sum = {SKIP}(x, s, gamma)  y = Neg(x)'), gamma=drawn(8))
     result = eopt.optimize(model, rules=[rules])
     assert sorted(node.op.name for node in main_nodes(result)) == ["Add", "Neg"]

@@ -1,0 +1,39 @@
+"""What may stand for one parameter of an operator, and what does where a rule leaves it out."""
+
+from __future__ import annotations
+
+from eopt.ir.onnx.attributes import single
+from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
+from eopt.rules.language.syntax import Atom, Expression, Form
+from eopt.rules.language.terms import ABSENT, Call, Term
+
+
+def require_kind(signature: Signature, parameter: Parameter, given: Expression) -> None:
+    """Tells apart what shares a sort: a list from a tensor, and a string from an integer."""
+    if parameter.required and isinstance(given, Atom) and given.text == "none":
+        raise given.place.error(f"{signature.kind} needs its {parameter.name}; write {signature}")
+    if isinstance(given, Form):
+        is_tensor = given.head in standard_names() or given.head == "ints"
+        fits = not is_tensor if parameter.kind is Kind.OPERANDS else given.head != "list"
+    else:
+        fits = (given.number if parameter.kind is Kind.STRING else given.string) is None
+    if not fits:
+        wanted = (
+            f"{parameter.name} is {'an' if parameter.kind.value[0] in 'io' else 'a'} {parameter.kind.value}"
+        )
+        raise given.place.error(
+            f"{signature.kind}'s {wanted.replace('an ints', 'a vector')}; write {signature}"
+        )
+
+
+def default_term(parameter: Parameter) -> Term:
+    match parameter.default:
+        case str(text):
+            return string_code(text)
+        case float(number):
+            return single(number)
+        case int(number):
+            return number
+    return {Kind.INT: NO_INT, Kind.STRING: NO_INT, Kind.FLOAT: float(NO_INT)}.get(
+        parameter.kind, Call(ABSENT)
+    )
