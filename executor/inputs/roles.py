@@ -77,6 +77,8 @@ class _Flow:
         other = node.inputs[1 - slot] if len(node.inputs) == 2 else ""
         if kind in traits.LOOKUP and slot == 1:
             role.indexes += self._extent(other, node.op.get("axis", node.op.get("gather_axis", 0)))
+        elif table := record_of(kind).tables_by_slot.get(slot):
+            role.indexes += self._extent(node.inputs[table], 0) if table < len(node.inputs) else []
         elif slot == record_of(kind).length_slot or (
             kind in traits.ORDER_TEST and self._origin(other) == "Range"
         ):
@@ -149,7 +151,10 @@ class _Flow:
         shape: list[int | str] = []
         if source in self._constants:
             shape += self._constants[source].shape
-        elif source in self._main.declared:
+        elif (view := self._producers.get(source)) and view.op.kind == "Reshape":
+            target = self._constants.get(view.inputs[-1])
+            shape += [max(size, 0) for size in target.array().ravel().tolist()] if target else []
+        if not shape and source in self._main.declared:
             shape += [
                 d.dim_param or d.dim_value for d in self._main.declared[source].type.tensor_type.shape.dim
             ]

@@ -257,6 +257,7 @@ class SkipNormalization(Operator):
     attributes="epsilon mask_index_type",
     dtypes=lambda site: [site.dtype(2), TensorProto.INT32, site.dtype(2)],
     effort=100,
+    tables_by_slot={0: 2, 1: 4},
     positions_slot=3,
 )
 class EmbedNormalization(Operator):

@@ -64,6 +64,7 @@ class Operator:
     axes_slot: int | None = None
     length_slot: int | None = None  # a number of elements along some other operand's axis
     index_slot: int | None = None  # a position, which must lie within some other operand
+    tables_by_slot: Mapping[int, int] = field(default_factory=dict)  # of ids, the slot of the rows they pick
     positions_slot: int | None = None  # a table with a row for each position in the first operand
     sizing_slots: tuple[int, ...] = ()  # their values decide the shapes of the results
 
