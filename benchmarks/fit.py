@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import eopt
-from benchmarks.footprint import THREADS, error, footprint, format_ratios, seconds, session, slower
+from benchmarks.footprint import error_and_times, footprint, print_table, seconds, session
 from benchmarks.workloads import HELD_OUT, WORKLOADS, Workload
 
 COLUMNS = (
@@ -51,12 +51,11 @@ def _row(workload: Workload) -> list[str]:
             return [*row, "refused", *["–"] * (len(COLUMNS) - len(row) - 1)]
         assert stats.after
         found = max((footprint(workload, path) for _ in range(_PROCESSES)), key=lambda run: run.private)
-        worst = error(workload, path)
+
         return [
             *row,
             *(f"{mib:.0f}" for mib in (found.private, stats.after.private_bytes / MIB, found.peak)),
-            f"{worst:.0e}" if worst else "0",
-            *(format_ratios(slower(workload, path, threads)) for threads in THREADS),
+            *error_and_times(workload, path),
             f"{_uncached(workload, path):+.2f} s",
         ]
 
@@ -66,6 +65,4 @@ def rows(names: Sequence[str] = _NAMES) -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
-    print(*COLUMNS, sep=" | ", flush=True)
-    for row in rows(sys.argv[1:] or _NAMES):
-        print(*row, sep=" | ", flush=True)
+    print_table(COLUMNS, rows, _NAMES)

@@ -21,6 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,13 +87,14 @@ def slower(workload: Workload, path: Path, threads: int = 1) -> list[float]:
     return ratios
 
 
-def error(workload: Workload, path: Path) -> float:
+def error(workload: Workload, path: Path, last_token: bool = False) -> float:
     """Compares the outputs that the result has; a changed shape or a value not finite gives infinity."""
     before, after, worst = session(workload.path()), session(path), 0.0
     names = [output.name for output in after.get_outputs()]
     for dims in (workload.dims, workload.other_dims, *workload.everyday):
         feeds = workload.feeds(dims)
-        for wanted, got in zip(before.run(names, feeds), after.run(names, feeds), strict=True):
+        for name, whole, got in zip(names, before.run(names, feeds), after.run(names, feeds), strict=True):
+            wanted = whole[:, -1:] if last_token and name == "logits" else whole
             if got.shape != wanted.shape or not np.isfinite(got).all():
                 return float("inf")
             if got.size:
@@ -102,6 +104,20 @@ def error(workload: Workload, path: Path) -> float:
 
 def format_ratios(ratios: list[float]) -> str:
     return " ".join(f"{ratio:.2f}" for ratio in ratios)
+
+
+def error_and_times(workload: Workload, path: Path, last_token: bool = False) -> list[str]:
+    worst = error(workload, path, last_token)
+    return [f"{worst:.0e}" if worst else "0", *(format_ratios(slower(workload, path, n)) for n in THREADS)]
+
+
+def print_table(
+    columns: Sequence[str], rows: Callable[[Sequence[str]], Iterable[list[str]]], names: Sequence[str]
+) -> None:
+    """With rows for the workloads on the command line, or else for `names`."""
+    print(*columns, sep=" | ", flush=True)
+    for row in rows(sys.argv[1:] or names):
+        print(*row, sep=" | ", flush=True)
 
 
 def _highest_private(child: subprocess.Popen[str]) -> float:

@@ -23,6 +23,7 @@ from benchmarks import (
     prediction,
     slowdown_weights,
     threshold,
+    tool_chains,
     whole_process,
     work_model,
     yardstick,
@@ -41,6 +42,7 @@ _SIDE_TABLES = {
     "prediction": prediction,
     "whole_process": whole_process,
     "fit": fit,
+    "tool_chains": tool_chains,
     "slowdown_weights": slowdown_weights,
 }
 

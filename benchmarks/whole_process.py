@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks import peers
-from benchmarks.footprint import THREADS, error, footprint, format_ratios, slower
+from benchmarks.footprint import THREADS, error_and_times, footprint, print_table
 from benchmarks.workloads import ARCHITECTURES, WORKLOADS, Workload
 
 COLUMNS = (
@@ -37,7 +37,7 @@ _MISSING = "–"
 
 
 @contextmanager
-def _optimized(workload: Workload, *options: str, with_dims: bool = True) -> Iterator[Path | None]:
+def optimized(workload: Workload, *options: str, with_dims: bool = True) -> Iterator[Path | None]:
     """eopt's result, or None if eopt fails."""
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "optimized.onnx")
@@ -51,13 +51,6 @@ def _private(workload: Workload, path: Path | None) -> str:
     return f"{footprint(workload, path).private:.0f}" if path else "failed"
 
 
-def _error_and_times(workload: Workload, path: Path | None) -> list[str]:
-    if not path:
-        return [_MISSING] * (1 + len(THREADS))
-    worst = error(workload, path)
-    return [f"{worst:.0e}" if worst else "0", *(format_ratios(slower(workload, path, n)) for n in THREADS)]
-
-
 def _row(workload: Workload) -> list[str]:
     try:
         original = workload.path()
@@ -65,13 +58,13 @@ def _row(workload: Workload) -> list[str]:
         print(f"{workload.name} cannot be built: {type(problem).__name__}: {problem}", file=sys.stderr)
         return [workload.name, *[_MISSING] * (len(COLUMNS) - 1)]
     memory = [_private(workload, original)]
-    with _optimized(workload) as path:
+    with optimized(workload) as path:
         memory.append(_private(workload, path))
-        error_and_times = _error_and_times(workload, path)
+        quality = error_and_times(workload, path) if path else [_MISSING] * (1 + len(THREADS))
     for with_dims in (True, False):
-        with _optimized(workload, "--external-data", with_dims=with_dims) as path:
+        with optimized(workload, "--external-data", with_dims=with_dims) as path:
             memory.append(_private(workload, path))
-    return [workload.name, *memory, *error_and_times]
+    return [workload.name, *memory, *quality]
 
 
 def rows(names: Sequence[str] = _NAMES) -> Iterator[list[str]]:
@@ -79,6 +72,4 @@ def rows(names: Sequence[str] = _NAMES) -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
-    print(*COLUMNS, sep=" | ", flush=True)
-    for row in rows(sys.argv[1:] or _NAMES):
-        print(*row, sep=" | ", flush=True)
+    print_table(COLUMNS, rows, _NAMES)

@@ -76,7 +76,7 @@ class _Flow:
         kind = node.op.kind
         other = node.inputs[1 - slot] if len(node.inputs) == 2 else ""
         if kind in traits.LOOKUP and slot == 1:
-            role.indexes += self._extent(other, node.op.get("axis", node.op.get("gather_axis", 0)))
+            role.indexes += self._extent(node.inputs[0], node.op.get("axis", node.op.get("gather_axis", 0)))
         elif table := record_of(kind).tables_by_slot.get(slot):
             role.indexes += self._extent(node.inputs[table], 0) if table < len(node.inputs) else []
         elif slot == record_of(kind).length_slot or (

@@ -20,7 +20,7 @@ class Forms:
     @cached_property
     def can_loop(self) -> bool:
         opset = self._scheduled.context.opset
-        has_loop = opset >= LOOP_SINCE and is_reviewed("Loop", opset) and not self._loses_packed_bits
+        has_loop = opset >= LOOP_SINCE and is_reviewed("Loop", opset) and not self._loses_packing
         return has_loop and not any(self.is_split(name) for name, _ in self.region.inputs)
 
     @cached_property
@@ -78,12 +78,12 @@ class Forms:
         return 1 + (self._graph.inputs != self._scheduled.context.whole.inputs)
 
     @property
-    def _loses_packed_bits(self) -> bool:
-        """On a weight that is not packed, a single row rounds differently."""
+    def _loses_packing(self) -> bool:
+        """Whether a Loop would leave a weight unpacked that must be packed, if only to keep the bits."""
         graph, context = self._graph, self._scheduled.context
         return any(
             context.target.leaves_unpacked(node.op, self.depth)
-            and node.writes[0] in self._scheduled.keep_bits
+            and (node.op.kind in traits.NEEDS_PACKING or node.writes[0] in self._scheduled.keep_bits)
             and (node.inputs[1] in graph.constants or node.inputs[1] in context.whole.constants)
-            for node in self.region.members
+            for node in (*self.region.companions, *self.region.members)
         )

@@ -14,7 +14,7 @@ from eopt.ir.ops.conversion import Crossing, refuse_unless
 from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.records import Operator, Shapes, Types, microsoft, record
 from eopt.ir.ops.site import Site, axis_of, broadcast, require, require_stretches, same
-from eopt.ir.ops.traits import CONTRIBUTED, LAYER, MATRIX_PRODUCT, QUANTIZES_INSIDE, ROW_KERNEL
+from eopt.ir.ops.traits import CONTRIBUTED, LAYER, MATRIX_PRODUCT, NEEDS_PACKING, QUANTIZES_INSIDE, ROW_KERNEL
 
 # What the runtime spends on each product of a batch, however small.
 EFFORT_PER_MATRIX = 7000
@@ -118,6 +118,7 @@ class FusedMatMul(MatMul):
     microsoft("MatMulNBits"),
     CONTRIBUTED,
     LAYER,
+    NEEDS_PACKING,
     ROW_KERNEL,
     attributes="K N accuracy_level bits block_size",
     effort=1,

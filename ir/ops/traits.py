@@ -43,6 +43,7 @@ RANKING = Trait()  # it looks for the largest or least elements, among which NaN
 LAYER = Trait()  # the runtime's kernel may hang or give garbage on an empty image or weight
 PACKS_WEIGHT = Trait()  # a stored weight gets another kernel than a computed one, which rounds differently
 MATRIX_PRODUCT = Trait(within=PACKS_WEIGHT)  # of floats
+NEEDS_PACKING = Trait()  # with a weight that is not packed at load, it is many times slower and another sum
 ROW_KERNEL = Trait()  # a product of a single row takes another kernel, which rounds differently
 CONVOLUTION = Trait("convolution", LAYER)
 SLIDING = Trait("sliding", LAYER)

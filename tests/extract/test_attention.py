@@ -11,6 +11,7 @@ from decoders import drawn
 from onnx import defs
 
 import eopt
+from eopt.executor.inputs.roles import find_roles
 from eopt.ir.onnx.load import load
 
 MULTI = "com.microsoft.MultiHeadAttention<num_heads = 2"
@@ -137,3 +138,22 @@ def test_a_buffer_stays_shared_between_past_and_present(slices):
     for one, other in zip(wanted, got, strict=True):
         np.testing.assert_array_equal(other, one)
     assert kinds(result).count("com.microsoft.GroupQueryAttention") == 1
+
+
+def test_packed_products_in_a_merged_decoder_keep_their_kernel():
+    """Two subgraphs below its weight the runtime would not pack one, and give other sums."""
+    product = "com.microsoft.MatMulNBits<block_size = 32, accuracy_level = 4, K = {}, N = {}>".format
+    layer = f"h = {product(64, 2048)}(x, up, us)  r = Relu(h)  one = {product(2048, 64)}(r, down, ds)"
+    (up, us), (down, ds) = decoders.packed(64, 2048), decoders.packed(2048, 64)
+    model = model_of(
+        f"""g (bool cached, float[b,s,64] x) => (float[b,s,64] y) {{ y = If(cached) <
+            then_branch = t () => (float[b,s,64] other) {{ other = Neg(x) }},
+            else_branch = e () => (float[b,s,64] one) {{ {layer} }}> }}""",
+        **{"up": up, "us": us, "down": down, "ds": ds},
+    )
+    result, feeds = eopt.optimize(model, dims={"b": 4, "s": 2048}), {"x": drawn(2, 1500, 64)}
+    assert_alike(model, result, feeds | {"cached": np.array(False)})
+
+
+def test_ids_are_known_by_the_quantized_table_that_they_index():
+    assert find_roles(load(decoders.built()))["ids"].indexes == [decoders.WORDS]
