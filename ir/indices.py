@@ -25,9 +25,10 @@ _FARTHEST = 1 << 62
 
 def indices_of(given: GivenSlices | None) -> dict[str, Index]:
     if isinstance(given, Mapping):
-        return {name: _checked(name, index) for name, index in given.items()}
+        return {str(name): _checked(name, index) for name, index in given.items()}
     indices: dict[str, Index] = {}
-    for text in () if given is None else given if isinstance(given, list | tuple) else [given]:
+    is_single = isinstance(given, str | bytes) or not isinstance(given, Iterable)
+    for text in () if given is None else [given] if is_single else given:
         if not (match := re.fullmatch(r"\s*(.+?)\s*(\[[^\[\]]*\])\s*", str(text), re.DOTALL)):
             raise OptionError(f"a slice is an output's name and an index, {_EXAMPLE}, not {text!r}")
         if indices.setdefault(match[1], index := _checked(match[1], match[2])) != index:

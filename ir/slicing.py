@@ -29,7 +29,7 @@ def with_slices(model: Model, slices: Mapping[str, Index], inference: Inference)
         if name not in graph.outputs:
             raise unknown_name("output", name, graph.outputs)
         if name not in graph.producers:
-            raise OptionError(f"the output {name!r} is an input or a weight too, so it cannot be sliced")
+            raise OptionError(f"the output {name!r} is an input or a constant, so it cannot be sliced")
         shape: Sequence[object] | None = graph.type_of(name).shape
         if (shape := declared_shape(graph.declared.get(name)) if shape is None else shape) is None:
             raise OptionError(f"the output {name!r} cannot be sliced, as its number of axes is unknown")
@@ -52,6 +52,13 @@ def _takes_all(item: int | slice | None) -> bool:
     return item in (slice(None), slice(0, None))
 
 
+def _has_one_rank(choice: Node, result: str) -> bool:
+    """Otherwise a branch may lack the sliced axis, and the runtime would not load the model."""
+    position = choice.outputs.index(result)
+    shapes = [branch.type_of(branch.outputs[position]).shape for branch in choice.op.graphs]
+    return None not in shapes and len({len(shape or ()) for shape in shapes}) == 1
+
+
 class _Slicer:
     def __init__(self, names: Names, opset: int, inference: Inference) -> None:
         self._names, self.opset, self._inference = names, opset, inference
@@ -63,7 +70,7 @@ class _Slicer:
         builder.declared.pop(name, None)
         part = self._append(builder, whole, items)
         builder.types[name] = builder.types[part]
-        if source.op.kind == "If" and name not in graph.consumers:
+        if source.op.kind == "If" and name not in graph.consumers and _has_one_rank(source, name):
             inside = partial(self._sliced_result, position=source.outputs.index(name), items=items)
             builder.nodes = [node.with_graphs(inside) if node is source else node for node in graph.nodes]
         else:

@@ -15,7 +15,7 @@ from eopt.ir.graph import Graph, Node, Op
 from eopt.ir.onnx.schemas import LEGACY, ODD
 from eopt.ir.ops import traits
 from eopt.ir.ops.site import LARGEST_SIZE
-from eopt.ir.shapes.dims import estimate
+from eopt.ir.shapes.dims import Dim, at_most, estimate, minimum
 
 
 def push_slices(branch: Branch) -> Sequence[Candidate]:
@@ -68,19 +68,33 @@ def _slices_of(node: Node, graph: Graph) -> list[AxisSlice]:
 
 
 def _write_by_single_axes(builder: Builder, node: Node) -> dict[str, AxisSlice]:
-    """As a Slice for each axis, and a Squeeze for a Gather. Gives the result of each Slice."""
-    name, slices, written = node.inputs[0], _slices_of(node, builder.base), {}
-    is_single, sizes = node.op.kind == "Gather", builder.types[node.outputs[0]].shape or ()
-    for taken in slices:
-        is_last = taken is slices[-1] and not is_single
+    """As Slices of one axis each, and a Squeeze for a Gather. Gives the results of those that may move."""
+    name, movable, is_single = node.inputs[0], {}, node.op.kind == "Gather"
+    extents, sizes = builder.types[name].shape or (), builder.types[node.outputs[0]].shape or ()
+    steps: list[tuple[AxisSlice, Dim]] = []
+    for taken in _slices_of(node, builder.base):
+        extent, width = extents[taken.axis], 1 if is_single else sizes[taken.axis]
+        steps += [*(_wider(taken, extent) if _may_take_nothing(width, extent) else ()), (taken, width)]
+    for position, (taken, width) in enumerate(steps, 1):
+        is_last = position == len(steps) and not is_single
         part = node.outputs[0] if is_last else builder.names.fresh(f"{name}_part")
-        taken.write(
-            builder,
-            name,
-            part,
-            resized(builder.types[name], taken.axis, 1 if is_single else sizes[taken.axis]),
-        )
-        written[name := part] = taken
+        taken.write(builder, name, part, resized(builder.types[name], taken.axis, width))
+        if not _may_take_nothing(width, extents[taken.axis]):
+            movable[part] = taken
+        name = part
     if is_single:
-        builder.nodes.append(Node(Op("Squeeze"), (name, builder.known(slices[0].axis)), node.outputs))
-    return written
+        builder.nodes.append(Node(Op("Squeeze"), (name, builder.known(steps[0][0].axis)), node.outputs))
+    return movable
+
+
+def _may_take_nothing(width: Dim, extent: Dim) -> bool:
+    """Such a slice stays where it is: many kernels reject an empty operand, and some crash on one."""
+    return not at_most(minimum(extent, 1), width)
+
+
+def _wider(taken: AxisSlice, extent: Dim) -> Iterator[tuple[AxisSlice, Dim]]:
+    """A slice from one end of the axis, with its width, within which `taken` takes the same elements."""
+    if taken.step > 0 and 0 <= taken.start < taken.end < LARGEST_SIZE:
+        yield taken._replace(start=0, step=1), minimum(extent, taken.end)
+    elif taken.step > 0 and taken.start < taken.end < 0:
+        yield taken._replace(end=LARGEST_SIZE, step=1), minimum(extent, -taken.start)

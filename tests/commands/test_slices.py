@@ -57,7 +57,7 @@ def test_a_slice_is_numpys_at_every_size(seed):
         [" y [ : , -1 : , ] "],
         {"y": ":, -1:"},
         {"y": np.s_[:, np.int64(-1) :, ...]},
-        ["y[:,-1::1]"],
+        {"y[:,-1::1]"},
     ],
     ids=str,
 )
@@ -78,6 +78,7 @@ def test_spellings_give_one_model(spelled):
         ("y[0, 0, 0, 0]", "indexes 4 axes, but that has 3"),
         ("y[..., 5]", "has 5 elements"),
         ("wide[0]", "no output"),
+        ({3: 0}, "no output"),
         (["y[0]", "y[1]"], "two different"),
     ],
     ids=str,
@@ -108,6 +109,37 @@ def test_a_decoder_drops_the_work_behind_the_other_tokens(index):
         feeds = decoders.feeds(model, *sizes)
         assert_is_slice(model, result, index, feeds, "logits")
         assert_is_slice(model, result, ..., feeds, "k")
+
+
+@pytest.mark.parametrize("index", [np.s_[1:], np.s_[:-1], np.s_[3:5], np.s_[-5:-3], np.s_[-9:2]], ids=str)
+def test_an_empty_slice_never_reaches_a_kernel_that_rejects_it(index):
+    model = model_of("g (float[n,2,256,8] x) => (float[n,2,256,8] y) { y = Attention(x, x, x) }", 23)
+    result, stats = eopt.optimize_with_stats(model, slices={"y": index}, dims={"n": 64})
+    if index in (np.s_[3:5], np.s_[-5:-3]):
+        assert stats.after.flops < stats.before.flops / 10
+    for batch in (1, 3, 4, 12):
+        assert_is_slice(model, result, index, {"x": drawn(batch, 2, 256, 8)})
+
+
+def test_a_models_own_slice_may_be_empty():
+    model = model_of(
+        """g (float[1,2,n,8] q, float[1,2,512,8] k) => (float[1,2,?,8] y)
+        <int64[1] start = {1000}, int64[1] end = {9223372036854775807}, int64[1] axis = {2}> {
+            a = Attention(q, k, k)  y = Slice(a, start, end, axis) }""",
+        23,
+    )
+    result = eopt.optimize(model, dims={"n": 1024})
+    assert_is_slice(model, result, ..., {"q": drawn(1, 2, 5, 8), "k": drawn(1, 2, 512, 8)})
+
+
+def test_a_slice_stays_behind_an_if_whose_branches_differ_in_rank():
+    model = model_of(
+        """g (bool flat, float[n,4] x) => (float[n,4] y) <int64[1] all = {-1}> { y = If(flat) <
+            then_branch = t () => (float[?] one) { one = Reshape(x, all) },
+            else_branch = e () => (float[n,4] other) { other = Neg(x) }> }"""
+    )
+    result = eopt.optimize(model, slices="y[:, -1:]")
+    assert_is_slice(model, result, np.s_[:, -1:], {"flat": np.array(False), "x": drawn(3, 4)})
 
 
 def test_the_last_token_is_declared_as_one_for_clients():

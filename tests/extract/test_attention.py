@@ -140,6 +140,21 @@ def test_a_buffer_stays_shared_between_past_and_present(slices):
     assert kinds(result).count("com.microsoft.GroupQueryAttention") == 1
 
 
+def test_samples_that_take_the_first_ones_positions_are_not_parted():
+    model = model_of(
+        """g (float[b,s,64] x, int32[b] lengths, int32 total, int64[b,s] ids) => (float[b,s,32] y) {
+            y, k, v = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 1, do_rotary = 1>
+                (x, "", "", "", "", lengths, total, cos, sin, ids) }""",
+        cos=8 * drawn(64, 8),
+        sin=8 * drawn(8, 64).T.copy(),
+    )
+    feeds = {"x": 8 * drawn(3, 5, 64), "lengths": np.full(3, 4, np.int32), "total": np.array(5, np.int32)}
+    feeds["ids"] = np.arange(15).reshape(3, 5) * 4
+    result = eopt.optimize(model, slices="y[-1:]", dims={"b": 64, "s": 64})
+    [whole], [last] = (session(one).run(None, feeds) for one in (model, result))
+    np.testing.assert_allclose(last, whole[-1:], atol=1e-5)
+
+
 def test_packed_products_in_a_merged_decoder_keep_their_kernel():
     """Two subgraphs below its weight the runtime would not pack one, and give other sums."""
     product = "com.microsoft.MatMulNBits<block_size = 32, accuracy_level = 4, K = {}, N = {}>".format
