@@ -113,6 +113,16 @@ def test_a_decoder_serves_prompt_and_step_without_copies_of_its_cache():
         assert_alike(model, result, decoders.feeds(model, *sizes))
 
 
+def test_values_are_not_copied_where_bits_are_kept():
+    model = decoders.exported()
+    result = eopt.optimize(model, dims={"b": 1, "s": 1, "p": 2047}, exact=True)
+    assert kinds(result).count("Expand") == 1
+    for sizes in ((2, 5, 9), (1, 1, 300)):
+        feeds = decoders.feeds(model, *sizes)
+        wanted, got = (session(one, defaults=True).run(["logits"], feeds) for one in (model, result))
+        np.testing.assert_array_equal(got, wanted)
+
+
 @pytest.mark.parametrize("slices", [None, "logits[:, -1:]"])
 def test_a_buffer_stays_shared_between_past_and_present(slices):
     """The runtime zeroes a present that is not the past's buffer. So a copy would wipe out the sevens."""
