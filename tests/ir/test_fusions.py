@@ -49,6 +49,22 @@ def test_a_fusion_is_gained_only_where_bits_are_free(tmp_path, end, exact, fuses
     assert fuses or np.array_equal(outputs(result), outputs(model))
 
 
+def test_a_sum_with_a_dequantized_operand_keeps_its_fusion_inside_tiles(tmp_path):
+    """As the static quantizer writes it: with declared shapes, and one dequantization for two readers."""
+    text = f"""g (float[b,s,96] x) => (float[b,s,96] y) <float step = {{0.05}}> {{
+        a = QuantizeLinear(x, step)  d = DequantizeLinear(a, step)  wide = MatMul(d, up)  t = Tanh(wide)
+        narrow = MatMul(t, down)  sum = Add(narrow, d)  n = LayerNormalization(sum, gain, bias)
+        {QUANTIZED} }}"""
+    up = np.random.default_rng(1).standard_normal((96, 192), np.float32)
+    model = onnx.shape_inference.infer_shapes(model_of(text, up=up, down=up.T.copy(), **WEIGHTS))
+    result, stats = eopt.optimize_with_stats(model, dims={"b": 64, "s": 512})
+    assert "SkipLayerNormalization" in kernels(model, tmp_path)
+    assert stats.warnings == []
+    assert stats.after.peak_bytes < stats.before.peak_bytes / 2
+    feeds = {"x": np.tile(X, (16, 64, 1))}
+    np.testing.assert_array_equal(*(session(m, defaults=True).run(None, feeds)[0] for m in (model, result)))
+
+
 def test_quantizing_inside_the_kernel_changes_no_bit(tmp_path):
     def product(ports):
         text = f"""g (float[b,s,96] x) => ({ports}) <float w_scale = {{0.02}}, int8 w_zero = {{0}}> {{

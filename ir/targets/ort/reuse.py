@@ -16,6 +16,7 @@ from onnx import ValueInfoProto
 from eopt.ir.builder import declaration
 from eopt.ir.graph import Graph, Names, Node
 from eopt.ir.targets.declarations import size_names
+from eopt.ir.targets.quantized import DEQUANTIZE
 from eopt.ir.tiles import has_tiles, tile_graphs
 
 _STARTS_A_NORMALIZATION = {"LayerNormalization", "RMSNormalization", "ReduceMean", "Pow", "Cast"}
@@ -59,8 +60,11 @@ def _renamed(graph: Graph, ends: tuple[str, ...], taken: Names, keeps_bits: bool
 
 
 def _around_residual_sums(graph: Graph) -> set[str]:
-    """A sum fuses into the normalization that reads it only if its operands are known to be alike."""
-    return {
+    """A sum fuses into the normalization that reads it only if its operands are known to be alike.
+
+    The runtime repeats a dequantization for each reader, and a copy gets its shape from the integers.
+    """
+    operands = {
         name
         for node in graph.nodes
         if node.op.kind == "Add"
@@ -68,6 +72,8 @@ def _around_residual_sums(graph: Graph) -> set[str]:
         for name in node.inputs
         if name in graph.producers
     }
+    sources = (graph.producers[name] for name in operands)
+    return operands | {source.inputs[0] for source in sources if source.op.name == DEQUANTIZE}
 
 
 def _apart(info: ValueInfoProto, taken: Names) -> ValueInfoProto:
