@@ -21,7 +21,7 @@ from eopt.ir.targets.ort.fusions import (
     replaced_targets,
     taken_into_products,
 )
-from eopt.ir.targets.ort.half_weights import with_products_widened, with_tables_kept_narrow
+from eopt.ir.targets.ort.half_weights import with_readers_widened, with_tables_kept_narrow
 from eopt.ir.targets.ort.kernels import lacks_float16
 from eopt.ir.targets.ort.loading import (
     folded_tensors,
@@ -150,16 +150,16 @@ class OnnxRuntime(UnoptimizedRuntime):
     def written(self, graph: Graph, tools: GraphTools) -> Graph:
         has_subgraphs = has_tiles(graph) or any(node.op.graphs for node in graph.nodes)
         keeps_bits = tools.exact or (has_subgraphs and bool(ahead_of_amplifiers(graph, self, False)))
-        written = with_products_widened(super().written(graph, tools), tools, self.lacks_float16)
+        written = with_readers_widened(super().written(graph, tools), tools)
         if has_tiles(graph):
-            written = with_tables_kept_narrow(written, tools, self.lacks_float16)
+            written = with_tables_kept_narrow(written, tools)
         return weights.in_order_of_packing(without_reuse(written, keeps_bits))
 
     def can_wrap(self, graph: Graph, tools: GraphTools) -> bool:
         return wrapping.can_wrap(graph, tools)
 
     def wrapped(self, written: Graph, tools: GraphTools) -> Graph:
-        return wrapping.wrapped(with_tables_kept_narrow(written, tools, self.lacks_float16), tools)
+        return wrapping.wrapped(with_tables_kept_narrow(written, tools), tools)
 
 
 UNOPTIMIZED_ONNXRUNTIME = UnoptimizedRuntime("onnxruntime without optimizations")

@@ -14,10 +14,9 @@ from onnx import TensorProto
 from eopt.ir.builder import Builder, declaration
 from eopt.ir.graph import UNKNOWN, Graph, Names, Node, Op, TensorType
 from eopt.ir.onnx.schemas import canonical
-from eopt.ir.ops import traits
 from eopt.ir.ops.records import is_reviewed
 from eopt.ir.packaging import WRAPPER_SHELL
-from eopt.ir.targets.ort.kernels import lacks_float16
+from eopt.ir.targets.ort.half_weights import converted_weights
 from eopt.ir.targets.ort.pins import first_anchor, nothing_of
 from eopt.ir.targets.ort.weights import read_in_place
 from eopt.ir.targets.tools import GraphTools
@@ -40,16 +39,9 @@ def can_wrap(graph: Graph, tools: GraphTools) -> bool:
         and 0 < len(graph.producers.keys() & graph.outputs) == len(graph.outputs)
         and all(map(has_stand_in, {tensor.dtype for tensor in graph.types_of(graph.outputs)}))
         and not (graph.shell.quantization_annotation or graph.shell.sparse_initializer)
-        and not any(_widens_a_weight(node, graph) for node in graph.nodes)
+        # In a branch the runtime would convert these on every run.
+        and not any(converted_weights(node, graph.constants) for node in graph.nodes)
     )
-
-
-def _widens_a_weight(node: Node, graph: Graph) -> bool:
-    """The runtime does that at load only in the main graph. In a branch it would on every run."""
-    weights = filter(None, map(graph.constants.get, node.inputs[1:2]))
-    has_half = any(weight.dtype == TensorProto.FLOAT16 and not weight.is_small for weight in weights)
-    is_product = node.op.kind in traits.PACKS_WEIGHT or node.op.kind in traits.CONVOLUTION
-    return has_half and is_product and lacks_float16(node.op.domain, node.op.name)
 
 
 def wrapped(graph: Graph, tools: GraphTools) -> Graph:
