@@ -2,9 +2,8 @@
 
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
-from case_checks import model_of, session
+from case_checks import as_loaded, model_of, session
 
 import eopt
 from eopt.ir.onnx.load import load
@@ -27,10 +26,7 @@ def residual(end):
 
 
 def kernels(model, folder):
-    options = ort.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(folder / "loaded.onnx"), 4
-    ort.InferenceSession(model.SerializeToString(), options)
-    return {node.op_type for node in onnx.load(folder / "loaded.onnx").graph.node}
+    return {node.op_type for node in as_loaded(model, folder).graph.node}
 
 
 def outputs(model):

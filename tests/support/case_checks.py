@@ -40,6 +40,14 @@ def session(model: onnx.ModelProto, *, defaults: bool = False) -> ort.InferenceS
     return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
+def as_loaded(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+    """What the runtime makes of it at default settings."""
+    options = ort.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "loaded.onnx"), 4
+    ort.InferenceSession(model.SerializeToString(), options)
+    return onnx.load(folder / "loaded.onnx")
+
+
 def loads_at_defaults(model: onnx.ModelProto) -> bool:
     try:
         session(model, defaults=True)
