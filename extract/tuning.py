@@ -100,3 +100,15 @@ SIZE_TERMS = 3
 BOUND_NODES = 3
 # The nodes that it takes to join one result. Computing the size of a Loop's tiles takes twice as many.
 GLUE_NODES = 8
+# The nodes that it takes to find a stage's bounds and hand its rows on, on every trip.
+STAGE_NODES = 32
+# Stages are sought for tiles of so many times the region's halo, and among so many places to cut it.
+STAGED_HALOS, MAX_STAGES = (1 / 4, 1, 4), 24
+# A tile with a halo that has tiles along another axis inside it is this many halos wide.
+OUTER_HALOS = 8
+# Those are worth pricing once tiles along one axis would add this share to their region's work.
+DEAR_HALO = 0.25
+# A deep stretch of windows is also cut in halves at a narrow point, this many times over.
+HALVINGS_OF_DEPTH = 3
+# Each try at a cover may demand that more tensors stay in their stacks, or give up on some.
+STACKING_TRIES = 6

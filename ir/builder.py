@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
 from eopt.ir.constants import Constant, ints
+from eopt.ir.elements import numpy_dtype
 from eopt.ir.graph import UNKNOWN, Attribute, Graph, Names, Node, Op, Shape, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.onnx.schemas import canonical
@@ -17,7 +18,7 @@ from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Atom, Dim, Operation, Symbol
 
-SIZE = TensorType(TensorProto.INT64, (1,))
+SIZE, COUNTER = TensorType(TensorProto.INT64, (1,)), TensorType(TensorProto.INT64, ())
 _INTEGER_MIN_SINCE, ALLOWZERO_SINCE = 12, 14
 _canonical = memoized(canonical)
 
@@ -91,6 +92,7 @@ class Builder:
         )
         self.sources = Sources({})
         self._made: dict[object, str] = {}
+        self._own_sizes: set[Symbol] = set()
 
     def ask(self, sources: Mapping[str, TensorType]) -> None:
         """From now on, takes sizes from the shapes of these tensors."""
@@ -154,8 +156,14 @@ class Builder:
             self._made[dim] = self._spelled(dim)
         return self._made[dim]
 
+    def own_size(self, symbol: Symbol, name: str) -> Dim:
+        """A size that a body has computed for this trip, in the tensor `name`."""
+        self._own_sizes.add(symbol)
+        self._made[dim := dims.from_atom(symbol)] = name
+        return dim
+
     def _spelled(self, dim: Dim) -> str:
-        if self._outer:
+        if self._outer and self._own_sizes.isdisjoint(dims.symbols(dim)):
             self.types[name := self._outer.size(dim)] = SIZE
             return name
         if dim in self.sources.axes:
@@ -207,6 +215,26 @@ class Builder:
         if self.opset >= _INTEGER_MIN_SINCE:
             return self.arithmetic("Max", left, right)
         return self.arithmetic("Where", self.arithmetic("Less", left, right), right, left)
+
+    def count(self, size: str) -> str:
+        """As a scalar."""
+        if size == self._made.get((0,)):
+            return self.scalar(0)
+        return self.add("Squeeze", [size, self.ints(0)], COUNTER)
+
+    def range(self, start: str, end: str, extent: Dim) -> str:
+        bounds = [self.count(start), self.count(end), self.scalar(1)]
+        return self.add("Range", bounds, TensorType(SIZE.dtype, (extent,)))
+
+    def filled(self, value: float, tensor: TensorType) -> str:
+        if (key := ("fill", value, tensor.dtype)) not in self._made:
+            self._made[key] = self.constant(Constant.of(np.array(value, numpy_dtype(tensor.dtype))), "fill")
+        result = TensorType(tensor.dtype, tensor.shape)
+        return (
+            self.add("Expand", [self._made[key], self.vector(tensor.shape)], result)
+            if tensor.shape
+            else self._made[key]
+        )
 
     def scaled(self, size: str, factor: Dim) -> str:
         return size if factor == 1 else self.add("Mul", [size, self.size(factor)], SIZE)

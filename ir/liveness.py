@@ -176,4 +176,6 @@ def _inside(node: Node, graph: Graph, target: Target) -> int:
         return max(peak - sum(tensor.nbytes for tensor in graph.types_of(node.writes)), 0)
     if node.op.kind == "Loop":  # it keeps every trip's results, and only then joins them
         return max(peak, sum(t.nbytes for t in stacked_results(node, graph)))
-    return peak
+    # A Scan holds each state as a trip takes it, as the trip gives it, and as its own result.
+    states = len(node.inputs) - node.op.get("num_scan_inputs", len(node.inputs))
+    return peak + sum(tensor.nbytes for tensor in graph.types_of(node.outputs[: max(states, 0)]))

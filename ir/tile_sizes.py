@@ -113,11 +113,12 @@ class Reach(Symbol):
 
 @memoized
 def on_average(tensor: TensorType) -> TensorType:
-    atoms = [dims.as_atom(dim) for dim in tensor.shape or ()]
-    if not any(isinstance(atom, Reach) for atom in atoms):
+    reaches = {
+        s.name: s.mean for dim in tensor.shape or () for s in dims.symbols(dim) if isinstance(s, Reach)
+    }
+    if not reaches:
         return tensor
-    pairs = zip(atoms, tensor.shape or (), strict=True)
-    return replace(tensor, shape=tuple(atom.mean if isinstance(atom, Reach) else dim for atom, dim in pairs))
+    return replace(tensor, shape=tuple(dims.substitute(dim, reaches) for dim in tensor.shape or ()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,10 +129,10 @@ class TripCount(Computed):
     size: Dim
 
     @staticmethod
-    def of(units: Dim, size: Dim) -> Dim:
+    def of(units: Dim, size: Dim, least: int = 0) -> Dim:
         if isinstance(size, int):
-            return dims.ceildiv(units, size)
-        count = TripCount(f"trips_of_{size}", 0, units=units, size=size)
+            return dims.maximum(dims.ceildiv(units, size), least) if least else dims.ceildiv(units, size)
+        count = TripCount(f"{'some_' * least}trips_of_{size}", 0, least, units=units, size=size)
         return dims.from_atom(replace(count, estimate=count.at({})))
 
     @property
@@ -139,7 +140,8 @@ class TripCount(Computed):
         return self.units, self.size
 
     def at(self, sizes: Mapping[str, int]) -> int:
-        return -(-max(dims.evaluate(self.units, sizes), 0) // dims.evaluate(self.size, sizes))
+        return -(-max(dims.evaluate(self.units, sizes), self.least) // dims.evaluate(self.size, sizes))
 
     def write(self, builder: Builder) -> str:
-        return builder.arithmetic("Div", builder.size(self.units + self.size - 1), builder.size(self.size))
+        count = builder.arithmetic("Div", builder.size(self.units + self.size - 1), builder.size(self.size))
+        return builder.maximum(count, builder.ints(self.least)) if self.least else count

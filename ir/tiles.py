@@ -20,18 +20,36 @@ class Window:
     overlap: int
 
 
+class Resumed(NamedTuple):
+    """A tile takes this `result` of the tile before as its operand in this `slot`. An omitted one is zeros."""
+
+    result: int
+    slot: int
+
+
+COMBINERS = "sum", "mean", "product", "max", "min", "norm", "log-sum-exp"
+
+
 @dataclass(frozen=True)
 class TiledAxis:
     """How a slice along one output axis is computed.
 
     Operand `k` is sliced along `axes[k]`, or read whole where that is None. `shape_operand` spells
-    the output's shape, so each slice needs its own.
+    the output's shape, so each slice needs its own. Result `n` is sliced along `results[n]`. Where that is
+    None the tiles give it together: a `combiner` joins theirs, or it is `resumed` and the last one's holds.
     """
 
     axes: tuple[int | None, ...]
+    results: tuple[int | None, ...]
     window: Window | None = None
     shape_operand: int | None = None
     rounds: bool = False
+    combiner: str = ""
+    resumed: tuple[Resumed, ...] = ()
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self.combiner or self.resumed)
 
 
 class Hiding(NamedTuple):
@@ -45,7 +63,8 @@ class Hiding(NamedTuple):
 class TileFacts:
     """How each output axis can be tiled. A node that `regroups` keeps its first operand's elements in order.
 
-    No fact mentions the operands in the `unaccounted` slots, so they block every axis.
+    An axis that the node reduces has a negative number. No fact mentions the operands in the `unaccounted` slots,
+    so they block every axis.
     """
 
     tiled_axes: Mapping[int, TiledAxis]

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TypeAlias
 
-from eopt.extract.tiling.cuts import Cut, Cutter, Slicing
+from eopt.extract.tiling.cuts import Cut, Cutter, Slicing, data_slots
+from eopt.extract.tiling.running import centring
 from eopt.ir.graph import Node
 
 Band: TypeAlias = dict[Node, Slicing]
-
-
-def data_slots(node: Node, slicing: Slicing) -> Iterator[tuple[str, Cut | None]]:
-    """A node's operands with their cuts, apart from a shape that each tile spells anew."""
-    for slot, (name, cut) in enumerate(zip(node.inputs, slicing.operands, strict=True)):
-        if name and slot != slicing.shape_operand:
-            yield name, cut
 
 
 class Grower:
@@ -28,8 +22,9 @@ class Grower:
         self._cutter, self._graph, self._position = cutter, cutter.graph, position
         self._keep_bits, self._absent = keep_bits, absent
 
-    def grow(self, seed: Node, axis: int, forward: bool = True) -> Band:
-        slicing = self._allowed(seed, self._cutter.from_result(seed, Cut(axis)))
+    def grow(self, name: str, axis: int, forward: bool = True) -> Band:
+        seed = self._graph.producers[name]
+        slicing = self._allowed(seed, self._cutter.from_result(seed, name, Cut(axis)))
         if slicing is None:
             return {}
         band = {seed: slicing}
@@ -65,11 +60,21 @@ class Grower:
             hopeful.discard(node)
 
     def _following(self, node: Node, band: Band) -> Slicing | None:
-        sources = (self._graph.producers.get(name) for name in node.inputs)
-        arriving = {slot: band[source].cut for slot, source in enumerate(sources) if source in band}
-        if not arriving or node.op.graphs:
+        """A total is complete only after the last tile, so it ends the band unless it is a running one."""
+        arriving = {
+            slot: band[source].results[source.outputs.index(name)]
+            for slot, name in enumerate(node.inputs)
+            if (source := self._graph.producers.get(name)) and source in band
+        }
+        sliced = [(slot, cut) for slot, cut in arriving.items() if cut]
+        if len(sliced) < len(arriving):
+            running = centring(node, self._graph)
+            sliced = [(0, cut) for cut in band[running.first].operands[:1] if cut] if running else []
+            if running and not self._keep_bits.isdisjoint(running.second.writes):
+                return None
+        if not sliced or node.op.graphs:
             return None
-        slicing = self._cutter.from_operand(node, *next(iter(arriving.items())))
+        slicing = self._cutter.from_operand(node, *sliced[0])
         fits = slicing and all(slicing.operands[slot] == cut for slot, cut in arriving.items())
         return self._allowed(node, slicing) if fits else None
 
@@ -94,6 +99,8 @@ class Grower:
         """`cuts_of` says how the band's later nodes read each tensor."""
         if any(reader not in band for name in node.writes for reader in self._graph.consumers.get(name, ())):
             return None
-        cuts = {cut for name in node.writes for cut in cuts_of.get(name, ())}
-        cut = cuts.pop()
-        return self._allowed(node, self._cutter.from_result(node, cut)) if cut and not cuts else None
+        read = [(name, cut) for name in node.writes for cut in cuts_of.get(name, ())]
+        name, cut = read[0]
+        slicing = cut and self._cutter.from_result(node, name, cut)
+        fits = slicing and all(cut and slicing.results[node.outputs.index(name)] == cut for name, cut in read)
+        return self._allowed(node, slicing) if fits else None

@@ -11,7 +11,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from eopt.extract.tiling.region import Piece, Region
+from eopt.extract.tiling.cuts import Piece
+from eopt.extract.tiling.region import Region
 from eopt.extract.tuning import SIZE_TERMS
 from eopt.ir.builder import Sources, resized
 from eopt.ir.graph import Graph, Node, TensorType
@@ -40,7 +41,7 @@ def unit_bytes(region: Region, liveness: Liveness, target: Target) -> Dim:
         return tuple(sorted(filter(sources.can_compute_with, symbolic), key=str))
 
     by_shape: dict[tuple[object, ...], Factors] = {}
-    for buffer in liveness.buffers:
+    for buffer in (buffer for buffer in liveness.buffers if buffer.name in pieces):
         if (key := (region.graph.type_of(buffer.name), pieces[buffer.name][1])) not in by_shape:
             by_shape[key] = spellable(_one_unit(region, pieces[buffer.name]).shape or ())
         live[by_shape[key]][buffer.start : buffer.end] += float(buffer.size)
@@ -65,7 +66,7 @@ def _workspace_factors(region: Region, node: Node, widening: Widening) -> list[D
     """A record gives a workspace only as a number, so this doubles each size and sees how that grows."""
     slicing = region.members[node]
     names, count = (*node.inputs, *node.outputs), len(node.inputs)
-    cuts = *slicing.operands, *[slicing.cut] * len(node.outputs)
+    cuts = *slicing.operands, *slicing.results
     types = [
         _one_unit(region, (name, cut)) if cut and (name, cut) in region.steps else region.graph.type_of(name)
         for name, cut in zip(names, cuts, strict=True)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 
 from eopt.extract.scheduled import ScheduledGraph
+from eopt.extract.tiling.cuts import pieces_made
 from eopt.extract.tiling.region import Region
+from eopt.extract.tiling.totals import can_total
 from eopt.ir.elements import BITS
 from eopt.ir.ops import traits
 from eopt.ir.ops.records import is_reviewed
@@ -24,8 +26,21 @@ class Forms:
         return has_loop and not any(self.is_split(name) for name, _ in self.region.inputs)
 
     @cached_property
+    def can_stream(self) -> bool:
+        """Its last tile may be a single unit."""
+        context, region = self._scheduled.context, self.region
+        stacked = {self._graph.type_of(name).dtype for name, _ in region.outputs}
+        has_stacks = is_reviewed("Scan", context.opset) and all(
+            map(partial(context.can_run, "Gather"), stacked)
+        )
+        has_totals = all(can_total(node, region, context) for node in region.with_state)
+        return self.can_loop and has_stacks and has_totals and not self.has_single_rows
+
+    @cached_property
     def can_unroll(self) -> bool:
         region, graph = self.region, self._graph
+        if region.with_state or any(cut.outer != 1 for _, cut in region.inputs):
+            return False
         is_dear = any(node.outputs[0] in self._scheduled.protected for node in region.companions)
         if is_dear or not all(isinstance(d, int) for d in (region.units, *region.steps.values())):
             return False
@@ -62,10 +77,11 @@ class Forms:
         """Whether one unit gives a product that keeps its bits a single row, which takes another kernel."""
         return any(
             node.op.kind in traits.ROW_KERNEL
-            and (name := node.writes[0]) in self._scheduled.keep_bits
-            and self.region.tile_type((name, slicing.cut), 1).sizes[-2:-1] == (1,)
+            and name in self._scheduled.keep_bits
+            and self.region.tile_type((name, cut), 1).sizes[-2:-1] == (1,)
             and self._graph.type_of(name).sizes[-2] > 1
             for node, slicing in self.region.members.items()
+            for name, cut in pieces_made(node, slicing)[:1]
         )
 
     def is_split(self, name: str) -> bool:

@@ -6,28 +6,18 @@ it repeats is cut out afterwards. An extent under one tile is one smaller tile; 
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from onnx import TensorProto
-
-from eopt.extract.tiling.region import Piece, Region
+from eopt.extract.tiling.body import TileBody
+from eopt.extract.tiling.region import Region
+from eopt.extract.tiling.stacks import Stack, has_long_rows
 from eopt.extract.tiling.tile import write_tile
 from eopt.ir.builder import ALLOWZERO_SINCE, SIZE, Builder, resized
-from eopt.ir.elements import byte_size
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.tile_sizes import TripCount
-from eopt.ir.tiles import TILE_SHELL
-
-_COUNTER = TensorType(TensorProto.INT64, ())
-
-
-# Gather copies a row at a time, so only rows of this many bytes make it faster than two Slices and a Concat.
-_GATHERED_ROW_BYTES = 64
 
 
 class Extents(NamedTuple):
@@ -48,55 +38,34 @@ def extents(region: Region, size: Dim) -> Extents:
 
 def trimming_copies(result: TensorType, axis: int) -> int:
     """How often a result is copied to cut out what the last tile repeats."""
-    return 1 if byte_size(result.dtype, math.prod(result.sizes[axis + 1 :])) >= _GATHERED_ROW_BYTES else 2
+    return 1 if has_long_rows(result, axis) else 2
 
 
-def loop_body(outer: Builder, region: Region, size: Dim) -> tuple[Graph, dict[Node, Node]]:
-    """The body holds every weight that it reads. Also gives the original of each node that it copies."""
-    graph, names = region.graph, outer.names
-    read = [name for node in (*region.companions, *region.members) for name in node.reads]
-    trip, going = names.fresh("trip"), names.fresh("going")
-    types = {**region.sources, **{name: graph.type_of(name) for name in read}}
-    types |= {trip: _COUNTER, going: TensorType(TensorProto.BOOL, ())}
-    constants = {name: graph.constants[name] for name in read if name in graph.constants}
-    body = Builder(
-        Graph((trip, going), (), (), constants, types, shell=TILE_SHELL), names, outer.opset, outer
-    )
+def loop_body(
+    outer: Builder, region: Region, size: Dim, stacks: Mapping[str, Stack]
+) -> tuple[Graph, dict[Node, Node]]:
+    """Also gives the original of each node that the body copies."""
+    body = TileBody(outer, region, stacks)
     _, kept, width = extents(region, size)
-    low = first = body.arithmetic("Mul", trip, body.size(size))
+    low = first = body.arithmetic("Mul", body.trip, body.size(size))
     if dims.divide(region.units, size) is None:
         low = first = body.minimum(first, body.size(region.units - kept))
     if region.halo:
         back = body.add("Sub", [first, body.minimum(first, body.ints(region.halo))], SIZE)
         low = body.minimum(back, body.size(region.units - width))
-
-    def sliced(source: str, piece: Piece, unit: str, units: Dim) -> str:
-        axis = piece[1].axis
-        extent = (region.tile_type(piece, units).shape or ())[axis]
-        start = body.scaled(unit, region.steps[piece])
-        name = body.slice(source, axis, start, body.add("Add", [start, body.size(extent)], SIZE), extent)
-        body.declare(name)
-        return name
-
-    slices = {piece: sliced(piece[0], piece, low, width) for piece in region.inputs}
+    slices = {piece: body.cut(piece[0], piece, low, width) for piece in region.inputs}
     named, originals = write_tile(body, region, slices, width)
-    outputs = [body.add("Identity", [going], types[going])]
+    outputs = []
     for piece in region.outputs:
-        cropped = region.halo and sliced(named[piece], piece, body.add("Sub", [first, low], SIZE), kept)
+        cropped = region.halo and body.cut(named[piece], piece, body.add("Sub", [first, low], SIZE), kept)
         outputs.append(cropped or named[piece])
-    for name in (trip, going, *outputs):
-        body.declare(name)
-    # A slice depends on the trip, so the runtime can neither fold nor move what follows from it.
-    moved = {node: replace(node, pinned=False) for node in originals if node.pinned}
-    nodes = [moved.get(node, node) for node in body.nodes]
-    finished = replace(body.graph(), nodes=nodes, outputs=tuple(outputs)).pruned()
-    return finished, {moved.get(node, node): original for node, original in originals.items()}
+    return body.of_loop([], outputs, originals)
 
 
 def write_loop(builder: Builder, region: Region, size: Dim, body: Graph, results: Sequence[str]) -> None:
     """`results` names the region's outputs."""
     trips, kept, _ = extents(region, size)
-    count = builder.add("Squeeze", [builder.size(trips), builder.ints(0)], _COUNTER)
+    count = builder.count(builder.size(trips))
     stacks = [builder.names.fresh(f"{name}_tiles") for name, _ in region.outputs]
     for stack, tile in zip(stacks, body.types_of(body.outputs[1:]), strict=True):
         builder.types[stack] = TensorType(tile.dtype, (trips, *(tile.shape or ())))
@@ -116,9 +85,7 @@ def _trim(builder: Builder, padded: str, axis: int, before_last: Dim, whole: Ten
     """Cuts out what `padded` has beyond the `whole`, starting at the last tile."""
     end, extent = ((tensor.shape or ())[axis] for tensor in (builder.types[padded], whole))
     if trimming_copies(whole, axis) == 1:
-        count = builder.add("Squeeze", [builder.size(extent), builder.ints(0)], _COUNTER)
-        bounds = [builder.scalar(0), count, builder.scalar(1)]
-        rows = builder.add("Range", bounds, TensorType(SIZE.dtype, (extent,)))
+        rows = builder.range(builder.ints(0), builder.size(extent), extent)
         is_ahead = builder.arithmetic("Less", rows, builder.size(before_last))
         moved = builder.arithmetic("Add", rows, builder.size(end - extent))
         builder.add(

@@ -9,12 +9,23 @@ from numpy.typing import NDArray
 
 from eopt.extract.disjoint import components
 from eopt.extract.scheduled import ScheduledGraph
-from eopt.extract.tiling.bands import Band, data_slots
-from eopt.extract.tuning import AWKWARD_EDGE, NEARBY_NODES, SIMILAR_SIZES
+from eopt.extract.tiling.bands import Band
+from eopt.extract.tiling.cuts import data_slots
+from eopt.extract.tuning import AWKWARD_EDGE, HALVINGS_OF_DEPTH, NEARBY_NODES, SIMILAR_SIZES
 from eopt.ir.graph import Node
 
 
 def parts_of(band: Band, scheduled: ScheduledGraph) -> list[tuple[Node, ...]]:
+    """Also those that end ahead of the totals, which then need no state."""
+    totals = {node for node, slicing in band.items() if slicing.combiner}
+    for node in band if totals else ():
+        if any(scheduled.graph.producers.get(name) in totals for name in node.reads):
+            totals.add(node)
+    plain = {node: slicing for node, slicing in band.items() if node not in totals}
+    return list(dict.fromkeys([*_parts(band, scheduled), *(_parts(plain, scheduled) if totals else ())]))
+
+
+def _parts(band: Band, scheduled: ScheduledGraph) -> list[tuple[Node, ...]]:
     """For each size of tensor in the band, what tensors of at least that size hold together."""
     graph = scheduled.graph
     edges = [
@@ -46,7 +57,7 @@ def parts_of(band: Band, scheduled: ScheduledGraph) -> list[tuple[Node, ...]]:
                     if size[name] * SIMILAR_SIZES >= largest
                     for node in graph.consumers[name] + [graph.producers[name]]
                 ]
-                found.update(dict.fromkeys([part, *crossings.around(part, core)]))
+                found.update(dict.fromkeys([part, *crossings.around(part, core), *crossings.halves(part)]))
     # Tiles of one node shrink its workspace, and hold its results twice.
     liveness = scheduled.liveness
     for node in band:
@@ -76,6 +87,7 @@ class _Crossings:
 
     def __init__(self, band: Band, scheduled: ScheduledGraph) -> None:
         graph, count = scheduled.graph, len(band)
+        self._band = band
         self._nodes, self._index = list(band), {node: at for at, node in enumerate(band)}
         entering, leaving = np.zeros(count + 2), np.zeros(count + 2)
         for name in dict.fromkeys(name for node in band for name in (*node.reads, *node.writes)):
@@ -109,6 +121,17 @@ class _Crossings:
         end = self._narrowest(self._leaving, last + 1, min(last + NEARBY_NODES, len(self._nodes)))[0]
         for low, high in (*stretches, (start, end)):
             yield tuple(self._nodes[low:high])
+
+    def halves(self, part: Sequence[Node], depth: int = HALVINGS_OF_DEPTH) -> Iterator[tuple[Node, ...]]:
+        """A halo grows with each window, so a deep part is also cut at a narrow point near its middle."""
+        windows = [self._index[n] for n in part if (window := self._band[n].window) and window.overlap]
+        if depth and len(windows) > 3:
+            middle = windows[len(windows) // 3 : len(windows) - len(windows) // 3 + 1]
+            cut = min(middle, key=lambda at: (self._entering[at], abs(at - windows[len(windows) // 2])))
+            for half in (
+                [node for node in part if (self._index[node] < cut) == side] for side in (True, False)
+            ):
+                yield from (tuple(half), *self.halves(half, depth - 1))
 
     @staticmethod
     def _narrowest(crossing: NDArray[np.float64], low: int, high: int) -> tuple[int, int]:

@@ -23,6 +23,7 @@ from eopt.extract.tuning import (
     GLUE_NODES,
     INNER_SHARE,
     MAX_UNROLLED,
+    OUTER_HALOS,
     SHRINKING_HALVINGS,
     SHRINKING_SLOWDOWN,
     TRIP_COUNTS,
@@ -42,6 +43,7 @@ class Tiling:
     A Loop keeps its tiles under `level` bytes at every size. Its body may be tiled too, to `inner_level`.
     """
 
+    cost: RegionCost
     size: int
     level: int
     trips: int
@@ -53,6 +55,10 @@ class Tiling:
     copied_added: int = 0
     inner_level: float | None = None
 
+    @property
+    def is_stream(self) -> bool:
+        return self.cost.cuts is not None
+
     def price(self, prices: Prices) -> float:
         """Work counts at the size where it is worst, so a sum of prices is never too low."""
         work = prices.for_work(self.works_added, np.ndarray.max)
@@ -61,12 +67,20 @@ class Tiling:
 
 
 class RegionCost:
+    """For tiles that are all alike and hand nothing on. Only a stream has `cuts`, between its stages."""
+
+    cuts: tuple[int, ...] | None = None
+
     def __init__(self, region: Region, scheduled: ScheduledGraph) -> None:
         self.region, self._scheduled, self._graph = region, scheduled, scheduled.graph
         self._meter = scheduled.context.meter
-        self.results = sum(self._graph.type_of(name).nbytes for name, _ in region.outputs)
+        self.results = sum(tensor.nbytes for tensor in self._graph.types_of(region.results))
+        self._halo = region.halo
         self._units, self._forms = self._meter.values(region.units), Forms(region, scheduled)
-        self._work = RegionWork(region, scheduled, self._forms.depth)
+
+    @cached_property
+    def _work(self) -> RegionWork:
+        return RegionWork(self.region, self._scheduled, self._forms.depth)
 
     @cached_property
     def _liveness(self) -> Liveness:
@@ -85,24 +99,45 @@ class RegionCost:
 
     @cached_property
     def tilings(self) -> list[Tiling]:
-        region, units = self.region, dims.estimate(self.region.units)
+        tilings = list(self._unrolled(sorted(self._sizes, reverse=True))) if self._forms.can_unroll else []
+        return tilings + self._loops() if self._forms.can_loop else tilings
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        units, least = dims.estimate(self.region.units), 2 if self._forms.has_single_rows else 1
         sizes = {-(-units // trips) for trips in TRIP_COUNTS} | {1}
-        least = 2 if self._forms.has_single_rows else 1
-        sizes = {size for size in sizes if least <= size < units - 2 * region.halo}
-        tilings = list(self._unrolled(sorted(sizes, reverse=True))) if self._forms.can_unroll else []
-        if sizes and self._forms.can_loop:
-            # The graph takes a smaller size where that repeats less, and no level should be higher than that.
-            taken = self._fitted([self._level(size) for size in sizes], list(sizes))[:, 0]
-            floors = sorted({int(size) for size in taken}, reverse=True)
-            tilings += self._looped([self._level(size) for size in floors], floors)
-        return tilings
+        return [size for size in sizes if least <= size < units - 2 * self._halo]
+
+    def _loops(self) -> list[Tiling]:
+        if not self._sizes:
+            return []
+        # The graph takes a smaller size where that repeats less, and no level should be higher than that.
+        taken = self._fitted([self._level(size) for size in self._sizes], self._sizes)[:, 0]
+        floors = sorted({int(size) for size in taken}, reverse=True)
+        return self._looped([self._level(size) for size in floors], floors)
 
     @cached_property
     def around_inner_tiles(self) -> Tiling | None:
-        """A Loop of single units that takes less than its nodes would untiled, as its body is tiled too."""
-        if not any(tiling.size == 1 and not tiling.unrolled for tiling in self.tilings):
+        """A Loop of single units that takes less than its nodes would untiled, as its body is tiled too.
+
+        With a halo, the least tiles of which that is a small part.
+        """
+        looped = [tiling for tiling in self.tilings if not tiling.unrolled]
+        if self._halo:
+            wide = (tiling for tiling in looped if tiling.size >= OUTER_HALOS * self._halo)
+            return min(wide, key=lambda tiling: tiling.size, default=None)
+        if not any(tiling.size == 1 for tiling in looped):
             return None
         return self._looped([int(self._level(1) * INNER_SHARE)], [1])[0]
+
+    @cached_property
+    def beside_tiles(self) -> float:
+        """The bytes that are held whatever the size of the tiles."""
+        return self.results
+
+    def slowdown(self, tiling: Tiling) -> float:
+        """The share of work that it adds to the region's, at the planned sizes."""
+        return float(tiling.works_added[0] / max(self._work.whole[0], 1))
 
     def trips(self, tiling: Tiling) -> Works:
         """Of a Loop, at each size."""
@@ -110,9 +145,11 @@ class RegionCost:
             np.ceil(self._units / self._fitted([tiling.level], [tiling.size])[0])
         )
 
-    def level_within(self, peak: float) -> int:
-        """The level at which a tile, with none inside it, takes `peak` bytes."""
-        unit_peak = self._liveness.peak * (1 + 2 * self.region.halo) / self._units[0]
+    def level_within(self, outer: Tiling, peak: float) -> int:
+        """The level at which a tile, with none inside it, takes `peak` bytes, unless it has a halo."""
+        if self._halo:
+            return outer.level
+        unit_peak = self._liveness.peak / self._units[0]
         return int(self._level(1) * min(peak / max(unit_peak, 1), 1))
 
     def size_of(self, level: int, planned: int) -> Dim:
@@ -130,7 +167,7 @@ class RegionCost:
         return Sizing(region.units, each, region.halo, self._forms.has_single_rows)
 
     def _level(self, size: int) -> int:
-        return min((size + 2 * self.region.halo) * dims.estimate(self.sizing.unit_bytes), LARGEST_SIZE >> 8)
+        return min((size + 2 * self._halo) * dims.estimate(self.sizing.unit_bytes), LARGEST_SIZE >> 8)
 
     def _fitted(self, levels: Sequence[int], floors: Sequence[int]) -> NDArray[np.float64]:
         each = np.maximum(self._meter.values(self.sizing.unit_bytes), 1)
@@ -152,22 +189,28 @@ class RegionCost:
         )
 
     def _looped(self, levels: Sequence[int], floors: Sequence[int]) -> list[Tiling]:
-        region, sizes, tilings = self.region, self._fitted(levels, floors), []
+        sizes, tilings = self._fitted(levels, floors), []
         # Which floor suits larger inputs is settled only when the Loop is written.
         shrunk = self._fitted(levels, [max(floor >> SHRINKING_HALVINGS, 1) for floor in floors])
         both = self._loop_works([*levels, *levels], np.concatenate([sizes, shrunk]))
         rows = zip(levels, sizes, np.minimum(*np.split(both, 2)), self._is_ragged(sizes), strict=True)
         for level, (planned, *_), works, is_ragged in rows:
             size, trips = int(planned), math.ceil(self._units[0] / planned)
-            # An arena seldom finds a free block for the copy that cuts out what the last tile repeats.
-            copies = 3 if is_ragged and not self._scheduled.with_outputs else 2
-            peak = max(self._peak(size), copies * self.results * trips * size / float(self._units[0]))
-            nodes = GLUE_NODES * (2 + int(is_ragged) * len(region.outputs)) + len(region.inputs)
-            nodes += (GLUE_NODES + len(region.members)) * self.is_skipped(level)
-            tilings.append(
-                Tiling(size, level, trips, False, peak, works, nodes, self._unreleased, self._copied)
+            nodes = self._nodes_added(is_ragged) + (GLUE_NODES + len(self.region.members)) * self.is_skipped(
+                level
             )
+            peak, weights = self._loop_peak(size, is_ragged), (self._unreleased, self._copied)
+            tilings.append(Tiling(self, size, level, trips, False, peak, works, nodes, *weights))
         return tilings
+
+    def _loop_peak(self, size: int, is_ragged: bool) -> float:
+        # An arena seldom finds a free block for the copy that cuts out what the last tile repeats.
+        copies = 3 if is_ragged and not self._scheduled.with_outputs else 2
+        units = float(self._units[0])
+        return max(self._peak(size), copies * self.results * math.ceil(units / size) * size / units)
+
+    def _nodes_added(self, is_ragged: bool) -> int:
+        return GLUE_NODES * (2 + int(is_ragged) * len(self.region.outputs)) + len(self.region.inputs)
 
     def is_skipped(self, level: int) -> bool:
         """Whether small inputs get the nodes untiled, in a branch beside the Loop."""
@@ -185,6 +228,12 @@ class RegionCost:
         return np.asarray(self._units[0] % sizes[:, 0] != 0 if is_static else sizes[:, 0] > 1)
 
     def _loop_works(self, levels: Sequence[int], sizes: NDArray[np.float64]) -> Works:
+        meter = self._meter
+        skipped = self._work.unfusing + (ENTRY_NODES + TRIP_NODES + 2) * meter.cost.ns_per_node
+        fits = meter.on_all_threads(self._untiled_bytes) <= np.array(levels, np.float64)[:, None]
+        return np.where(fits & self._forms.can_skip, skipped, self._tiled_works(sizes))
+
+    def _tiled_works(self, sizes: NDArray[np.float64]) -> Works:
         meter, is_ragged = self._meter, self._is_ragged(sizes)[:, None]
         works = self._work.of_tiles(sizes, in_loop=True)
         for name, cut in self.region.outputs:
@@ -192,10 +241,7 @@ class RegionCost:
             works += copies * self._work.copying(name)
         trips = meter.on_all_threads(np.ceil(self._units / sizes))
         each_trip = TRIP_NODES + BOUND_NODES + len(self.region.inputs)
-        works += (3 * GLUE_NODES + ENTRY_NODES + trips * each_trip) * meter.cost.ns_per_node
-        skipped = self._work.unfusing + (ENTRY_NODES + TRIP_NODES + 2) * meter.cost.ns_per_node
-        fits = meter.on_all_threads(self._untiled_bytes) <= np.array(levels, np.float64)[:, None]
-        return np.where(fits & self._forms.can_skip, skipped, works)
+        return works + (3 * GLUE_NODES + ENTRY_NODES + trips * each_trip) * meter.cost.ns_per_node
 
     def _unrolled(self, sizes: Sequence[int]) -> Iterator[Tiling]:
         region, units = self.region, dims.estimate(self.region.units)
@@ -208,7 +254,7 @@ class RegionCost:
                 works = self._work.of_tiles(np.full((1, len(self._units)), float(size)), in_loop=False)[0]
                 works += sum(self._work.copying(name) for name, _ in region.outputs)
                 nodes = trips * (len(region.members) + len(region.inputs)) - len(region.members)
-                yield Tiling(size, 0, trips, True, self._peak(size), works, nodes)
+                yield Tiling(self, size, 0, trips, True, self._peak(size), works, nodes)
 
     @cached_property
     def _copied(self) -> int:

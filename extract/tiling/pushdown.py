@@ -8,9 +8,9 @@ from typing import NamedTuple
 from eopt.extract.decisions import Decision, counted
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Grower
-from eopt.extract.tiling.cuts import Cutter, Slicing
+from eopt.extract.tiling.cuts import Cutter, Piece, Slicing, pieces_made, pieces_read
 from eopt.extract.tiling.forms import Forms
-from eopt.extract.tiling.region import Piece, Region, region_of
+from eopt.extract.tiling.region import Region, region_of
 from eopt.extract.tiling.splitting import piece_of
 from eopt.extract.tiling.tile import write_tile
 from eopt.ir.builder import Builder
@@ -38,10 +38,12 @@ class _UpstreamGrower(Grower):
 
     def _allowed(self, node: Node, slicing: Slicing | None) -> Slicing | None:
         graph = self._graph
-        if slicing is None or slicing.window or any(name in graph.outputs for name in node.writes):
+        if slicing is None or slicing.window or slicing.has_state:
             return None
-        pieces = *zip(node.inputs, slicing.operands, strict=True), *((n, slicing.cut) for n in node.writes)
-        spans = {cut.span(graph.type_of(name)) for name, cut in pieces if cut}
+        if any(name in graph.outputs for name in node.writes):
+            return None
+        pieces = *pieces_read(node, slicing), *pieces_made(node, slicing)
+        spans = {cut.span(graph.type_of(name)) for name, cut in pieces}
         rounds = slicing.rounds or node.op.kind in traits.ROW_KERNEL  # the slice may be a single row
         return super()._allowed(node, replace(slicing, rounds=rounds)) if len(spans) == 1 else None
 
@@ -54,12 +56,13 @@ def pushed_up(name: str, taken: AxisSlice, scheduled: ScheduledGraph) -> tuple[G
         return None
     cutter, position = Cutter(graph, scheduled.tile_facts), scheduled.liveness.position
     grower = _UpstreamGrower(cutter, position, scheduled.keep_bits, scheduled.absent)
-    band = grower.grow(source, taken.axis, forward=False)
+    band = grower.grow(pick.inputs[0], taken.axis, forward=False)
     # A region cannot start everywhere, as on a merged axis or within a fusion.
     nodes, dropped = list(band), 0
     while dropped < len(nodes):
         region = region_of(nodes[dropped:], band, scheduled, scheduled.given)
-        if region and (sliced := _with_region_sliced(pick, taken, region, scheduled)):
+        is_plain = region and all(cut.outer == 1 for _, cut in region.inputs)
+        if region and is_plain and (sliced := _with_region_sliced(pick, taken, region, scheduled)):
             return sliced, _decision(pick, taken, region, scheduled)
         dropped += 1 + int(dropped * _DROPPED_SHARE)
     return None

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from functools import reduce
+from functools import cached_property
 
 from eopt.extract.scheduled import ScheduledGraph
-from eopt.extract.tiling.bands import Band, data_slots
-from eopt.extract.tiling.cuts import Cut
+from eopt.extract.tiling.bands import Band
+from eopt.extract.tiling.cuts import Piece, data_slots, pieces_made, pieces_read
 from eopt.extract.tiling.masks import hiding_worth_using
+from eopt.extract.tiling.running import centring
+from eopt.extract.tiling.units import by_shares, by_strides, halo_of
 from eopt.ir.builder import Sources, resized
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.tiles import Hiding
-
-Piece = tuple[str, Cut]
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +26,7 @@ class Region:
     A tile drops whole units from the front and the back of every tensor. The `halo` units at an end
     that was cut come out wrong. `companions` are computed whole in each tile, to stay fused.
     `sources` are the tensors whose shapes give the sizes. `hiding` nodes leave out what their mask hides.
+    The `outputs` are joined from their tiles, and the `totals` are accumulated.
     """
 
     graph: Graph
@@ -40,6 +39,19 @@ class Region:
     halo: int
     sources: Mapping[str, TensorType]
     hiding: Mapping[Node, Hiding]
+    totals: tuple[str, ...] = ()
+
+    @property
+    def results(self) -> list[str]:
+        return [*(name for name, _ in self.outputs), *self.totals]
+
+    @cached_property
+    def with_state(self) -> list[Node]:
+        return [node for node, slicing in self.members.items() if slicing.has_state]
+
+    def overhang(self, piece: Piece) -> Dim:
+        """The elements that a tensor has beyond its units, as the operand of an unpadded window does."""
+        return piece[1].span(self.graph.type_of(piece[0])) - self.units * self.steps[piece]
 
     def tile_type(self, piece: Piece, width: Dim) -> TensorType:
         name, cut = piece
@@ -49,54 +61,82 @@ class Region:
 
 
 def region_of(
-    part: Sequence[Node], band: Band, scheduled: ScheduledGraph, ambient: Mapping[str, TensorType]
+    part: Sequence[Node],
+    band: Band,
+    scheduled: ScheduledGraph,
+    ambient: Mapping[str, TensorType],
+    unjoined: Collection[str] = (),
 ) -> Region | None:
-    """None if these nodes cannot be tiled by themselves."""
+    """None if these nodes cannot be tiled by themselves. The `unjoined` tensors have no shape to ask for."""
     graph, context = scheduled.graph, scheduled.context
     members = {node: band[node] for node in part}
-    made = [(name, slicing.cut) for node, slicing in members.items() for name in node.writes]
+    inputs, outputs, totals = ports_of(members, graph)
+    made = [piece for node, slicing in members.items() for piece in pieces_made(node, slicing)]
     read = [slot for node, slicing in members.items() for slot in data_slots(node, slicing)]
-    inputs = tuple(
-        dict.fromkeys((n, cut) for n, cut in read if cut and graph.producers.get(n) not in members)
-    )
-    outputs = tuple(
-        (name, cut)
-        for name, cut in made
-        if name in graph.outputs or any(reader not in members for reader in graph.consumers.get(name, ()))
-    )
     companions = _companions([name for name, cut in read if cut is None], members, scheduled)
-    if companions is None or not outputs:
+    if companions is None or not (outputs or totals) or not _has_whole_statistics(members, graph):
         return None
-    if any(cut.outer != 1 or name in scheduled.protected for name, cut in (*inputs, *outputs)):
+    edges = (*(name for name, _ in (*inputs, *outputs)), *totals)
+    if any(cut.outer != 1 for _, cut in outputs) or not scheduled.protected.isdisjoint(edges):
         return None
     dtypes = {graph.type_of(name).dtype for name, _ in outputs}
     if not all(context.can_run(kind, dtype) for kind in ("Slice", "Concat", "Transpose") for dtype in dtypes):
         return None
-    windowed = any(slicing.window for slicing in members.values())
-    measured = (
-        _by_strides(members, [*inputs, *made], outputs, graph)
-        if windowed
-        else _by_shares([*inputs, *made], graph)
-    )
+    windowed, ends = any(slicing.window for slicing in members.values()), ends_of(members, outputs)
+    measured = by_strides(members, ends, graph) if windowed else by_shares([*inputs, *made], graph)
     if measured is None or dims.estimate(measured[0]) < 2:
         return None
     units, steps = measured
     outside = [name for name, _ in read if graph.producers.get(name) not in members]
     # Asking a tensor for its shape would keep it from being fused.
-    inner = {name for node in companions for name in node.writes}
+    inner = {name for node in companions for name in node.writes}.union(unjoined)
     outside += [name for node in companions for name in node.inputs if name]
     sources = {n: graph.type_of(n) for n in outside if n not in scheduled.protected and n not in inner}
     sources.update(ambient)
-    spelled = [name for node, slicing in members.items() if slicing.shape_operand for name in node.writes]
-    shapes = graph.types_of([*spelled, *(name for name, _ in (*inputs, *outputs))])
+    spelled = [
+        name for node, own in members.items() if own.shape_operand or own.has_state for name in node.writes
+    ]
+    shapes = graph.types_of([*spelled, *edges])
     extents = [(graph.type_of(name).shape or ())[cut.axis] for name, cut in (*inputs, *made)]
-    scaled = {units, *steps.values(), *extents, *(cut.outer for _, cut in made)}
+    scaled = {units, *steps.values(), *extents, *(cut.outer for _, cut in (*inputs, *made))}
     at_hand, copied = Sources(sources), {dim for tensor in shapes for dim in tensor.shape or ()}
     if not (all(map(at_hand.can_compute_with, scaled)) and all(map(at_hand.can_spell, copied))):
         return None
-    halo = _halo(members, outputs, steps) if windowed else 0
+    halo = halo_of(members, ends, steps) if windowed else 0
     hiding = {node: found for node in members if (found := hiding_worth_using(node, members[node], graph))}
-    return Region(graph, members, companions, inputs, outputs, units, steps, halo, sources, hiding)
+    return Region(graph, members, companions, inputs, outputs, units, steps, halo, sources, hiding, totals)
+
+
+def ports_of(members: Band, graph: Graph) -> tuple[tuple[Piece, ...], tuple[Piece, ...], tuple[str, ...]]:
+    """The pieces that come in, those that go out, and the totals that do."""
+    read = (piece for node, slicing in members.items() for piece in pieces_read(node, slicing))
+    leaving = [
+        (name, cut)
+        for node, slicing in members.items()
+        for name, cut in zip(node.outputs, slicing.results, strict=True)
+        if name in graph.outputs or any(reader not in members for reader in graph.consumers.get(name, ()))
+    ]
+    return (
+        tuple(dict.fromkeys(piece for piece in read if graph.producers.get(piece[0]) not in members)),
+        tuple((name, cut) for name, cut in leaving if cut),
+        tuple(name for name, cut in leaving if not cut),
+    )
+
+
+def ends_of(members: Band, outputs: Sequence[Piece]) -> list[Piece]:
+    """The pieces in which each unit must come out right, and exactly once."""
+    counted = (pieces_read(node, slicing) for node, slicing in members.items() if slicing.has_state)
+    return [*outputs, *(piece for pieces in counted for piece in pieces)]
+
+
+def _has_whole_statistics(members: Band, graph: Graph) -> bool:
+    """What is centred on a running total is good only for the second total that corrects for it."""
+    found = (running for node in members if (running := centring(node, graph)) and running.first in members)
+    return all(
+        running.second in members and members[running.second].has_state
+        for running in found
+        if members[running.first].has_state
+    )
 
 
 def _companions(whole: list[str], members: Band, scheduled: ScheduledGraph) -> tuple[Node, ...] | None:
@@ -118,37 +158,3 @@ def _companions(whole: list[str], members: Band, scheduled: ScheduledGraph) -> t
     if any(reader not in members and reader not in found for reader in readers):
         return None
     return tuple(sorted(found, key=scheduled.liveness.position.__getitem__))
-
-
-def _by_shares(pieces: Sequence[Piece], graph: Graph) -> tuple[Dim, dict[Piece, Dim]] | None:
-    spans = {(name, cut): cut.span(graph.type_of(name)) for name, cut in pieces}
-    if not all(spans.values()):
-        return None
-    units = reduce(dims.common_factor, dict.fromkeys(spans.values()))
-    return units, {piece: dims.divide(span, units) or 0 for piece, span in spans.items()}
-
-
-def _by_strides(
-    members: Band, pieces: Sequence[Piece], outputs: Sequence[Piece], graph: Graph
-) -> tuple[Dim, dict[Piece, Dim]] | None:
-    """A unit is the least shift that moves every window by whole strides."""
-    for node, slicing in members.items():
-        spans = {cut.span(graph.type_of(name)) for name, cut in data_slots(node, slicing) if cut}
-        if not slicing.window and not spans <= {slicing.cut.span(graph.type_of(node.writes[0]))}:
-            return None
-    ratios = {cut.ratio for _, cut in pieces}
-    unit = Fraction(math.gcd(*(r.numerator for r in ratios)), math.lcm(*(r.denominator for r in ratios)))
-    steps: dict[Piece, Dim] = {piece: int(piece[1].ratio / unit) for piece in pieces}
-    counts = {dims.divide(cut.span(graph.type_of(name)), steps[name, cut]) for name, cut in outputs}
-    units = counts.pop()
-    return None if units is None or counts else (units, steps)
-
-
-def _halo(members: Band, outputs: Sequence[Piece], steps: Mapping[Piece, Dim]) -> int:
-    wrong: dict[str, int] = {}
-    for node, slicing in members.items():
-        margin = max((wrong.get(name, 0) for name, cut in data_slots(node, slicing) if cut), default=0)
-        if slicing.window:
-            margin = math.ceil(margin / slicing.window.stride) + slicing.window.overlap
-        wrong.update(dict.fromkeys(node.writes, margin))
-    return max(math.ceil(wrong[piece[0]] / dims.estimate(steps[piece])) for piece in outputs)

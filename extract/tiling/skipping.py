@@ -27,7 +27,7 @@ def write_skipping(
 
     Sizes that a Loop shares with others take fewer nodes, but are computed even if it is skipped.
     """
-    results = [name for name, _ in region.outputs]
+    results = region.results
     is_larger = dims.maximum(dims.minimum(region.units * unit_bytes - level, 1), 0)
     sides = builder.ints(level), builder.scaled(builder.size(region.units), unit_bytes)
     condition = builder.add("Less", sides, TensorType(TensorProto.BOOL, (1,), (is_larger,)))
@@ -48,7 +48,7 @@ def _untiled(outer: Builder, region: Region) -> Graph:
     branch, copies = _branch(outer, region), dict[str, str]()
     for node in (*region.companions, *region.members):
         branch.nodes.append(replace(branch.copy_of(node, copies, "whole"), notes=b""))
-    results = [copies[name] for name, _ in region.outputs]
+    results = [copies[name] for name in region.results]
     for name, copy in copies.items():
         if name in region.graph.declared or copy in results:
             branch.declare(copy)

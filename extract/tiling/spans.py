@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Band
+from eopt.extract.tiling.cuts import Cutter, Piece, pieces_made
 from eopt.ir.graph import Node
+from eopt.ir.tiles import TileFacts
 
 
 class Span:
     """`first` and `last` are the steps that the part spans. Other nodes in between run before the
     tiles, or `later` if they need a result."""
 
-    def __init__(self, part: Sequence[Node], band: Band, scheduled: ScheduledGraph) -> None:
+    def __init__(
+        self, part: Sequence[Node], band: Band, scheduled: ScheduledGraph, facts: Mapping[Node, TileFacts]
+    ) -> None:
+        self._facts = facts
         self.part, self.band, self._scheduled, self._graph = part, band, scheduled, scheduled.graph
         self.first, self.last = scheduled.liveness.position[part[0]], scheduled.liveness.position[part[-1]]
 
     @cached_property
+    def members(self) -> set[Node]:
+        return set(self.part)
+
+    @cached_property
+    def reads(self) -> set[str]:
+        """With those of the other nodes in between."""
+        return {name for node in self._graph.nodes[self.first : self.last + 1] for name in node.reads}
+
+    @cached_property
     def _others(self) -> list[Node]:
-        members = set(self.part)
-        return [node for node in self._graph.nodes[self.first : self.last] if node not in members]
+        return [node for node in self._graph.nodes[self.first : self.last] if node not in self.members]
 
     @cached_property
     def later(self) -> list[Node]:
@@ -47,15 +60,57 @@ class Span:
 
     @cached_property
     def _results(self) -> list[str]:
-        graph, members = self._graph, set(self.part)
+        graph, members = self._graph, self.members
         made = (name for node in self.part for name in node.writes)
         return [n for n in made if n in graph.outputs or not members.issuperset(graph.consumers.get(n, ()))]
 
     @cached_property
+    def sliced_results(self) -> list[Piece]:
+        results = set(self._results)
+        return [p for node in self.part for p in pieces_made(node, self.band[node]) if p[0] in results]
+
+    @cached_property
+    def stackable(self) -> list[Piece]:
+        """The results that every reader could take a slice at a time."""
+        graph, cutter = self._graph, Cutter(self._graph, self._facts)
+        return [
+            (name, cut)
+            for name, cut in self.sliced_results
+            if name not in graph.outputs
+            and all(
+                name in node.inputs and cutter.from_operand(node, node.inputs.index(name), cut)
+                for node in graph.consumers[name]
+            )
+        ]
+
+    @cached_property
     def least_peak(self) -> int:
-        """Results are held twice while they are joined, and the other nodes run whole."""
-        joining = self.held + 2 * sum(tensor.nbytes for tensor in self._graph.types_of(self._results))
-        return max([joining, *(self._scheduled.own_bytes[node] for node in self._others)])
+        """The results are held, and the other nodes run whole."""
+        return max(
+            [self.held + self._result_bytes, *(self._scheduled.own_bytes[node] for node in self._others)]
+        )
+
+    def joining_peak(self, name: str) -> int:
+        """While a stack is joined. Those that are joined already have given up theirs."""
+        return self._held_after + self._result_bytes + self._graph.type_of(name).nbytes
+
+    @cached_property
+    def _result_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._graph.types_of(self._results))
+
+    @cached_property
+    def _held_after(self) -> int:
+        liveness = self._scheduled.liveness
+        done = (buffer for buffer in liveness.during(self.first, self.first) if buffer.start < self.first)
+        later = {
+            liveness.home[name].name for node in self.later for name in node.reads if name in liveness.home
+        }
+        read = {
+            liveness.home[name].name for node in self.part for name in node.reads if name in liveness.home
+        }
+        return self.held - sum(
+            b.size for b in done if b.end <= self.last + 1 and b.name in read - later and not b.is_output
+        )
 
     @cached_property
     def pattern(self) -> Hashable:

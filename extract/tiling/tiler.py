@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -12,27 +12,27 @@ import numpy as np
 from eopt.extract.decisions import Decision, Proposal, counted
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Grower
-from eopt.extract.tiling.cuts import Cutter
-from eopt.extract.tiling.loop import loop_body, write_loop
+from eopt.extract.tiling.cuts import Cutter, pieces_made, pieces_read
 from eopt.extract.tiling.parts import parts_of
 from eopt.extract.tiling.pricing import RegionCost, Tiling
 from eopt.extract.tiling.region import Region, region_of
-from eopt.extract.tiling.skipping import write_skipping
 from eopt.extract.tiling.spans import Span
-from eopt.extract.tiling.unroll import Unroller
-from eopt.extract.tuning import MAX_NESTING, SEED_SHARE
+from eopt.extract.tiling.unjoined import Unjoined
+from eopt.extract.tiling.ways import Ways
+from eopt.extract.tiling.writing import LoopDraft, RegionWriter, draft_loop
+from eopt.extract.tuning import DEAR_HALO, MAX_NESTING, SEED_SHARE, STACKING_TRIES
 from eopt.ir.builder import Builder
 from eopt.ir.graph import Graph, Names, Node, TensorType
-from eopt.ir.shapes.dims import Dim
 from eopt.ir.tiles import TileFacts
 
 
 class _Cover(NamedTuple):
-    """Tiled spans that end at step `last`, and their price."""
+    """Tiled spans that end at step `last`, and their price. The `unjoined` results stay in their stacks."""
 
     last: int = -1
     price: float = 0
     tiled: tuple[tuple[Span, Tiling], ...] = ()
+    unjoined: Collection[str] = ()
 
 
 class Tiler:
@@ -65,23 +65,26 @@ class Tiler:
         self._grower = Grower(
             Cutter(graph, facts), scheduled.liveness.position, scheduled.keep_bits, scheduled.absent
         )
-        self._grown: set[tuple[Node, int]] = set()
+        self._grown: set[tuple[str, int]] = set()
         self._spans: list[Span] = []
-        self._costs: dict[Hashable, RegionCost | None] = {}
-        self._cost_at: dict[Span, RegionCost | None] = {}
+        self._ways: dict[Hashable, Ways | None] = {}
         self._inside: dict[tuple[RegionCost, int], Tiler] = {}
         self._nested: dict[tuple[RegionCost, float | None], Tiling | None] = {}
         self._proposals: dict[float, Proposal | None] = {}
 
     def at(self, level: float) -> Proposal | None:
         if level not in self._proposals:
-            self._proposals[level] = None if (tiled := self._cover(level)) is None else self._proposal(tiled)
+            self._proposals[level] = None if (cover := self._cover(level)) is None else self._proposal(cover)
         return self._proposals[level]
 
-    def _proposal(self, tiled: Sequence[tuple[Span, Tiling]]) -> Proposal:
-        left = self.scheduled.profile.copy()
+    def _proposal(self, cover: _Cover) -> Proposal:
+        left, tiled = self.scheduled.profile.copy(), cover.tiled
         for span, tiling in tiled:
-            left[span.first : span.last + 1] = max(span.held + tiling.peak, span.least_peak)
+            joined = (
+                name for name, _ in span.sliced_results if tiling.is_stream and name not in cover.unjoined
+            )
+            peaks = span.held + tiling.peak, span.least_peak, *map(span.joining_peak, joined)
+            left[span.first : span.last + 1] = max(peaks)
         works = sum(
             (tiling.works_added for _, tiling in tiled), np.zeros(len(self._context.before.range_work))
         )
@@ -89,28 +92,42 @@ class Tiler:
             float(left.max(initial=0)),
             float(works[0]),
             sum(tiling.nodes_added for _, tiling in tiled),
-            lambda: self._build(tiled, self._context.names_beside(self._graph)),
+            lambda: self._build(cover, self._context.names_beside(self._graph)),
             sum(tiling.loaded_added for _, tiling in tiled),
             works,
             sum(tiling.copied_added for _, tiling in tiled),
         )
 
-    def _cover(self, level: float) -> Sequence[tuple[Span, Tiling]] | None:
-        """Nested tiles are dear to price, so their inner tiles count as free until a cover takes them."""
+    def _cover(self, level: float) -> _Cover | None:
         if level < self._floor:
             return None
+        unjoined = Unjoined(self.scheduled, level, lambda span, names: bool(self._region(span, names)))
+        for _ in range(STACKING_TRIES):
+            if (cover := self._priced_cover(level, unjoined)) is None:
+                if not unjoined.give_up():
+                    break
+                continue
+            staying, unmet = unjoined.staying(cover.tiled)
+            if not unmet:
+                return cover._replace(unjoined=staying)
+            unjoined.insist_on(unmet)
+        return None
+
+    def _priced_cover(self, level: float, unjoined: Unjoined) -> _Cover | None:
+        """Nested tiles are dear to price, so their inner tiles count as free until a cover takes them."""
         is_hot = self.scheduled.profile > level
+        is_hot[list(unjoined.readers())] = True
         self._explore(np.flatnonzero(is_hot).tolist(), level)
         hot_before = [0, *np.cumsum(is_hot).tolist()]
-        while True:
-            tiled = self._spanning(level, hot_before)
-            nested = ((self._cost(span), t) for span, t in tiled or () if t.inner_level is not None)
-            if not (unpriced := [(q, t) for q, t in nested if q and (q, t.inner_level) not in self._nested]):
-                return tiled
-            for cost, tiling in unpriced:
-                self._nested[cost, tiling.inner_level] = self._with_inner_tiles(cost, tiling)
+        while cover := self._spanning(level, hot_before, unjoined):
+            nested = (tiling for _, tiling in cover.tiled if tiling.inner_level is not None)
+            if not (unpriced := [t for t in nested if (t.cost, t.inner_level) not in self._nested]):
+                break
+            for tiling in unpriced:
+                self._nested[tiling.cost, tiling.inner_level] = self._with_inner_tiles(tiling)
+        return cover
 
-    def _spanning(self, level: float, hot_before: Sequence[int]) -> Sequence[tuple[Span, Tiling]] | None:
+    def _spanning(self, level: float, hot_before: Sequence[int], unjoined: Unjoined) -> _Cover | None:
         """The cheapest spans that hold every step above the level and do not overlap."""
         price = partial(Tiling.price, prices=self._context.prices_at(level))
         covers = {0: [_Cover()]}  # by the number of hot steps that they take care of
@@ -121,130 +138,119 @@ class Tiler:
                 ways
                 and self._context.has_time()
                 and span.least_peak <= level
-                and (tiling := self._cheapest(span, level - span.held, price))
+                and unjoined.allows(span)
+                and (tiling := self._cheapest(span, level - span.held, price, unjoined))
             ):
                 way = min(ways, key=lambda way: way.price)
                 cover = _Cover(span.last, way.price + price(tiling), (*way.tiled, (span, tiling)))
                 covers.setdefault(covered, []).append(cover)
-        complete = covers.get(hot_before[-1])
-        return min(complete, key=lambda way: way.price).tiled if complete else None
+        return min(covers.get(hot_before[-1], ()), key=lambda way: way.price, default=None)
 
     def _explore(self, hot: Sequence[int], level: float) -> None:
         for node in map(self._graph.nodes.__getitem__, hot):
             if node not in self._facts or self.scheduled.own_bytes[node] < level * SEED_SHARE:
                 continue
-            for axis, size in enumerate(self._graph.type_of(node.outputs[0]).sizes):
-                if size > 1 and (node, axis) not in self._grown and self._context.has_time():
-                    band = self._grower.grow(node, axis)
-                    self._grown.add((node, axis))
-                    self._grown.update((n, s.cut.axis) for n, s in band.items() if s.cut.outer == 1)
-                    self._spans += [
-                        Span(part, band, self.scheduled) for part in parts_of(band, self.scheduled)
-                    ]
+            for axis, size in enumerate(self._graph.type_of(name := node.writes[0]).sizes):
+                if size > 1 and (name, axis) not in self._grown and self._context.has_time():
+                    band = self._grower.grow(name, axis)
+                    made = (piece for member in band for piece in pieces_made(member, band[member]))
+                    self._grown.update([(name, axis), *((n, cut.axis) for n, cut in made if cut.outer == 1)])
+                    parts = parts_of(band, self.scheduled)
+                    self._spans += [Span(part, band, self.scheduled, self._facts) for part in parts]
 
-    def _region(self, span: Span) -> Region | None:
-        return region_of(span.part, span.band, self.scheduled, self._ambient)
+    def _region(self, span: Span, unjoined: Collection[str] = ()) -> Region | None:
+        return region_of(span.part, span.band, self.scheduled, self._ambient, unjoined)
 
-    def _cost(self, span: Span) -> RegionCost | None:
-        if span not in self._cost_at:
-            if span.pattern not in self._costs:
-                region = self._region(span)
-                self._costs[span.pattern] = RegionCost(region, self.scheduled) if region else None
-            self._cost_at[span] = self._costs[span.pattern]
-        return self._cost_at[span]
-
-    def _cheapest(self, span: Span, room: float, price: Callable[[Tiling], float]) -> Tiling | None:
-        if (cost := self._cost(span)) is None:
+    def _cheapest(
+        self, span: Span, room: float, price: Callable[[Tiling], float], unjoined: Unjoined
+    ) -> Tiling | None:
+        if span.pattern not in self._ways:
+            region = self._region(span)
+            self._ways[span.pattern] = Ways(region, self.scheduled) if region else None
+        if (ways := self._ways[span.pattern]) is None:
             return None
-        if fitting := [tiling for tiling in cost.tilings if tiling.peak <= room]:
-            return min(fitting, key=price)
-        if self._depth >= MAX_NESTING or (finest := cost.around_inner_tiles) is None:
-            return None
-        inner_level = room - cost.results
-        return self._nested.get((cost, inner_level), replace(finest, inner_level=inner_level))
+        flat = ways.cheapest(room, price, may_unroll=not unjoined.is_read_by(span))
+        is_cheap = flat and not (ways.region.halo and flat.cost.slowdown(flat) > DEAR_HALO)
+        if is_cheap or self._depth >= MAX_NESTING or (outer := ways.around_inner_tiles(room)) is None:
+            return flat
+        inner_level = room - outer.cost.beside_tiles
+        nested = self._nested.get((outer.cost, inner_level), replace(outer, inner_level=inner_level))
+        return min(filter(None, (flat, nested)), key=price, default=None)
 
-    def _with_inner_tiles(self, cost: RegionCost, finest: Tiling) -> Tiling | None:
-        if (inner := self._priced_inside(cost, finest.level).at(finest.inner_level or 0)) is None:
+    def _with_inner_tiles(self, outer: Tiling) -> Tiling | None:
+        cost = outer.cost
+        if (key := (cost, outer.level)) not in self._inside:
+            scratch = self.scheduled.builder()
+            scratch.ask(cost.region.sources)
+            draft = draft_loop(scratch, cost.region, outer, self.scheduled, {})
+            self._inside[key] = self._tiler_inside(draft, cost.region)
+        if (inner := self._inside[key].at(outer.inner_level or 0)) is None:
             return None
         assert inner.works_added is not None
         return replace(
-            finest,
-            level=cost.level_within(inner.reached),
-            peak=cost.results + inner.reached,
-            works_added=finest.works_added + cost.trips(finest) * inner.works_added,
-            nodes_added=finest.nodes_added + inner.nodes_added,
+            outer,
+            level=cost.level_within(outer, inner.reached),
+            peak=cost.beside_tiles + inner.reached,
+            works_added=outer.works_added + cost.trips(outer) * inner.works_added,
+            nodes_added=outer.nodes_added + inner.nodes_added,
         )
 
-    def _priced_inside(self, cost: RegionCost, level: int) -> Tiler:
-        if (cost, level) not in self._inside:
-            scratch = self.scheduled.builder()
-            scratch.ask(cost.region.sources)
-            self._inside[cost, level] = self._tiler_inside(scratch, cost.region, cost.size_of(level, 1))
-        return self._inside[cost, level]
+    def _tiler_inside(self, draft: LoopDraft, region: Region) -> Tiler:
+        all_bits = not self.scheduled.keep_bits.isdisjoint(region.results)
+        facts = {node: self._facts[original] for node, original in draft.originals.items()}
+        scheduled = ScheduledGraph(draft.body, self._context, True, all_bits)
+        return Tiler(scheduled, facts, region.sources, self._depth + 1)
 
-    def _tiler_inside(self, builder: Builder, region: Region, size: Dim) -> Tiler:
-        body, originals = loop_body(builder, region, size)
-        all_bits = any(name in self.scheduled.keep_bits for name, _ in region.outputs)
-        facts = {node: self._facts[original] for node, original in originals.items()}
-        return Tiler(
-            ScheduledGraph(body, self._context, True, all_bits), facts, region.sources, self._depth + 1
-        )
-
-    def _build(self, tiled: Sequence[tuple[Span, Tiling]], names: Names) -> tuple[Graph, list[Decision]]:
-        builder = Builder(self._graph, names, self._context.opset)
-        unroller, decisions = Unroller(builder), list[Decision]()
+    def _build(self, cover: _Cover, names: Names) -> tuple[Graph, list[Decision]]:
+        builder, decisions = Builder(self._graph, names, self._context.opset), list[Decision]()
+        writer = RegionWriter(builder, self.scheduled, cover.unjoined, shares_sizes=not self._depth)
         ending = {
-            span.last: (span, region, tiling) for span, tiling in tiled if (region := self._region(span))
+            span.last: (span, region, tiling)
+            for span, tiling in cover.tiled
+            if (region := self._region(span, cover.unjoined))
         }
         held_back = {node for span, _, _ in ending.values() for node in (*span.part, *span.later)}
+
+        def finished(region: Region, tiling: Tiling, draft: LoopDraft) -> Graph:
+            if tiling.inner_level is None:
+                return draft.body
+            inner = self._tiler_inside(draft, region)
+            # The body of a like span may have been priced already.
+            priced = self._inside.setdefault((tiling.cost, tiling.level), inner)
+            inner._ways, inner._inside, inner._nested = priced._ways, priced._inside, priced._nested
+            body, nested = inner._build(inner._cover(tiling.inner_level) or _Cover(), names)
+            for one in nested:
+                detail, work = f"inside each tile, {one.detail}", one.work_added * tiling.trips
+                decisions.append(replace(one, detail=detail, work_added=work))
+            return body
+
         for step, node in enumerate(self._graph.nodes):
             if node not in held_back:
                 builder.nodes.append(node)
             elif step in ending:
                 span, region, tiling = ending[step]
-                decisions.append(self._decision(span, region, tiling))
-                builder.ask(region.sources)
-                if tiling.unrolled:
-                    unroller.write(region, tiling.trips)
-                else:
-                    decisions += self._write_loop(builder, span, region, tiling)
+                decisions.append(self._decision(span, region, tiling, cover.unjoined))
+                writer.write(region, tiling, partial(finished, region, tiling))
                 builder.nodes += span.later
         return builder.graph().pruned(), decisions
 
-    def _write_loop(self, builder: Builder, span: Span, region: Region, tiling: Tiling) -> list[Decision]:
-        """Gives the decisions inside its body."""
-        cost = self._cost(span)
-        assert cost
-        size, nested = cost.size_of(tiling.level, tiling.size), list[Decision]()
-
-        def write(builder: Builder, results: Sequence[str]) -> None:
-            if tiling.inner_level is None:
-                body = loop_body(builder, region, size)[0]
-            else:
-                inner = self._tiler_inside(builder, region, size)
-                # The body of a like span may have been priced already.
-                priced = self._inside.setdefault((cost, tiling.level), inner)
-                inner._costs, inner._inside, inner._nested = priced._costs, priced._inside, priced._nested
-                body, nested[:] = inner._build(inner._cover(tiling.inner_level) or (), builder.names)
-            write_loop(builder, region, size, body, results)
-
-        if cost.is_skipped(tiling.level):
-            write_skipping(builder, region, cost.sizing.unit_bytes, tiling.level, write, not self._depth)
-        else:
-            write(builder, [name for name, _ in region.outputs])
-        return [
-            replace(d, detail=f"inside each tile, {d.detail}", work_added=d.work_added * tiling.trips)
-            for d in nested
-        ]
-
-    def _decision(self, span: Span, region: Region, tiling: Tiling) -> Decision:
-        made = [(name, slicing.cut) for node, slicing in region.members.items() for name in node.writes]
+    def _decision(self, span: Span, region: Region, tiling: Tiling, unjoined: Collection[str]) -> Decision:
+        made = [piece for node, own in region.members.items() for piece in pieces_made(node, own)]
+        made = made or [piece for node, own in region.members.items() for piece in pieces_read(node, own)]
         name, cut = max(made, key=lambda piece: self._graph.type_of(piece[0]).nbytes)
-        detail = (
-            f"{counted(len(region.members), 'node')} run as {tiling.trips} tiles "
-            f"{'unrolled' if tiling.unrolled else 'in a Loop'}, "
-            f"along axis {cut.axis} of {self._graph.type_of(name)}"
+        form = (
+            "unrolled"
+            if tiling.unrolled
+            else f"in a {'Scan' if tiling.is_stream and region.outputs else 'Loop'}"
         )
+        stacked = sum(result in unjoined for result, _ in region.outputs)
+        parts = [
+            f"{counted(len(region.members), 'node')} run as {tiling.trips} tiles {form}",
+            f"along axis {cut.axis} of {self._graph.type_of(name)}",
+            *[f"with the state of {counted(len(region.with_state), 'node')}"] * bool(region.with_state),
+            *[f"in {len(tiling.cost.cuts or ()) + 1} stages that carry rows"] * bool(tiling.cost.cuts),
+            *[f"leaving {counted(stacked, 'result')} unjoined"] * bool(stacked),
+        ]
         saved = self.scheduled.profile[span.first : span.last + 1].max() - span.held - tiling.peak
-        tensors = tuple(dict.fromkeys([name, *dict(made)]))
-        return Decision("tiled", tensors, detail, int(saved), float(tiling.works_added[0]))
+        tensors = tuple(dict.fromkeys([name, *dict(made), *region.totals]))
+        return Decision("tiled", tensors, ", ".join(parts), int(saved), float(tiling.works_added[0]))

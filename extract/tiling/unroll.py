@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from dataclasses import replace
 
-from eopt.extract.tiling.region import Piece, Region
+from eopt.extract.tiling.cuts import Piece
+from eopt.extract.tiling.region import Region
 from eopt.extract.tiling.splitting import piece_of
 from eopt.extract.tiling.tile import write_tile
 from eopt.ir.builder import Builder

@@ -18,6 +18,7 @@ from eopt.cost_models.operators import Load
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.cuts import Cut
 from eopt.extract.tiling.region import Region
+from eopt.extract.tiling.totals import PLAIN_COMBINERS
 from eopt.ir.builder import resized
 from eopt.ir.graph import Node, TensorType
 from eopt.ir.host.memo import memoized
@@ -36,7 +37,7 @@ class RegionWork:
         self._meter = scheduled.context.meter
         self._units = self._meter.values(region.units)
 
-    def of_tiles(self, sizes: NDArray[np.float64], in_loop: bool) -> Works:
+    def of_tiles(self, sizes: NDArray[np.float64], in_loop: bool, trips: Works | None = None) -> Works:
         """What cutting the operands and running the tiles adds to the work of the untiled nodes."""
         region, units = self.region, np.maximum(self._units, 1)
         shares = np.minimum(sizes + 2 * region.halo, units) / units
@@ -44,6 +45,9 @@ class RegionWork:
         for name, _ in region.inputs:
             if in_loop or name not in self._graph.constants:  # unrolled tiles store their pieces of a weight
                 each += self.copying(name, shares)
+        for node in region.with_state:
+            if combiner := region.members[node].combiner:
+                each += (1 + (combiner not in PLAIN_COMBINERS)) * 1.5 * self.copying(node.writes[0])
         for node, hiding in region.hiding.items():
             seen = (1 + shares) / 2
             each += sum(self.copying(node.inputs[slot], seen) for slot, _ in hiding.axes)
@@ -51,7 +55,8 @@ class RegionWork:
             each -= whole * self._meter.on_all_threads(shares * (1 - seen))
         for name, _ in region.outputs if region.halo else ():
             each += self.copying(name, sizes / units)
-        return self._meter.on_all_threads(np.ceil(self._units / sizes)) * each - self.whole + self.unfusing
+        trips = self._meter.on_all_threads(np.ceil(self._units / sizes)) if trips is None else trips
+        return trips * each - self.whole + self.unfusing
 
     @cached_property
     def unfusing(self) -> Works:
@@ -109,7 +114,7 @@ class RegionWork:
         for node in (*self.region.companions, *self.region.members):
             if scheduled.absent.isdisjoint(node.writes) and scheduled.read_through.isdisjoint(node.writes):
                 slicing, unpacked = self.region.members.get(node), is_unpacked(node)
-                cuts = (*slicing.operands, *[slicing.cut] * len(node.outputs)) if slicing else ()
+                cuts = (*slicing.operands, *slicing.results) if slicing else ()
                 types = list(map(emptied, (*node.inputs, *node.outputs), cuts))
                 empty, whole = (meter.workpiece(node, graph, tile, unpacked) for tile in (types, []))
                 pairs[empty, whole] += 1

@@ -109,7 +109,7 @@ class Range(Operator):
             draft.required(slot, Request.of(draft.choices.choice(values), dtype))
 
 
-@record("OneHot-28", sizing_slots=(1,))
+@record("OneHot-28", attributes="axis", sizing_slots=(1,))
 class OneHot(Operator):
     def convert(self, node: Node, crossing: Crossing) -> Node:
         refuse_unless(

@@ -189,8 +189,8 @@ class GatherND(Operator):
         draft.required(1, Request.of(draft.indices((*draft.shape([1, 2]), 1), x.shape[0]).value))
 
 
-@record("Scatter-11", index_slot=1, effort=500)
-@record("ScatterElements-29", words=_REDUCTIONS, index_slot=1, effort=500)
+@record("Scatter-11", attributes="axis", index_slot=1, effort=500)
+@record("ScatterElements-29", attributes="axis reduction", words=_REDUCTIONS, index_slot=1, effort=500)
 class ScatterElements(SameShape, GatherElements):
     def workspace(self, op: Op, inputs: Types, result: TensorType) -> int:
         """The indices, counted from the front."""
@@ -206,7 +206,7 @@ class ScatterElements(SameShape, GatherElements):
         return changed(node, "Scatter", reduction=None)
 
 
-@record("ScatterND-29", words=_REDUCTIONS, index_slot=1, effort=40)
+@record("ScatterND-29", attributes="reduction", words=_REDUCTIONS, index_slot=1, effort=40)
 class ScatterND(SameShape, GatherND):
     def draw(self, draft: Draft) -> None:
         x = draft.first([1, 2, 3])

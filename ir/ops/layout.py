@@ -232,7 +232,7 @@ class Triangle(Operator):
         draft.operand(1, Request.of(draft.choices.randint(-1, 1)))
 
 
-@record("ReverseSequence-28", length_slot=1)
+@record("ReverseSequence-28", attributes="batch_axis time_axis", length_slot=1)
 class ReverseSequence(SameShape):
     def draw(self, draft: Draft) -> None:
         steps, batch = draft.first([2, 3]).shape[:2]

@@ -7,14 +7,15 @@ import math
 from onnx import TensorProto
 
 from eopt.ir.elements import byte_size
-from eopt.ir.graph import Op, TensorType
+from eopt.ir.graph import Op, RawAttribute, TensorType
 from eopt.ir.ops import traits
 from eopt.ir.ops.drafts import Draft, Request
-from eopt.ir.ops.records import Operator, Shapes, Types, microsoft, record
+from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, record
 from eopt.ir.ops.site import Site
 
 _EFFORT_PER_GATE, _EFFORT_PER_WEIGHT = 60, 10
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4, "DynamicQuantizeLSTM": 4}
+_ACTIVATIONS = {"GRU": [b"Sigmoid", b"Tanh"], "LSTM": [b"Sigmoid", b"Tanh", b"Tanh"]}
 
 
 def _hidden_size(op: Op, inputs: Types) -> int:
@@ -22,9 +23,24 @@ def _hidden_size(op: Op, inputs: Types) -> int:
     return int(op.get("hidden_size") or min(inputs[2].sizes[1:]))
 
 
-@record("GRU-22 LSTM-22 RNN-22", length_slot=4)
+@record(
+    "GRU-22 LSTM-22 RNN-22",
+    attributes="""activation_alpha activation_beta activations clip direction hidden_size input_forget layout
+        linear_before_reset""",
+    length_slot=4,
+)
 @record(microsoft("DynamicQuantizeLSTM"), traits.QUANTIZES_INSIDE, length_slot=4)
 class Recurrent(Operator):
+    def read(self, values: Values) -> Values:
+        """Some exporters spell out the default activations, a list of strings that no rule could match."""
+        given, ways = values.get("activations"), 1 + (values.get("direction") == "bidirectional")
+        if (
+            isinstance(given, RawAttribute)
+            and given.proto().strings == _ACTIVATIONS.get(self.name, []) * ways
+        ):
+            return {name: value for name, value in values.items() if name != "activations"}
+        return values
+
     def shape(self, site: Site) -> Shapes:
         first, second, _ = site.shape()
         directions = 2 if site.op.get("direction") == "bidirectional" else 1
@@ -71,3 +87,7 @@ class Recurrent(Operator):
             )
         else:
             draft.all_of(1, x.like((ways, width, x.shape[2])), x.like((ways, width, hidden)))
+            draft.operand(3, x.like((ways, 2 * width)))
+            draft.operand(4, Request.of([x.shape[0]] * x.shape[1], TensorProto.INT32), chance=0.3)
+            for slot in (5, 6)[: 1 + (self.name == "LSTM")]:
+                draft.operand(slot, x.like((ways, x.shape[1], hidden)))

@@ -72,7 +72,7 @@ class ArgReduction(Operator):
 
 
 @record("CumSum-14", attributes="exclusive reverse", index_slot=1, effort=80)
-@record("CumProd-26", index_slot=1, effort=80)
+@record("CumProd-26", attributes="exclusive reverse", index_slot=1, effort=80)
 class RunningTotal(Operator):
     def shape(self, site: Site) -> Shapes:
         axes_of(site.ints(1) or (), len(site.shape()))

@@ -149,6 +149,7 @@ class Resize(Operator):
 
 @record(
     "GridSample-22",
+    attributes="align_corners mode padding_mode",
     words={"mode": since(0, "linear nearest cubic"), "padding_mode": since(0, "zeros border reflection")},
     effort=1200,
 )
@@ -175,7 +176,7 @@ class GridSample(Operator):
         draft.required(1, x.like((x.shape[0], *draft.shape([2]), 2)))
 
 
-@record("STFT-17", sizing_slots=(1, 3), effort=2700)
+@record("STFT-17", attributes="onesided", sizing_slots=(1, 3), effort=2700)
 class ShortTimeFourier(Operator):
     def shape(self, site: Site) -> Shapes:
         batch, samples = site.shape()[:2]

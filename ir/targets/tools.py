@@ -16,6 +16,8 @@ _PLUMBING = {
     for op, settings in (
         (Op("Reshape"), 1),
         (Op("Slice"), 3),
+        (Op("Gather"), 1),
+        (Op("Expand"), 1),
         (Op("Transpose"), 0),
         (Op.of("Concat", axis=0), 0),
     )
@@ -36,7 +38,7 @@ class GraphTools:
         return names
 
     def can_run(self, kind: str, dtype: int) -> bool:
-        """Whether the runtime can move data of this type with Reshape, Slice, Concat or Transpose."""
+        """Whether the runtime can move data of this type with one of the operators that plans add."""
         op, settings = _PLUMBING[kind]
         operands = [dtype, *[TensorProto.INT64] * settings]
         return (

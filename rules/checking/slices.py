@@ -40,33 +40,31 @@ def compare_slices(
     evaluator: Evaluator,
     node: Node,
     operands: Sequence[Array | None],
-    results: Sequence[Array],
+    results: Sequence[Array | None],
     axis: int,
     tiled: TiledAxis,
 ) -> Mismatch | bool:
     """A mismatch, or else whether the axis was long enough to cut."""
-    if any(
-        a is not None and not (x is not None and 0 <= a < x.ndim)
-        for x, a in zip(operands, tiled.axes, strict=True)
-    ):
-        return Mismatch(f"axis {axis} is said to come from an axis that the operand lacks", results[0], None)
-    if any(result.ndim <= axis for result in results):
-        return Mismatch(f"axis {axis} is said to tile, but not all of the results have it", results[0], None)
-    length, tried = results[0].shape[axis], False
+    if wrong := impossible_axis(operands, results, axis, tiled):
+        return wrong
+    made = [(i, r, a) for i, (r, a) in enumerate(zip(results, tiled.results, strict=True)) if r is not None]
+    sliced = [(index, result, own) for index, result, own in made if own is not None]
+    (_, first, first_axis), tried = sliced[0], False
+    length = first.shape[first_axis]
     window = tiled.window
     for part in _windows(operands, tiled, window, length) if window else _shares(operands, tiled, length):
         if tiled.shape_operand is not None:
-            part.operands[tiled.shape_operand] = np.array(_cut(results[0], axis, part.start, part.stop).shape)
+            part.operands[tiled.shape_operand] = np.array(cut(first, axis, part.start, part.stop).shape)
         found = evaluator.run(node.op, part.operands, [bool(name) for name in node.outputs])
         where = f"elements {part.start} to {part.stop} of axis {axis}, computed from a slice"
-        for index, result in enumerate(results):
-            start, stop = (end * result.shape[axis] // length for end in (part.start, part.stop))
-            wanted, got = _cut(result, axis, start, stop), found[index] if found else None
+        for index, result, own in sliced:
+            start, stop = (end * result.shape[own] // length for end in (part.start, part.stop))
+            wanted, got = cut(result, own, start, stop), found[index] if found else None
             if got is None:
                 return Mismatch(f"{where}: the node does not run", wanted, None)
             if problem := agreement.layout_difference(wanted, got):
                 return Mismatch(f"{where}: {problem}", wanted, got)
-            kept = [array[(slice(None),) * axis + (part.trusted,)] for array in (wanted, got)]
+            kept = [array[(slice(None),) * own + (part.trusted,)] for array in (wanted, got)]
             if not agreement.same_bits(*kept):
                 if not agreement.same_but_rounding(kept[0], kept[1], [x for x in operands if x is not None]):
                     return Mismatch(f"{where}: the values differ", wanted, got)
@@ -74,6 +72,21 @@ def compare_slices(
                     return Mismatch(f"{where}: the bits differ, and no `rounds` fact says so", wanted, got)
         tried = True
     return tried
+
+
+def impossible_axis(
+    operands: Sequence[Array | None], results: Sequence[Array | None], axis: int, tiled: TiledAxis
+) -> Mismatch | None:
+    def lacks(arrays: Sequence[Array | None], axes: Sequence[int | None]) -> bool:
+        pairs = zip(arrays, axes, strict=True)
+        return any(a is not None and not (x is not None and 0 <= a < x.ndim) for x, a in pairs)
+
+    first = next(result for result in results if result is not None)
+    if lacks(operands, tiled.axes):
+        return Mismatch(f"axis {axis} is said to come from an axis that the operand lacks", first, None)
+    if lacks(results, tiled.results):
+        return Mismatch(f"axis {axis} is said to tile, but not all of the results have it", first, None)
+    return None
 
 
 def compare_order(operand: Array, result: Array) -> Mismatch | bool:
@@ -96,7 +109,7 @@ def compare_unhidden(
     for slot, axis in ((hiding.mask, mask.ndim - 1), *hiding.axes):
         if (x := whole[slot]) is None or not (0 <= axis < x.ndim and np.isfinite(x).all()):
             return False
-        part[slot] = _cut(x, axis, 1, x.shape[axis] - 1)
+        part[slot] = cut(x, axis, 1, x.shape[axis] - 1)
     (expected, *_), (got, *_) = (evaluator.run(node.op, some, wanted) or [None] for some in (whole, part))
     if expected is None or (
         got is not None
@@ -114,7 +127,7 @@ def _has_own_kernel(node: Node, result: Array) -> bool:
     return node.op.kind in traits.ROW_KERNEL and 1 in result.shape[-2:]
 
 
-def _cut(array: Array, axis: int, start: int, stop: int) -> Array:
+def cut(array: Array, axis: int, start: int, stop: int) -> Array:
     return array[(slice(None),) * axis + (slice(start, stop),)]
 
 
@@ -124,9 +137,9 @@ def _shares(operands: Sequence[Array | None], tiled: TiledAxis, length: int) -> 
     counts = [count for count in range(2, common + 1) if common % count == 0]
     for count in dict.fromkeys([*counts[:1], *counts[-1:]]) if length else ():
         for index in dict.fromkeys([0, 1, count - 1]):
-            cut = [x if x is None or a is None else np.split(x, count, a)[index] for x, a in pairs]
+            pieces = [x if x is None or a is None else np.split(x, count, a)[index] for x, a in pairs]
             share = length // count
-            yield _SlicedOperands(cut, index * share, (index + 1) * share, slice(None))
+            yield _SlicedOperands(pieces, index * share, (index + 1) * share, slice(None))
 
 
 def _windows(
@@ -137,13 +150,16 @@ def _windows(
         start, stop = front * writes, length - back * writes
         margin = window.overlap + math.ceil(spoiled / window.stride)
         trusted = slice(margin * bool(front), stop - start - margin * bool(back))
-        cut = list(operands)
+        pieces, is_long = list(operands), True
         for slot, (x, axis) in enumerate(zip(operands, tiled.axes, strict=True)):
             if x is not None and axis is not None:
-                cut[slot] = piece = _cut(x, axis, front * reads, max(x.shape[axis] - back * reads, 0)).copy()
+                pieces[slot] = piece = cut(
+                    x, axis, front * reads, max(x.shape[axis] - back * reads, 0)
+                ).copy()
                 wrong, size = converted(77, dtype_of(x)), piece.shape[axis]
-                _cut(piece, axis, 0, spoiled * bool(front))[...] = wrong
-                _cut(piece, axis, max(size - spoiled * bool(back), 0), size)[...] = wrong
-        # A tile's overlap is wider than the padding, so its operands are never empty.
-        if trusted.start < trusted.stop and all(x is None or x.size for x in cut):
-            yield _SlicedOperands(cut, start, stop, trusted)
+                cut(piece, axis, 0, spoiled * bool(front))[...] = wrong
+                cut(piece, axis, max(size - spoiled * bool(back), 0), size)[...] = wrong
+                is_long &= size - spoiled * (bool(front) + bool(back)) > window.overlap * window.stride
+        # A tile's overlap is wider than the padding, so there is always something right to pad with.
+        if is_long and trusted.start < trusted.stop and all(x is None or x.size for x in pieces):
+            yield _SlicedOperands(pieces, start, stop, trusted)

@@ -13,6 +13,7 @@ from eopt.ir.errors import LimitError
 from eopt.ir.graph import Graph, Node
 from eopt.ir.ops.random_data import Data, type_of
 from eopt.ir.tiles import TileFacts
+from eopt.rules.checking.carrying import compare_carried
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.claims import EXPLODED, strict_watchdog
 from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, RuleVerdict, missed_operators
@@ -119,7 +120,7 @@ class TilingCheck:
         """Why a node that the rules matched was not cut."""
         if facts.tiled_axes or facts.regroups:
             return f"ONNX Runtime ran no {node.op.kind} that could be cut; add an example on which it fires"
-        if graph.type_of(node.outputs[0]).shape is None:
+        if graph.type_of(node.writes[0]).shape is None:
             return f"{node.op.kind} cannot be cut, as its shape is unknown; declare it with :like"
         signature = self._shop.book.signature(node.op.kind)
         slots = [p.name for p in signature.parameters if p.is_operand] if signature else []
@@ -139,13 +140,15 @@ class TilingCheck:
             if (values := bench.outcome(case, case.feeds(random, data, sizes))) is None:
                 continue
             operands = [values[name] if name else None for name in node.inputs]
-            results = [values[name] for name in node.writes]
+            results = [values[name] if name else None for name in node.outputs]
             outcomes: dict[int | None, Mismatch | bool] = {
-                axis: compare_slices(bench.evaluator, node, operands, results, axis, tiled)
+                axis: (compare_carried if tiled.has_state else compare_slices)(
+                    bench.evaluator, node, operands, results, axis, tiled
+                )
                 for axis, tiled in facts.tiled_axes.items()
             }
             if facts.regroups:
-                outcomes[None] = compare_order(values[node.inputs[0]], results[0])
+                outcomes[None] = compare_order(values[node.inputs[0]], values[node.outputs[0]])
             elif facts.hiding and data is Data.PLAIN:
                 outcomes[None] = compare_unhidden(bench.evaluator, node, operands, facts.hiding)
             for axis, outcome in outcomes.items():

@@ -13,9 +13,10 @@ from eopt.rules.language.operators import kinds_in
 from eopt.rules.language.rulebook import Instance, Rule, Rulebook
 
 REWRITING = frozenset({"union", "subsume", "foldable", "recomputable"})
-TILING = frozenset(
-    {"carries", "shares", "slides", "spells-shape", "regroups", "rounds", "eopt/along", "eopt/hides"}
-)
+TILING = frozenset({
+    "carries", "shares", "slides", "spells-shape", "regroups", "rounds",
+    "eopt/along", "eopt/sliced", "eopt/hides", "eopt/combines", "eopt/resumes",
+})  # fmt: skip
 
 
 def needed_for(book: Rulebook, goals: Collection[str], rules: Sequence[Rule] | None = None) -> list[Rule]:

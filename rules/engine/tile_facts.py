@@ -9,16 +9,20 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 from eopt.ir.egraph import Given
-from eopt.ir.graph import Graph, Node
+from eopt.ir.graph import Graph, Names, Node
 from eopt.ir.limits import Limits
-from eopt.ir.tiles import Hiding, TiledAxis, TileFacts, Window
+from eopt.ir.ops import traits
+from eopt.ir.ops.results import result_type
+from eopt.ir.ops.site import LARGEST_SIZE
+from eopt.ir.shapes import dims
+from eopt.ir.tiles import TileFacts
 from eopt.rules.engine.database import Database
 from eopt.rules.engine.mirror import Mirror, Services
 from eopt.rules.engine.program import TILING, Program
+from eopt.rules.engine.stated_facts import Results, facts_from
 from eopt.rules.engine.trace import Trace
 from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Instance, Rule, Rulebook, Table
@@ -39,7 +43,7 @@ class TileRules:
         keys = {
             node: (node.op, graph.types_of(node.inputs), results)
             for node in nodes
-            if (results := graph.types_of(node.outputs)) and results[0].shape and results[0].items is None
+            if (results := graph.types_of(node.outputs)) and _may_tile(node, graph)
         }
         asked = {key: node for node, key in keys.items() if key not in self._known and not node.op.graphs}
         self._learn(self._book, self._rules, graph, asked)
@@ -57,6 +61,14 @@ class TileRules:
         for key, facts in zip(nodes, answers, strict=True):
             known = self._known.get(key, facts)
             self._known[key] = replace(known, tiled_axes={**facts.tiled_axes, **known.tiled_axes})
+
+
+def _may_tile(node: Node, graph: Graph) -> bool:
+    """Not if it only computes with sizes."""
+    if not node.writes or (result := graph.type_of(node.writes[0])).shape is None:
+        return False
+    reads_data = any(tensor.shape and tensor.items is None for tensor in graph.types_of(node.inputs[:1]))
+    return bool(result.shape and result.items is None) or (reads_data and node.op.kind not in traits.PICK)
 
 
 def ask(
@@ -103,12 +115,7 @@ def ask(
             stated.setdefault(number, {}).setdefault(table[2:], []).append(tuple(rest))
     return [
         (
-            _facts(
-                stated.get(number, {}),
-                operands,
-                len(graph.type_of(node.outputs[0]).shape or ()),
-                _optional_results(node, book),
-            ),
+            facts_from(stated.get(number, {}), operands, _results(node, graph, book)),
             {rules[i] for n in (number, *operands) if n for (i,) in stated.get(n, {}).get(_APPLIED.name, ())},
         )
         for node, (number, operands) in zip(nodes, loaded.items(), strict=True)
@@ -117,6 +124,10 @@ def ask(
 
 def _load(mirror: Mirror, graph: Graph, node: Node) -> tuple[int, list[int]]:
     """The class of the node's term, and those of its operands."""
+    if not node.outputs[0]:  # rules know a node by its first result
+        types = {name: graph.type_of(name) for name in (*node.reads, *node.writes)}
+        node = replace(node, outputs=(Names(types).fresh("first"), *node.outputs[1:]))
+        graph = Graph((), (), (), types=types | {node.outputs[0]: result_type(node, graph, 0)})
     operands = [mirror.leaf(graph.type_of(name), Given(name)) if name else 0 for name in node.inputs]
     number = next(filter(None, mirror.load_node(node, operands, graph)))
     row, signature = mirror.entries[number].row, mirror.database.book.signature(node.op.kind)
@@ -124,6 +135,10 @@ def _load(mirror: Mirror, graph: Graph, node: Node) -> tuple[int, list[int]]:
         number = int(row[1][0])
     for operand in filter(None, operands):
         mirror.database.add("t.operand", number, operand)
+    shapes = (graph.type_of(names[0]).shape or () if names else () for names in (node.inputs, node.outputs))
+    for axis, (before, after) in enumerate(zip(*shapes, strict=False)):
+        if isinstance(times := dims.divide(after, before), int) and 0 < times <= LARGEST_SIZE:
+            mirror.database.add("t.eopt/multiple", number, axis, operands[0], times)
     if node.op.kind == "Einsum":
         ranks = [len(graph.type_of(name).shape or ()) for name in (*node.inputs, *node.outputs)]
         for axis, slot, own_axis in _subscripts(node.op.get("equation", ""), ranks):
@@ -131,14 +146,14 @@ def _load(mirror: Mirror, graph: Graph, node: Node) -> tuple[int, list[int]]:
     return number, operands
 
 
-def _optional_results(node: Node, book: Rulebook) -> list[int]:
-    """Those that the node has beside the first, of which alone the usual facts speak."""
+def _results(node: Node, graph: Graph, book: Rulebook) -> Results:
     signature = book.signature(node.op.kind)
-    return [] if signature and signature.bundles else [i for i, name in enumerate(node.outputs) if i and name]
+    rank = len(graph.type_of(node.outputs[0]).shape or ()) if node.outputs[0] else None
+    return Results(tuple(map(bool, node.outputs)), bool(signature and signature.bundles), rank)
 
 
 def _subscripts(equation: object, ranks: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """For each axis of the result and each operand, the operand's one axis with that letter, or -1."""
+    """For each letter and each operand, the operand's one axis with that letter, or -1."""
     terms = re.split(",|->", str(equation).replace(" ", ""))
     if "->" not in str(equation) or len(terms) != len(ranks):
         return
@@ -148,42 +163,10 @@ def _subscripts(equation: object, ranks: Sequence[int]) -> Iterator[tuple[int, i
         count = rank - len(before) - len(after) if ellipsis else 0
         spelled.append([*before, *range(-count, 0), *after])  # they broadcast from the right
     if list(map(len, spelled)) == list(ranks):
-        for axis, letter in enumerate(spelled[-1]):
+        summed = dict.fromkeys(
+            letter for letters in spelled for letter in letters if letter not in spelled[-1]
+        )
+        for axis, letter in enumerate([*summed, *spelled[-1]], -len(summed)):
             for slot, letters in enumerate(spelled[:-1]):
                 if letters.count(letter) <= 1:
                     yield axis, slot, letters.index(letter) if letter in letters else -1
-
-
-def _facts(
-    stated: Mapping[str, Sequence[tuple[Any, ...]]],
-    operands: Sequence[int],
-    rank: int,
-    results: Sequence[int],
-) -> TileFacts:
-    """An axis passes only if the facts account for every operand, and for these optional results."""
-    spelled = next((slot for slot, o in enumerate(operands) if (o,) in stated.get("spells-shape", ())), None)
-    tiled_axes = {}
-    mentioned: set[int] = set()
-    for axis in range(rank):
-        axes: dict[int, int | None] = {0: None, **({} if spelled is None else {operands[spelled]: None})}
-        axes |= {operand: None for at, operand in stated.get("shares", ()) if at == axis}
-        axes |= {operand: to for at, operand, to in stated.get("carries", ()) if at == axis}
-        window = None
-        for at, operand, to, reads, writes, overlap in stated.get("slides", ()):
-            if at == axis and reads > 0 and writes > 0 and overlap >= 0:
-                axes[operand], window = to, Window(Fraction(reads, writes), overlap)
-        mentioned.update(axes)
-        has_results = all((axis, result) in stated.get("eopt/along", ()) for result in results)
-        if has_results and all(operand in axes for operand in operands):
-            sliced = tuple(axes[operand] if operand else None for operand in operands)
-            if spelled is not None or any(to is not None for to in sliced):
-                tiled_axes[axis] = TiledAxis(sliced, window, spelled, (axis,) in stated.get("rounds", ()))
-    regroups = bool(operands) and (operands[0],) in stated.get("regroups", ())
-    unaccounted = tuple(slot for slot, operand in enumerate(operands) if operand and operand not in mentioned)
-    return TileFacts(tiled_axes, regroups, unaccounted, _hiding(stated.get("eopt/hides", ()), operands))
-
-
-def _hiding(rows: Sequence[tuple[Any, ...]], operands: Sequence[int]) -> Hiding | None:
-    slots = {operand: slot for slot, operand in enumerate(operands) if operand}
-    found = sorted((slots[mask], slots[x], axis) for mask, x, axis in rows if mask in slots and x in slots)
-    return Hiding(found[0][0], tuple(row[1:] for row in found if row[0] == found[0][0])) if found else None

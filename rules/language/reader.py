@@ -54,9 +54,12 @@ _OPTIONS = {
 _RESERVED = "list ints none union set subsume let min max abs neg to-f64 to-i64 Cons Out Value"
 _MERGES = "old", "new", "(min old new)", "(max old new)"
 # The first release had no rules of these names, so a user's file may have them, and keeps them.
-_NEWER_RULES = frozenset({"narrow-weights", "share-transposed-tables"})
+_NEWER_RULES = frozenset({
+    "narrow-weights", "share-transposed-tables", "tile-reversal", "tile-whole-slice", "tile-scatter",
+    "tile-one-hot", "split-group-norm", "split-layer-norm", "split-softmax", "split-dynamic-quantizer",
+})  # fmt: skip
 # All the rules in these files are newer too.
-_NEWER_FILES = "attention-forms", "tile.attention", "tile.contributed"
+_NEWER_FILES = "attention-forms", "tile.attention", "tile.contributed", "tile.images", "tile.state", "indices"
 
 
 def rule_files(paths: Iterable[Path]) -> list[Path]:

@@ -27,7 +27,7 @@ def test_a_band_ends_where_a_node_mixes_its_axis(axis, members):
         scheduled = space.scheduled(space.start, goal)
         graph = scheduled.graph
         cutter = Cutter(graph, space.context.tile_facts(graph, graph.nodes))
-        band = Grower(cutter, scheduled.liveness.position, set(), set()).grow(graph.producers["a"], axis)
+        band = Grower(cutter, scheduled.liveness.position, set(), set()).grow("a", axis)
     assert [node.outputs[0] for node in band] == members
 
 

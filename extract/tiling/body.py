@@ -1,0 +1,77 @@
+"""What the bodies of all loops over tiles share: their inputs, how they cut a tensor, and their finish."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from onnx import TensorProto
+
+from eopt.extract.tiling.cuts import Piece
+from eopt.extract.tiling.region import Region
+from eopt.extract.tiling.stacks import Stack
+from eopt.ir.builder import COUNTER, SIZE, Builder
+from eopt.ir.graph import Graph, Node, TensorType
+from eopt.ir.shapes.dims import Dim
+from eopt.ir.tiles import TILE_SHELL
+
+
+class TileBody(Builder):
+    """It holds every weight that it reads. The region's inputs in `stacks` were never joined."""
+
+    def __init__(self, outer: Builder, region: Region, stacks: Mapping[str, Stack]) -> None:
+        graph, self.trip = region.graph, outer.names.fresh("trip")
+        read = [name for node in (*region.companions, *region.members) for name in node.reads]
+        types = {**region.sources, **{name: graph.type_of(name) for name in read}, self.trip: COUNTER}
+        constants = {name: graph.constants[name] for name in read if name in graph.constants}
+        super().__init__(
+            Graph((), (), (), constants, types, shell=TILE_SHELL), outer.names, outer.opset, outer
+        )
+        self._region, self._stacks = region, stacks
+
+    def cut(self, source: str, piece: Piece, unit: str, units: Dim) -> str:
+        """So many `units` from this `unit` on, of a `source` that is sliced like the piece."""
+        tile, (axis, outer) = self._region.tile_type(piece, units), piece[1]
+        extent = piece[1].span(tile)
+        start = self.scaled(unit, self._region.steps[piece])
+        end = self.add("Add", [start, self.size(extent)], SIZE)
+        if source in self._stacks:
+            name = self._stacks[source].rows(self, start, end, extent)
+        elif outer == 1:
+            name = self.slice(source, axis, start, end, extent)
+        else:
+            shape = self.types[source].shape or ()
+            apart = (*shape[:axis], outer, piece[1].span(self.types[source]), *shape[axis + 1 :])
+            name = self.reshape(
+                self.slice(self.reshape(source, apart), axis + 1, start, end, extent), tile.shape or ()
+            )
+        self.declare(name)
+        return name
+
+    def state(self, tensor: TensorType) -> str:
+        """A new input, which a trip takes from the one before."""
+        self.types[name := self.names.fresh("state")] = TensorType(tensor.dtype, tensor.shape)
+        return name
+
+    def of_loop(
+        self, states: Sequence[str], outputs: Sequence[str], originals: Mapping[Node, Node]
+    ) -> tuple[Graph, dict[Node, Node]]:
+        self.types[going := self.names.fresh("going")] = TensorType(TensorProto.BOOL, ())
+        goes_on = self.add("Identity", [going], self.types[going])
+        return self._finished((self.trip, going, *states), (goes_on, *outputs), originals)
+
+    def of_scan(
+        self, states: Sequence[str], outputs: Sequence[str], originals: Mapping[Node, Node]
+    ) -> tuple[Graph, dict[Node, Node]]:
+        return self._finished((*states, self.trip), tuple(outputs), originals)
+
+    def _finished(
+        self, inputs: tuple[str, ...], outputs: tuple[str, ...], originals: Mapping[Node, Node]
+    ) -> tuple[Graph, dict[Node, Node]]:
+        for name in (*inputs, *outputs):
+            self.declare(name)
+        # A slice depends on the trip, so the runtime can neither fold nor move what follows from it.
+        moved = {node: replace(node, pinned=False) for node in originals if node.pinned}
+        nodes = [moved.get(node, node) for node in self.nodes]
+        finished = replace(self.graph(), nodes=nodes, inputs=inputs, outputs=outputs).pruned()
+        return finished, {moved.get(node, node): original for node, original in originals.items()}

@@ -1,0 +1,119 @@
+"""Estimates the memory and the work of running a region as a stream."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from eopt.cost_models.meter import ENTRY_NODES, TRIP_NODES, Works
+from eopt.extract.scheduled import ScheduledGraph
+from eopt.extract.tiling.cuts import Piece, pieces_made
+from eopt.extract.tiling.pricing import RegionCost, Tiling
+from eopt.extract.tiling.region import Region
+from eopt.extract.tiling.stacks import keeps_layout
+from eopt.extract.tiling.stages import HANDOVER_COPIES, Stages, cheapest_cuts
+from eopt.extract.tiling.work import RegionWork
+from eopt.extract.tuning import GLUE_NODES, STAGE_NODES, STAGED_HALOS
+from eopt.ir.ops.results import result_type
+from eopt.ir.shapes import dims
+from eopt.ir.tile_sizes import Sizing
+
+
+def streams_of(region: Region, scheduled: ScheduledGraph) -> list[StreamCost]:
+    """One for each set of stages that suits some size of tile."""
+    units = dims.estimate(region.units)
+    sizes = sorted({min(math.ceil(region.halo * halos), units // 2) for halos in STAGED_HALOS})
+    cuts = cheapest_cuts(region, sizes, scheduled) if region.halo else []
+    staged = ((some, Stages(region, some, scheduled)) for some in cuts or [()])
+    return [StreamCost(stages, some, scheduled) for some, stages in staged if stages.are_sound]
+
+
+class StreamCost(RegionCost):
+    """The peaks of its tilings leave out the joins, as a result may stay in its stack."""
+
+    def __init__(self, stages: Stages, cuts: tuple[int, ...], scheduled: ScheduledGraph) -> None:
+        super().__init__(stages.region, scheduled)
+        self.cuts, self._stages = cuts, stages
+        self._halo = max(stage.region.halo for stage in stages.in_order)
+        self._works = [RegionWork(stage.region, scheduled, self._forms.depth) for stage in stages.in_order]
+
+    @cached_property
+    def tilings(self) -> list[Tiling]:
+        return self._loops() if self._forms.can_stream else []
+
+    @cached_property
+    def sizing(self) -> Sizing:
+        return replace(super().sizing, halo=self._halo)
+
+    def _is_ragged(self, sizes: NDArray[np.float64]) -> NDArray[np.bool_]:
+        return np.full(len(sizes), False)
+
+    def _loop_peak(self, size: int, is_ragged: bool) -> float:
+        """The first trip makes what each stage leads by, and the others have a halo at both ends."""
+        halos, leads = np.array([(stage.region.halo, stage.lead) for stage in self._stages.in_order]).T
+        widths = np.minimum([size + 2 * halos, size + halos + leads], self._units[0])
+        return float(self.beside_tiles + (widths / self._units[0] @ self._profiles).max() + self._unhidden)
+
+    @cached_property
+    def _profiles(self) -> NDArray[np.float64]:
+        """For each stage, the bytes of its tensors at each step if the one tile were the whole."""
+        liveness, stages = self._liveness, list(enumerate(self._stages.in_order))
+        stage_of = {name: at for at, stage in stages[::-1] for name, _ in stage.region.inputs}
+        for at, stage in stages:
+            for node, slicing in stage.region.members.items():
+                stage_of |= {name: at for name, _ in pieces_made(node, slicing)}
+        profiles = np.zeros((len(stages), len(liveness.graph.nodes)))
+        for buffer in (buffer for buffer in liveness.buffers if buffer.name in stage_of):
+            profiles[stage_of[buffer.name], buffer.start : buffer.end] += float(buffer.size)
+        for at, stage in stages:
+            for step in map(liveness.position.__getitem__, stage.region.members):
+                profiles[at, step] += float(liveness.inside.get(step, 0))
+        return profiles
+
+    @cached_property
+    def beside_tiles(self) -> float:
+        """Each state is held as it starts and as a trip gives it, and by a Scan once more."""
+        region, held = self.region, 0.0
+        for node in region.with_state:
+            results = [result for result, _ in region.members[node].resumed] or [0]
+            held += sum(result_type(node, self._graph, result).nbytes for result in results)
+        held += sum(
+            self._share_carried(p)[0] * self._graph.type_of(p[0]).nbytes for p in self._stages.carried
+        )
+        totals = sum(tensor.nbytes for tensor in self._graph.types_of(region.totals))
+        return self.results + (3 + bool(region.outputs)) * held - totals * (2 - bool(region.outputs))
+
+    def _share_carried(self, piece: Piece) -> NDArray[np.float64]:
+        return self._stages.carried[piece] / np.maximum(self._units, 1)
+
+    @cached_property
+    def _trip_nodes(self) -> int:
+        region, stages = self.region, self._stages.in_order
+        ports = sum(len(stage.region.inputs) for stage in stages) + 2 * len(region.outputs)
+        handed = len(stages) - 1 + len(self._stages.carried)
+        return GLUE_NODES * (1 + len(region.with_state) // 2) + 4 * ports + STAGE_NODES * handed // 2
+
+    def _nodes_added(self, is_ragged: bool) -> int:
+        return self._trip_nodes + GLUE_NODES * (3 + 2 * len(self.region.outputs))
+
+    def _tiled_works(self, sizes: NDArray[np.float64]) -> Works:
+        meter, copying = self._meter, self._work.copying
+        trips = meter.on_all_threads(np.ceil(self._units / sizes))
+        # The last tile is as short as it may be, so no unit is computed twice.
+        even = self._units / np.maximum(np.ceil(self._units / sizes), 1)
+        works: Works = sum(work.of_tiles(np.maximum(even, 1), True, trips) for work in self._works)  # type: ignore[assignment]
+        shares = even / np.maximum(self._units, 1)
+        for piece in self._stages.carried:
+            works += trips * (HANDOVER_COPIES - 2) * copying(piece[0], shares)
+            works += trips * 2 * copying(piece[0], self._share_carried(piece))
+        for name, cut in self.region.outputs:
+            is_moved = cut.axis and not keeps_layout(
+                self._graph.type_of(name), cut.axis, self._scheduled.context.opset
+            )
+            works += (1 + is_moved) * (copying(name) + trips * copying(name, shares))
+        nodes = self._nodes_added(False) + ENTRY_NODES + trips * (TRIP_NODES + self._trip_nodes)
+        return works + nodes * meter.cost.ns_per_node
