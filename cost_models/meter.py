@@ -57,6 +57,11 @@ class Meter:
         """The length of its `Works`."""
         return (1 + len(self.points)) * len(self.threads)
 
+    def columns_at(self, works: Sequence[float], points: Sequence[int]) -> tuple[float, ...]:
+        """As a meter with only these of the points would lay them out."""
+        by_threads = np.reshape(works, (-1, 1 + len(self.points)))
+        return tuple(by_threads[:, [0, *(1 + index for index in points)]].ravel().tolist())
+
     def node_work(self, node: Node, graph: Graph) -> float:
         return float(self.works(self.workpiece(node, graph))[0])
 

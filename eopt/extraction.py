@@ -23,6 +23,7 @@ from eopt.ir.errors import OptionError
 from eopt.ir.graph import Graph, Model
 from eopt.ir.liveness import as_run
 from eopt.ir.onnx.references import with_true_references
+from eopt.ir.shapes.premises import proven
 from eopt.ir.targets.ownership import with_weights_at_top
 from eopt.job import Job
 from eopt.rules.engine.program import TILING, needed_for
@@ -55,6 +56,8 @@ class Extraction:
             names=simplifier.names,
             folder=simplifier.folder,
             tile_facts=TileRules(job.book, needed_for(job.book, TILING), job.services, watchdog),
+            inference=job.services.inference,
+            premises=proven(simplified.graph, job.services.inference.input_symbols),
             selections=simplifier.selections,
             effort=settings.effort,
             exact=settings.exact,

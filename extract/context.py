@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from eopt.cost_models import Usage
@@ -15,6 +15,9 @@ from eopt.ir.constants import Constant
 from eopt.ir.errors import LimitError
 from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import Graph, Node
+from eopt.ir.shapes.dims import Dim
+from eopt.ir.shapes.engine import Inference
+from eopt.ir.shapes.premises import Premises
 from eopt.ir.targets.target import Target
 from eopt.ir.targets.tools import GraphTools
 from eopt.ir.tiles import TileOracle
@@ -25,6 +28,7 @@ class PlanningContext(GraphTools):
     """`whole` is the model's main graph as it was given, and `before` what that uses.
 
     `fragile` has the origins of nodes that lost a fusion in an earlier plan, and must keep their operands.
+    Plans may rely on the `premises` about the inputs' sizes.
     """
 
     meter: Meter
@@ -32,6 +36,8 @@ class PlanningContext(GraphTools):
     before: Usage
     folder: ConstantFolder
     tile_facts: TileOracle
+    inference: Inference
+    premises: Premises
     selections: Sequence[Selection]
     effort: int
     deadline: float
@@ -53,6 +59,14 @@ class PlanningContext(GraphTools):
     @property
     def close_enough(self) -> float:
         return CLOSE_ENOUGH / max(self.effort, 1) ** 2
+
+    @property
+    def input_sizes(self) -> Mapping[str, Dim]:
+        return self.inference.input_symbols
+
+    def under_premises(self, graph: Graph) -> Graph:
+        """A form of the main graph, typed as the plans may take it to be."""
+        return self.inference.under(graph, self.premises, self.deadline) if self.premises else graph
 
     def prices_at(self, peak: float) -> Prices:
         return Prices.around(self.before, self.meter, int(peak))

@@ -86,5 +86,5 @@ def counted(count: int, noun: str) -> str:
 def summary_of(decisions: Sequence[Decision]) -> str:
     """For instance "delayed 3 tensors, recomputed 52 tensors"."""
     counts = Counter(decision.kind for decision in decisions)
-    nouns = {"tiled": "region", "reordered": "graph"}
+    nouns = {"tiled": "region", "reordered": "graph", "specialized": "graph"}
     return ", ".join(f"{kind} {counted(count, nouns.get(kind, 'tensor'))}" for kind, count in counts.items())

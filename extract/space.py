@@ -16,6 +16,7 @@ from eopt.extract.select.choose import Selection
 from eopt.extract.tuning import NEGLIGIBLE
 from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.graph import Graph
+from eopt.ir.shapes.premises import Premises
 from eopt.ir.targets.ownership import with_weights_in_tiles
 from eopt.ir.tiles import has_tiles
 
@@ -70,6 +71,17 @@ class SearchSpace:
         keep_bits = ahead_of_amplifiers(graph, self.context.target, self._all_bits or self.context.exact)
         return large - keep_bits - {name for node in frozen for name in node.reads}
 
+    def narrowed(self, premises: Premises, points: Sequence[int]) -> SearchSpace:
+        """For inputs at which the premises hold, and with speed priced at these of the meter's points."""
+        meter, before = self.context.meter, self.context.before
+        context = replace(
+            self.context,
+            premises=premises,
+            meter=replace(meter, points=tuple(meter.points[index] for index in points)),
+            before=replace(before, range_work=meter.columns_at(before.range_work, points)),
+        )
+        return SearchSpace(context, self._original, self._simplified, self._all_bits)
+
     def start_from(self, other: Selection) -> Candidate:
         """Like `start`, for another selection from the same e-graph."""
         assert self.selection
@@ -84,7 +96,7 @@ class SearchSpace:
         return replace(start, decisions=(*start.decisions, *dearer))
 
     def _selected(self, planned: Graph, selections: Sequence[Selection]) -> Candidate:
-        planned = self.context.target.marked(planned, self._original)
+        planned = self.context.target.marked(self.context.under_premises(planned), self._original)
         graph = self._finished(planned)
         usage, before = self.context.meter.usage(graph), self.input.usage
         folded = [

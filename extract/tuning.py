@@ -59,14 +59,25 @@ SURE_OF_WRAPPING = 0.25
 # The summary names a session option that would save this share of the whole process.
 WORTH_MENTIONING = 0.05
 
+# Versions.
+
+# A second version doubles the nodes, and hides the graph from other tools, so it must gain this much.
+WORTH_VERSIONS = 0.05
+# Each round finds the premises for a few more levels of a network's strides.
+PREMISE_ROUNDS = 3
+# It is planned as if inputs under this share of the planned one ran untiled.
+SMALL_INPUT = 1 / 4
+
 # Recomputation.
 
 # Enough for a spelled-out layer. It bounds the operands of a recipe too, and the results of each node in it.
 MAX_RECIPE_NODES = 32
-# A copy opens a barrier only if it comes from operands that are this many times smaller.
-BARRIER_SHRINKAGE = 8
-# The shares of the peak from which a node counts as a barrier, and a tensor is worth a copy to pass one.
-BARRIER_SHARE, UNSHARED_SHARE = 1 / 2, 1 / 4
+# A pass gets its own copy of a tensor only from operands that are this many times smaller.
+PASS_SHRINKAGE = 4
+# The shares of the peak from which a kernel's workspace is a barrier, and a tensor that stays whole is one.
+BARRIER_SHARE, WHOLE_SHARE = 1 / 2, 1 / 8
+# Copies for passes take a search of their own, so they must be able to gain this much.
+WORTH_PASSES = 0.05
 # A barrier's other form may hold a barrier too, as projecting attention holds causal attention.
 BARRIER_ROUNDS = 2
 # The exact search is exponential in a window's nodes. Those grow with the effort, and states with its square.

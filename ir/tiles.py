@@ -21,7 +21,7 @@ class Window:
 
 
 class Resumed(NamedTuple):
-    """A tile takes this `result` of the tile before as its operand in this `slot`. An omitted one is zeros."""
+    """A tile takes this `result` of the tile before as its operand in this `slot`, at first zeros."""
 
     result: int
     slot: int
@@ -63,8 +63,8 @@ class Hiding(NamedTuple):
 class TileFacts:
     """How each output axis can be tiled. A node that `regroups` keeps its first operand's elements in order.
 
-    An axis that the node reduces has a negative number. No fact mentions the operands in the `unaccounted` slots,
-    so they block every axis.
+    An axis that the node reduces has a negative number. No fact mentions the operands in the `unaccounted`
+    slots, so they block every axis.
     """
 
     tiled_axes: Mapping[int, TiledAxis]

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate
-from eopt.extract.moves.barriers import open_barriers
 from eopt.extract.moves.bodies import plan_bodies
 from eopt.extract.moves.branch import Branch
+from eopt.extract.moves.forms import open_forms
+from eopt.extract.moves.passes import split_passes
 from eopt.extract.moves.recompute import recompute_after_tiles
 from eopt.extract.moves.tile import tile
 from eopt.extract.select.choose import Avoided, Selection
@@ -31,7 +32,7 @@ def reselect(branch: Branch) -> Sequence[Candidate]:
     is_tiled = any(decision.kind == "tiled" for decision in best.decisions)
     if not space.selection or goal.outside or is_tiled:
         return [best]
-    quick = branch.without(open_barriers, plan_bodies, tile, recompute_after_tiles)
+    quick = branch.without(open_forms, split_passes, plan_bodies, tile, recompute_after_tiles)
 
     def trial(selection: Selection) -> _Prospect:
         nonlocal best

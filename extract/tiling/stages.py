@@ -87,7 +87,7 @@ class Stages:
 
 
 def _counting(region: Region) -> set[Node]:
-    """What must run on exactly its own units: the nodes with state, with their readers and merged operands."""
+    """What must see each unit just once: the nodes with state, with their readers and merged operands."""
     nodes = set(region.with_state) if region.halo else set()
     for node, slicing in reversed(region.members.items()) if nodes else ():
         merged = (name for name, cut in pieces_made(node, slicing) if cut.outer != 1)

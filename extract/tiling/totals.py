@@ -77,7 +77,7 @@ class Totals:
         self.states: list[State] = []
 
     def write(self, node: Node, copy: Node, whole: MutableMapping[str, str]) -> Node:
-        """Appends the tile's `copy` of a node. `whole` gets what the tile's later nodes read for its result."""
+        """Appends the tile's `copy` of a node. `whole` gets what later nodes read for its result."""
         if self._region.members[node].resumed:
             return self._resuming(node, copy)
         body, combiner, name = self._body, self._region.members[node].combiner, node.outputs[0]

@@ -58,6 +58,7 @@ class Concat(Operator):
 
         def size(index: int) -> Dim:
             column = list(dict.fromkeys(shape[index] for shape in sure or filled))
+            site.equal += [(column[0], other) for other in column[1:] if sure]
             return same(*column) if sure or len(column) == 1 else site.guess(max(map(dims.estimate, column)))
 
         length = dims.total(shape[axis] for shape in shapes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy, deepcopy
 from dataclasses import replace
 
 from eopt.ir.constants import Constant, Pool
@@ -12,6 +13,7 @@ from eopt.ir.shapes.calls import Calls
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.shapes.facts import SizeFacts, is_plain
 from eopt.ir.shapes.nodes import NodeTyper
+from eopt.ir.shapes.premises import Premises
 from eopt.ir.shapes.scope import InferencePass, Scope
 from eopt.ir.shapes.symbols import InputSizes, Sizes, Symbols, declared_dtype
 
@@ -36,7 +38,7 @@ class Inference:
         self._assumed = sizes.observed if sizes.assume_observed else {}
         self.inputs = InputSizes(model.graph, sizes)
         self._typer = NodeTyper(evaluator, pool, like or {}, model.opsets.get("", 0))
-        self._calls = Calls(model)
+        self._calls, self._premises = Calls(model), Premises()
         self._context = self._new_context(SizeFacts(), math.inf)
         self.timed_out = False
         self.input_dims = self.inputs.estimates
@@ -59,6 +61,17 @@ class Inference:
             self.timed_out = True
         self._context = replace(context, deadline=math.inf)
         return typed or self._untyped()
+
+    def under(self, graph: Graph, premises: Premises, deadline: float) -> Graph:
+        """Another form of the main graph, with the types that it has where the premises hold."""
+        other = copy(self)
+        other._model, other._premises = replace(self._model, graph=graph, functions=()), premises
+        other.inputs, other.timed_out = deepcopy(self.inputs), False
+        minima = {atom.text: side for atom, side in premises.minima.items()}
+        known = SizeFacts({**self.learned.least, **premises.least}, equals=minima)
+        other._context = other._new_context(known, deadline)
+        typed = other.annotate(deadline).graph
+        return graph if other.timed_out else typed
 
     def _passes(self, deadline: float) -> Iterator[Model]:
         facts = self._context.known
@@ -110,7 +123,7 @@ class Inference:
         return self._typer.constant(constant)
 
     def _new_context(self, facts: SizeFacts, deadline: float) -> InferencePass:
-        symbols = Symbols(self.inputs, facts)
+        symbols = Symbols(self.inputs, facts, self._premises)
         return InferencePass(self._typer, symbols, facts, self._observed, self._assumed, deadline)
 
     def _input_types(self) -> list[TensorType]:

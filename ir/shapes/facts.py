@@ -14,6 +14,9 @@ from eopt.ir.ops.site import is_exact
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim, Operation, Symbol
 
+# A limit that protects the optimizer: how many sizes are tried for the least at which two others are equal.
+_SMALL_SIZES = 257
+
 
 def is_plain(size: Dim, inputs: Container[str]) -> bool:
     """Whether a size follows from the input dimensions with no `min` or `broadcast` to choose by."""
@@ -64,6 +67,8 @@ class SizeFacts:
     def learn_equal(self, left: Dim, right: Dim, inputs: Mapping[str, Dim]) -> None:
         """Notes that an unproven size or a broadcast is in fact a plain function of the inputs."""
         self.agreeing[left, right] = None
+        if len(names := {symbol.name for symbol in dims.symbols(left - right)}) == 1 and names <= inputs.keys():
+            self._learn_from_small_sizes(left - right, *names)
         for stray, plain in ((left, right), (right, left)):
             if (
                 (atom := dims.as_atom(stray))
@@ -72,6 +77,12 @@ class SizeFacts:
                 and not is_plain(stray, inputs)
             ):
                 self.equals.setdefault(atom.text, plain)
+
+    def _learn_from_small_sizes(self, gap: Dim, name: str) -> None:
+        """A symbol is no less than the first size that closes the gap. Pools treat the very small ones apart."""
+        sizes = range(self.least.get(name, 0), _SMALL_SIZES)
+        if least := next((size for size in sizes if not dims.evaluate(gap, {name: size})), 0):
+            self.least[name] = least
 
     def learn_estimates(
         self,

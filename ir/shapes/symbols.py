@@ -13,6 +13,7 @@ from eopt.ir.ops.site import LARGEST_SIZE, Datum, is_guess, is_made_up
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim, Symbol
 from eopt.ir.shapes.facts import SizeFacts
+from eopt.ir.shapes.premises import Premises
 
 # What inference first takes for an input dimension that the user left unset.
 DEFAULT_BATCH = 1
@@ -118,14 +119,15 @@ def _check(given: Mapping[str, int], known: Collection[str]) -> None:
 class Symbols:
     """Hands out the symbols of one pass over a model, with what earlier passes learned of them."""
 
-    def __init__(self, inputs: InputSizes, facts: SizeFacts) -> None:
+    def __init__(self, inputs: InputSizes, facts: SizeFacts, premises: Premises) -> None:
         self._facts = facts
         self._names = Names(inputs.estimates)
         self._serials: dict[str, int] = {}
-        self.inputs: dict[str, Dim] = {
+        own: dict[str, Dim] = {
             name: dims.from_atom(Symbol(name, size, facts.least.get(name, 0)))
             for name, size in inputs.estimates.items()
         }
+        self.inputs = {name: dims.substitute(premises.applied(size), own) for name, size in own.items()}
 
     def size(self, label: str, estimate: int, is_made_up: bool = True) -> Dim:
         name = self._fresh(label)

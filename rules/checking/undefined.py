@@ -29,6 +29,8 @@ def is_undefined(op: Op, operands: Sequence[Array], result: Array) -> bool:
         return _has_both_zeros(np.concatenate([operand.ravel() for operand in operands]))
     if op.kind in traits.RANKING:
         return bool(np.isnan(first).any()) or _has_both_zeros(first)
+    if op.kind == "DynamicQuantizeLinear":
+        return not np.isfinite(first).all()
     if op.kind == "LogSoftmax" and first.dtype == np.float64:  # the kernel makes numbers out of NaN
         return not np.isfinite(first).all()
     if result.dtype.kind not in "iu":

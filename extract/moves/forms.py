@@ -1,0 +1,79 @@
+"""Selects another form for a large node that cannot be cut along its longest axis.
+
+Causal attention gets its mask as an operand, and a normalization has its statistics spelled out. Such forms
+are dearer, and pay only once the later moves have tiled them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from eopt.extract.decisions import Candidate
+from eopt.extract.moves.bodies import plan_bodies
+from eopt.extract.moves.branch import Branch
+from eopt.extract.moves.passes import left_whole
+from eopt.extract.scheduled import ScheduledGraph
+from eopt.extract.select.choose import Avoided, Selection
+from eopt.extract.tuning import BARRIER_ROUNDS, BARRIER_SHARE, WORTH_TILES
+from eopt.ir.egraph import OMITTED, Apply, ENode, Pick
+from eopt.ir.graph import Graph, Node
+
+
+def open_forms(branch: Branch) -> Sequence[Candidate]:
+    space, goal, best = branch.space, branch.goal, branch.best_from(branch.start, branch.best)
+    if space.selection is None or not space.can_gain(best, goal, least=WORTH_TILES):
+        return [best]
+    tiled = space.scheduled(best, goal)
+    start, selection, avoided = branch.start, space.selection, Avoided()
+    for _ in range(BARRIER_ROUNDS):
+        untiled = space.scheduled(start, goal)
+        whole = set(left_whole(untiled, tiled))
+        if (found := _barriers(untiled, selection, tiled.profile.max(initial=0), whole)) <= avoided:
+            break
+        selection = space.selection.avoiding(avoided := avoided | found)
+        start = space.start_from(selection)
+    return [branch.without(plan_bodies).best_from(start, best) if avoided else best]
+
+
+def _barriers(
+    scheduled: ScheduledGraph, selection: Selection, level: float, whole: Collection[str]
+) -> Avoided:
+    """The nodes that mix their longest axis and have another form.
+
+    They count if their operand is left `whole`, or if their workspace alone is about `level` bytes.
+    """
+    graph, found = scheduled.graph, {}
+    for step, node in enumerate(graph.nodes):
+        own, inside = scheduled.own_bytes[node], scheduled.liveness.inside.get(step, 0)
+        has_workspace = own > BARRIER_SHARE * level and inside > BARRIER_SHARE * own
+        is_large = node.inputs and not node.op.graphs and (has_workspace or node.inputs[0] in whole)
+        if is_large and (ways := _ways_of(node, graph, selection)):
+            found[node] = ways
+    facts = scheduled.context.tile_facts(graph, list(found))
+
+    def mixes(node: Node) -> bool:
+        sizes, known = graph.type_of(node.outputs[0]).sizes, facts[node]
+        return bool(sizes) and not known.regroups and sizes.index(max(sizes)) not in known.tiled_axes
+
+    return frozenset(way for node in facts if mixes(node) for way in found[node])
+
+
+def _ways_of(node: Node, graph: Graph, selection: Selection) -> list[tuple[int, ENode]]:
+    """The e-nodes that give the node's results as it does, if each result has another form too."""
+
+    def is_alike(way: ENode) -> bool:
+        if not isinstance(way, Pick):
+            return not isinstance(way, Apply) or way.op == node.op
+        bundle = selection.egraph.classes[way.children[0]]
+        return bundle.types[0].shape == graph.type_of(node.outputs[0]).shape and any(map(is_alike, bundle.nodes))
+
+    ways = []
+    for number in (selection.class_of.get(name, OMITTED) for name in node.writes):
+        if number in selection.taken:
+            nodes = [offer.node for offer in selection.offers[number] if offer.node]
+            taken = selection.offers[number][selection.taken[number]].node
+            alike = [way for way in nodes if way == taken or is_alike(way)]
+            if len(alike) == len(nodes):
+                return []
+            ways += [(number, way) for way in alike]
+    return ways

@@ -1,0 +1,116 @@
+"""Gives each pass over a large tensor its own copy of it, so that no pass needs to keep it for the next.
+
+A normalization reads its operand twice: for its statistics, and then to apply them. In between, the tensor
+can stay in a stack of tiles, or be made again. The copies gain nothing until the later moves have tiled them.
+"""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+
+from eopt.extract.decisions import Candidate, Decision
+from eopt.extract.moves.bodies import plan_bodies
+from eopt.extract.moves.branch import Branch
+from eopt.extract.scheduled import ScheduledGraph
+from eopt.extract.tiling.running import centring, pairs_at
+from eopt.extract.tuning import MAX_RECIPE_NODES, PASS_SHRINKAGE, WHOLE_SHARE, WORTH_PASSES
+from eopt.ir.graph import Graph, Node
+from eopt.ir.ops import traits
+
+# For some readers of a tensor, the nodes that make it again for them.
+_Copy = tuple[str, Sequence[Node], Sequence[Node]]
+
+
+def split_passes(branch: Branch) -> Sequence[Candidate]:
+    space, goal, start = branch.space, branch.goal, branch.start
+    best = branch.best_from(start, branch.best)
+    for find in (_centred_twice, _made_twice):
+        if not space.can_gain(best, goal, least=WORTH_PASSES * (goal.budget is None)):
+            break
+        scheduled = space.scheduled(start, goal)
+        if copies := list(find(scheduled, left_whole(scheduled, space.scheduled(best, goal)))):
+            start = space.candidate(start, *_with_copies(scheduled, copies))
+            best = branch.without(plan_bodies).best_from(start, best)
+    return [best]
+
+
+def left_whole(untiled: ScheduledGraph, best: ScheduledGraph) -> list[str]:
+    """The tensors that are large beside the best plan's peak, unless its tiles do without them."""
+    least = WHOLE_SHARE * best.profile.max(initial=0)
+    largest = max((buffer.size for buffer in best.liveness.buffers if not buffer.is_output), default=0)
+    return [name for name, home in untiled.liveness.home.items() if least <= home.size <= 2 * largest]
+
+
+def _centred_twice(scheduled: ScheduledGraph, whole: Sequence[str]) -> Iterator[_Copy]:
+    """A tensor that is centred for a second statistic along its longest axis, and for other readers too."""
+    graph = scheduled.graph
+    for node in map(graph.producers.__getitem__, whole):
+        for _, centred, function, second in () if centring(node, graph) else pairs_at(node, graph)[:1]:
+            sizes, left = (graph.type_of(n.outputs[0]).sizes for n in (centred, second))
+            if (
+                left[sizes.index(max(sizes))] == 1
+                and scheduled.may_copy(centred)
+                and scheduled.may_copy(function)
+            ):
+                yield function.outputs[0], [second], [centred, function]
+
+
+def _made_twice(scheduled: ScheduledGraph, whole: Sequence[str]) -> Iterator[_Copy]:
+    graph = scheduled.graph
+    for name in whole:
+        if len(graph.consumers.get(name, ())) > 1 and (recipe := _recipe(name, scheduled)):
+            yield from ((name, readers, recipe) for readers in _passes(name, scheduled)[1:])
+
+
+def _passes(name: str, scheduled: ScheduledGraph) -> list[list[Node]]:
+    """A reader starts a pass if it waits for something far smaller that the last made of the tensor."""
+    graph, position = scheduled.graph, scheduled.liveness.position
+    readers = [node for node in graph.consumers[name] if node.op.kind not in traits.READS_SHAPE]
+    size, passes, is_narrowed = graph.type_of(name).nbytes, [list[Node]()], dict[str, bool]()
+    for node in graph.nodes[position[readers[0]] : position[readers[-1]] + 1] if readers else ():
+        waits = any(is_narrowed.get(read) for read in node.reads)
+        if node in readers:
+            if waits and not any(pairs_at(node, graph)):
+                passes, is_narrowed = [*passes, []], {}
+            passes[-1].append(node)
+            waits = False
+        if node in readers or not is_narrowed.keys().isdisjoint(node.reads):
+            is_narrowed |= {n: waits or graph.type_of(n).nbytes * PASS_SHRINKAGE <= size for n in node.writes}
+    return passes
+
+
+def _recipe(name: str, scheduled: ScheduledGraph) -> list[Node]:
+    """The nodes that make a tensor again from far smaller ones and from weights, if there are such."""
+    graph, recipe, pending = scheduled.graph, set[Node](), [name]
+    size = graph.type_of(name).nbytes
+    while pending:
+        node = graph.producers.get(pending.pop())
+        if node is None or not scheduled.may_copy(node) or len(recipe) >= MAX_RECIPE_NODES:
+            return []
+        if node not in recipe:
+            recipe.add(node)
+            computed = (read for read in node.reads if read in scheduled.liveness.home)
+            pending += [read for read in computed if graph.type_of(read).nbytes * PASS_SHRINKAGE > size]
+    return sorted(recipe, key=scheduled.liveness.position.__getitem__)
+
+
+def _with_copies(scheduled: ScheduledGraph, copies: Sequence[_Copy]) -> tuple[Graph, list[Decision]]:
+    """The copies for one node share what their recipes have in common."""
+    graph, builder, decisions = scheduled.graph, scheduled.builder(), list[Decision]()
+    due: dict[Node, list[_Copy]] = {}
+    for copy in copies:
+        due.setdefault(copy[1][0], []).append(copy)
+    reading: dict[Node, Mapping[str, str]] = {}
+    for node in graph.nodes:
+        fresh: dict[str, str] = {}
+        for name, readers, recipe in due.get(node, ()):
+            needed = [part for part in recipe if part.writes[0] not in fresh]
+            builder.nodes += [builder.copy_of(part, fresh, "again") for part in needed]
+            reading |= {reader: ChainMap({name: fresh[name]}, reading.get(reader, {})) for reader in readers}  # type: ignore[arg-type]
+            work = sum(scheduled.context.meter.node_work(part, graph) for part in needed)
+            detail = f"is made again for {node.op.name} {node.writes[0]}, so that each pass can be tiled"
+            decisions.append(Decision("recomputed", (name,), detail, graph.type_of(name).nbytes, work))
+        scheduled.context.recomputable.update(fresh.values())
+        builder.nodes.append(node.reading(reading[node]) if node in reading else node)
+    return builder.graph().pruned(), decisions
