@@ -21,6 +21,7 @@ from eopt.ir.ops.records import record_of
 from eopt.ir.packaging import Packaging
 from eopt.ir.shapes.dims import Dim, estimate
 from eopt.ir.shapes.points import SizePoint
+from eopt.ir.targets.ownership import stored_bytes
 from eopt.ir.targets.target import Target
 from eopt.ir.targets.widening import as_float32, widening_of
 from eopt.ir.tile_sizes import on_average
@@ -116,6 +117,10 @@ class Meter:
             threads = np.clip(self.on_all_threads(lanes), 1, threads)
         return self.cost.times(self.on_all_threads(effort), self.on_all_threads(bytes_moved), threads)
 
+    def copying(self, tensor: TensorType, shares: ArrayLike = 1.0) -> Works:
+        moved = 2 * self.bytes_of(tensor) * np.asarray(shares)
+        return self.times(0 * moved, moved)
+
     def on_all_threads(self, values: ArrayLike) -> NDArray[np.float64]:
         """A figure for each size, laid out like `Works`."""
         return np.concatenate([np.asarray(values, np.float64)] * len(self.threads), -1)
@@ -157,7 +162,7 @@ class Meter:
         usage = Usage(
             peak_bytes=liveness.peak,
             working_bytes=self.working_in(liveness),
-            stored_bytes=sum(part.weight_bytes for part in parts),
+            stored_bytes=stored_bytes(graph),
             loaded_bytes=loaded_bytes,
             node_bytes=loaded_nodes * self.bytes_per_node,
             flops=int(flops),
@@ -198,9 +203,9 @@ class Meter:
         def piece_of(node: Node) -> Workpiece:
             is_unpacked = self.target.leaves_unpacked(node.op, depth)
             piece = self.workpiece(node, loaded, (), is_unpacked)
-            is_captured = node.op.kind in traits.PACKS_WEIGHT and any(
-                name in outer for name in node.inputs[1:2]
-            )
+            slot = record_of(node.op.kind).weight_slot
+            is_captured = any(name in outer for name in node.inputs[slot : slot + 1])
+            is_captured &= node.op.kind in traits.PACKS_WEIGHT or self.target.leaves_unpacked(node.op, 2)
             return piece._replace(has_stored_weight=True) if is_captured and not is_unpacked else piece
 
         free, weights, nodes = self.target.idle(written), loaded.weight_bytes, len(loaded.nodes)

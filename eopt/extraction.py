@@ -75,7 +75,7 @@ class Extraction:
 
     def plan(self, budget: int | None, doubt: Doubt | None = None) -> Candidate:
         """The first of ever more cautious plans that the runtime treats as it does the input."""
-        job, self.context.fragile = self.job, frozenset()
+        job, self.context.fragile, self.context.may_specialize = self.job, frozenset(), True
         goal = replace(self.goal, budget=budget, doubt=doubt)
 
         def plan_from(graph: Graph) -> Candidate:
@@ -96,6 +96,7 @@ class Extraction:
             deviation, outcome = first, ""
             while deviation and cautious:
                 self.context.fragile |= deviation.lost
+                self.context.may_specialize = False
                 outcome = next(iter(cautious))
                 checked, deviation = self.fidelity.fenced(
                     cautious.pop(outcome)(), self.context, self._written

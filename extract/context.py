@@ -28,7 +28,7 @@ class PlanningContext(GraphTools):
     """`whole` is the model's main graph as it was given, and `before` what that uses.
 
     `fragile` has the origins of nodes that lost a fusion in an earlier plan, and must keep their operands.
-    Plans may rely on the `premises` about the inputs' sizes.
+    Plans may rely on the `premises` about the inputs' sizes. With `is_in_branch` they go into an If.
     """
 
     meter: Meter
@@ -46,6 +46,8 @@ class PlanningContext(GraphTools):
     recomputable: set[str] = field(default_factory=set)
     narrowed: dict[Constant, Constant] = field(default_factory=dict)
     fragile: frozenset[str] = frozenset()
+    may_specialize: bool = True
+    is_in_branch: bool = False
     timed_out: bool = False
 
     def __post_init__(self) -> None:

@@ -16,6 +16,7 @@ from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.builder import Builder
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.liveness import Liveness, liveness_of
+from eopt.ir.ops import traits
 from eopt.ir.tiles import TileFacts
 
 
@@ -76,6 +77,11 @@ class ScheduledGraph:
     @cached_property
     def keep_bits(self) -> set[str]:
         return ahead_of_amplifiers(self.graph, self.context.target, self.all_bits or self.context.exact)
+
+    def must_stay_packed(self, node: Node) -> bool:
+        """Whether it would be far slower without its packed weight, or round bits that must be kept."""
+        rounds = node.op.kind in traits.PACKS_WEIGHT and node.writes[0] in self.keep_bits
+        return rounds or node.op.kind in traits.NEEDS_PACKING
 
     @cached_property
     def fused(self) -> set[str]:

@@ -77,6 +77,7 @@ class SearchSpace:
         context = replace(
             self.context,
             premises=premises,
+            is_in_branch=True,
             meter=replace(meter, points=tuple(meter.points[index] for index in points)),
             before=replace(before, range_work=meter.columns_at(before.range_work, points)),
         )

@@ -62,7 +62,9 @@ def can_version(graph: Graph, tools: GraphTools) -> bool:
     )
 
 
-def versioned(condition: Dim, inputs: Mapping[str, TensorType], special: Graph, general: Graph, tools: GraphTools) -> Graph:
+def versioned(
+    condition: Dim, inputs: Mapping[str, TensorType], special: Graph, general: Graph, tools: GraphTools
+) -> Graph:
     """`inputs` has the types from which the condition takes its sizes."""
     names = tools.names_beside(special)
     names.reserve(general)

@@ -65,7 +65,9 @@ def _ways_of(node: Node, graph: Graph, selection: Selection) -> list[tuple[int, 
         if not isinstance(way, Pick):
             return not isinstance(way, Apply) or way.op == node.op
         bundle = selection.egraph.classes[way.children[0]]
-        return bundle.types[0].shape == graph.type_of(node.outputs[0]).shape and any(map(is_alike, bundle.nodes))
+        return bundle.types[0].shape == graph.type_of(node.outputs[0]).shape and any(
+            map(is_alike, bundle.nodes)
+        )
 
     ways = []
     for number in (selection.class_of.get(name, OMITTED) for name in node.writes):

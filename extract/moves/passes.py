@@ -8,7 +8,11 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from eopt.cost_models.meter import Works, with_more_work
 from eopt.extract.decisions import Candidate, Decision
 from eopt.extract.moves.bodies import plan_bodies
 from eopt.extract.moves.branch import Branch
@@ -30,9 +34,17 @@ def split_passes(branch: Branch) -> Sequence[Candidate]:
             break
         scheduled = space.scheduled(start, goal)
         if copies := list(find(scheduled, left_whole(scheduled, space.scheduled(best, goal)))):
-            start = space.candidate(start, *_with_copies(scheduled, copies))
+            copied = space.candidate(start, *_with_copies(scheduled, copies))
+            # Until they are in tiles the runtime merges the copies again, but tiles are priced from here.
+            added = _works(space.scheduled(copied, goal)) - _works(scheduled)
+            start = replace(copied, usage=with_more_work(copied.usage, added))
             best = branch.without(plan_bodies).best_from(start, best)
     return [best]
+
+
+def _works(scheduled: ScheduledGraph) -> Works:
+    meter, graph = scheduled.context.meter, scheduled.graph
+    return np.sum([meter.works(meter.workpiece(node, graph)) for node in graph.nodes], 0)
 
 
 def left_whole(untiled: ScheduledGraph, best: ScheduledGraph) -> list[str]:

@@ -16,7 +16,6 @@ from eopt.extract.moves.reselect import reselect
 from eopt.extract.tuning import PREMISE_ROUNDS, SMALL_INPUT, WORTH_VERSIONS
 from eopt.ir.builder import Sources
 from eopt.ir.graph import Graph, TensorType
-from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.shapes.premises import Premises, plausible
@@ -50,7 +49,9 @@ def specialize(branch: Branch) -> Sequence[Candidate]:
     small = int(dims.estimate(volume) * special.usage.working_bytes / max(start.usage.working_bytes, 1))
     condition = Condition.of(tests, volume, small)
     # Where the model may well run at sizes that fail the test, those keep the tiles that need none.
-    for other in dict.fromkeys([best, start] if premises.sizes != context.premises.sizes else [start]):
+    may_sink = not any(map(space.scheduled(start, goal).must_stay_packed, start.planned.nodes))
+    keeps_tiles = may_sink and premises.sizes != context.premises.sizes
+    for other in dict.fromkeys([best, start] if keeps_tiles else [start]):
         graph = versioned(condition, inputs, special.planned, other.planned, context)
         both = space.candidate(special, graph, [_decision(tests, graph)])
         if goal.rank(both.usage) < goal.rank(best.usage) - WORTH_VERSIONS * (goal.budget is None):
@@ -59,11 +60,9 @@ def specialize(branch: Branch) -> Sequence[Candidate]:
 
 
 def _may_pay(branch: Branch, best: Candidate) -> bool:
-    """Each version gets its own packed copies of weights, and one subgraph further down some lose theirs."""
+    """Each version gets its own packed copies of weights."""
     space, goal, graph = branch.space, branch.goal, branch.start.planned
-    if not can_version(graph, space.context) or any(
-        node.op.kind in traits.NEEDS_PACKING for node in graph.nodes
-    ):
+    if not (space.context.may_specialize and can_version(graph, space.context)):
         return False
     packed = {
         name
@@ -73,8 +72,7 @@ def _may_pay(branch: Branch, best: Candidate) -> bool:
     }
     copies = best.usage.copied_bytes + sum(graph.constants[name].nbytes for name in packed)
     twice = replace(best, usage=replace(best.usage, copied_bytes=copies))
-    can_gain = space.can_gain(twice, goal, goal.rank(best.usage), 2 * WORTH_VERSIONS * (goal.budget is None))
-    return can_gain and not space.scheduled(branch.start, goal).keep_bits
+    return space.can_gain(twice, goal, goal.rank(best.usage), 2 * WORTH_VERSIONS * (goal.budget is None))
 
 
 def _premises(graph: Graph, context: PlanningContext) -> Premises:

@@ -91,15 +91,16 @@ class Forms:
     @property
     def depth(self) -> int:
         """How far a Loop's body would be below the main graph: 1, or 2 for any more."""
-        return 1 + (self._graph.inputs != self._scheduled.context.whole.inputs)
+        context = self._scheduled.context
+        return 1 + (context.is_in_branch or self._graph.inputs != context.whole.inputs)
 
     @property
     def _loses_packing(self) -> bool:
         """Whether a Loop would leave a weight unpacked that must be packed, if only to keep the bits."""
         graph, context = self._graph, self._scheduled.context
         return any(
-            context.target.leaves_unpacked(node.op, self.depth)
-            and (node.op.kind in traits.NEEDS_PACKING or node.writes[0] in self._scheduled.keep_bits)
+            self._scheduled.must_stay_packed(node)
+            and context.target.leaves_unpacked(node.op, self.depth)
             and (node.inputs[1] in graph.constants or node.inputs[1] in context.whole.constants)
             for node in (*self.region.companions, *self.region.members)
         )

@@ -92,7 +92,8 @@ class Span:
 
     def joining_peak(self, name: str) -> int:
         """While a stack is joined. Those that are joined already have given up theirs."""
-        return self._held_after + self._result_bytes + self._graph.type_of(name).nbytes
+        counts = self._scheduled.with_outputs or name not in self._graph.outputs
+        return self._held_after + self._result_bytes + counts * self._graph.type_of(name).nbytes
 
     @cached_property
     def _result_bytes(self) -> int:

@@ -88,6 +88,9 @@ class Tiler:
         works = sum(
             (tiling.works_added for _, tiling in tiled), np.zeros(len(self._context.before.range_work))
         )
+        works -= sum(
+            self._context.meter.copying(self._graph.type_of(name)) for name in sorted(cover.unjoined)
+        )
         return Proposal(
             float(left.max(initial=0)),
             float(works[0]),

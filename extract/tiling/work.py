@@ -67,8 +67,7 @@ class RegionWork:
         return sum(map(self.copying, lost), np.zeros_like(self.whole))
 
     def copying(self, name: str, shares: ArrayLike = 1.0) -> Works:
-        moved = 2 * self._meter.bytes_of(self._graph.type_of(name)) * np.asarray(shares)
-        return self._meter.times(0 * moved, moved)
+        return self._meter.copying(self._graph.type_of(name), shares)
 
     @cached_property
     def whole(self) -> Works:

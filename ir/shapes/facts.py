@@ -67,7 +67,10 @@ class SizeFacts:
     def learn_equal(self, left: Dim, right: Dim, inputs: Mapping[str, Dim]) -> None:
         """Notes that an unproven size or a broadcast is in fact a plain function of the inputs."""
         self.agreeing[left, right] = None
-        if len(names := {symbol.name for symbol in dims.symbols(left - right)}) == 1 and names <= inputs.keys():
+        if (
+            len(names := {symbol.name for symbol in dims.symbols(left - right)}) == 1
+            and names <= inputs.keys()
+        ):
             self._learn_from_small_sizes(left - right, *names)
         for stray, plain in ((left, right), (right, left)):
             if (
@@ -79,7 +82,7 @@ class SizeFacts:
                 self.equals.setdefault(atom.text, plain)
 
     def _learn_from_small_sizes(self, gap: Dim, name: str) -> None:
-        """A symbol is no less than the first size that closes the gap. Pools treat the very small ones apart."""
+        """A symbol is no less than the first size that closes the gap. Pools treat small ones apart."""
         sizes = range(self.least.get(name, 0), _SMALL_SIZES)
         if least := next((size for size in sizes if not dims.evaluate(gap, {name: size})), 0):
             self.least[name] = least

@@ -39,8 +39,23 @@ def _in_bodies(graph: Graph, change: Callable[[Graph], Graph]) -> list[Node]:
     return [node.with_graphs(change) if tile_graphs(node) else node for node in graph.nodes]
 
 
+def _wanted(graph: Graph) -> set[str]:
+    return {name for node in graph.nodes if node.op.kind in MUST_OWN for name in node.inputs}
+
+
+def stored_bytes(graph: Graph) -> int:
+    """In the file, which has a weight once however many tile bodies hold it."""
+    held = [value for part in _tree(graph) for value in part.constants.values() if not value.is_small]
+    once = {id(value): value.nbytes for value in held} if has_tiles(graph) else {}
+    repeated = sum(value.nbytes for value in held) - sum(once.values()) if once else 0
+    return sum(part.weight_bytes for part in graph.walk()) - repeated
+
+
 def with_weights_in_tiles(graph: Graph, names: Names) -> Graph:
-    """Each weight in the innermost tile body that holds its readers; small ones wherever they are read."""
+    """Each weight in the innermost tile body that holds its readers; small ones wherever they are read.
+
+    So is one that its reader must own, under a name of its own in each body.
+    """
     values = {name: value for part in _tree(graph) for name, value in part.constants.items()}
 
     def place(part: Graph, above: frozenset[str]) -> Graph:
@@ -55,7 +70,9 @@ def with_weights_in_tiles(graph: Graph, names: Names) -> Graph:
             below.update(read)
         within = above.union(owned)
         nodes = _in_bodies(part, lambda body: place(body, within))
-        copies = {name: names.fresh(name) for name in direct if name in above and values[name].is_small}
+        wanted = _wanted(part)
+        copied = (name for name in direct if name in above and (values[name].is_small or name in wanted))
+        copies = {name: names.fresh(name) for name in copied}
         if not copies:
             return replace(part, nodes=nodes, constants=owned)
         constants = owned | {copy: values[name] for name, copy in copies.items()}
@@ -68,23 +85,26 @@ def with_weights_in_tiles(graph: Graph, names: Names) -> Graph:
 def with_weights_at_top(graph: Graph, names: Names) -> Graph:
     """The form that is written to a file."""
     lifted: dict[str, Constant] = {}
+    first = {id(value): name for name, value in graph.constants.items()}
 
     def borrow(body: Graph) -> Graph:
         weights = {name: value for name, value in body.constants.items() if not value.is_small}
         constants = {name: value for name, value in body.constants.items() if name not in weights}
-        lifted.update(weights)
-        wanted = {name for node in body.nodes if node.op.kind in MUST_OWN for name in node.inputs}
+        stored = {name: first.setdefault(id(value), name) for name, value in weights.items()}
+        lifted.update({stored[name]: value for name, value in weights.items()})
+        wanted = _wanted(body)
         local = {name: names.fresh(f"{name}_borrowed") for name in weights if name in wanted}
         nodes = []
         for name, copy in local.items():
             rank = len(weights[name].shape)
             if BITS[weights[name].dtype] < 8:  # Reshape has no kernel for these
-                nodes.append(Node(Op.of("Transpose", perm=tuple(range(rank))), (name,), (copy,)))
+                nodes.append(Node(Op.of("Transpose", perm=tuple(range(rank))), (stored[name],), (copy,)))
             else:
                 constants[same := names.fresh("same_shape")] = ints([0] * rank)
-                nodes.append(Node(canonical(Op("Reshape")), (name, same), (copy,)))
-        nodes += [node.reading(local) for node in _in_bodies(body, borrow)]
-        return replace(body, nodes=nodes, constants=constants)
+                nodes.append(Node(canonical(Op("Reshape")), (stored[name], same), (copy,)))
+        nodes += [node.reading(stored | local) for node in _in_bodies(body, borrow)]
+        types = {**body.types, **{top: body.type_of(name) for name, top in stored.items()}}
+        return replace(body, nodes=nodes, constants=constants, types=types)
 
     nodes = [
         node.with_graphs(borrow if tile_graphs(node) else lambda body: with_weights_at_top(body, names))

@@ -117,7 +117,7 @@ class OnnxRuntime(UnoptimizedRuntime):
 
     def leaves_unpacked(self, op: Op, depth: int) -> bool:
         """It looks for the weight only in the node's own graph and the next one out."""
-        return depth > 1 and (op.kind in traits.PACKS_WEIGHT or op.kind in traits.NEEDS_PACKING)
+        return depth > 1 and (op.kind in traits.PACKS_WEIGHT or op.kind in weights.PACKED_ALWAYS)
 
     def unreleased_bytes(self, nodes: Iterable[Node], body: Graph) -> int:
         return sum(body.type_of(node.inputs[0]).nbytes for node in nodes if node.op.name == DEQUANTIZE)

@@ -35,7 +35,7 @@ _UNUSED_SHARE = 0.3
 _WHILE_REORDERING, _IN_A_SUBGRAPH = 1.8, 2
 
 _PACKED_MATRICES = {"MatMul", "Gemm", "com.microsoft.FusedMatMul", "com.microsoft.FusedGemm"}
-_PACKED_ALWAYS = {
+PACKED_ALWAYS = {
     "ConvTranspose", "MatMulInteger", "QLinearConv", "QLinearMatMul", "LSTM", "GRU",
     *(f"com.microsoft.{name}" for name in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QGemm")),
     *(f"com.microsoft.{name}" for name in ("MatMulNBits", "Attention", "QAttention")),
@@ -48,7 +48,7 @@ def packs(node: Node, slot: int, weight: TensorType) -> bool:
     if kind in _PACKED_MATRICES:
         return slot == 1 and weight.dtype in _FLOATS and len(weight.sizes) == 2
     is_recurrent = slot == 2 and node.op.get("hidden_size") is not None
-    return kind in _PACKED_ALWAYS and (slot == record_of(kind).weight_slot or is_recurrent)
+    return kind in PACKED_ALWAYS and (slot == record_of(kind).weight_slot or is_recurrent)
 
 
 def reorders(node: Node, slot: int, weight: TensorType) -> bool:
@@ -141,6 +141,7 @@ class _Ledger:
 
     def __init__(self, graph: Graph, packaging: Packaging, is_packing: bool) -> None:
         self.weights: list[_Weight] = []
+        self._by_value: dict[int, _Weight] = {}
         self._packaging, self._is_packing = packaging, is_packing
         self._outside = read_in_place(graph) if packaging.wrapped and not packaging.external else set()
         self._follow(graph, {}, 0, 0)
@@ -155,7 +156,11 @@ class _Ledger:
         """In the file, this graph's constants lie in the graph at depth `home`."""
         weights = {name: outer[name] for name in graph.captures if name in outer}
         for name, value in (*graph.constants.items(), *graph.defaults.items()):
+            if depth > home and not value.is_small and (stored := self._by_value.get(id(value))):
+                weights[name] = stored  # the file has it once for all tile bodies
+                continue
             self.weights.append(weight := _Weight(name, value.nbytes, home))
+            self._by_value[id(value)] = weight
             weight.is_stored, weight.is_mapped = True, self._packaging.external and weight.size > INLINE_BYTES
             is_wrapped = self._packaging.wrapped and name in graph.constants and name not in self._outside
             weight.is_nested = not weight.is_mapped and (home > 0 or is_wrapped)
