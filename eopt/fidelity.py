@@ -74,7 +74,9 @@ class Fidelity:
             return Deviation(is_refused=after.loading < before.loading)
         old, new = self._probe.fates(before.nodes, before.integers), probe.fates(after.nodes, after.integers)
         made = fates.rounding_nodes(result.graph, self._job.settings.exact).difference(self._types)
-        gained, lost = fates.gained_and_lost(old, new, self._watched | made, fates.twins(self._job.whole))
+        gained, lost = fates.gained_and_lost(
+            old, new, probe.homes, self._watched | made, fates.twins(self._job.whole)
+        )
         absorbed = frozenset(node.origin for node, fate in gained.items() if fate == fates.ABSORBED)
         replaced = frozenset(node.origin for node in gained) - absorbed
         return Deviation(False, absorbed, replaced, frozenset(node.origin for node in lost))

@@ -78,6 +78,10 @@ PASS_SHRINKAGE = 4
 BARRIER_SHARE, WHOLE_SHARE = 1 / 2, 1 / 8
 # Copies for passes take a search of their own, so they must be able to gain this much.
 WORTH_PASSES = 0.05
+# So many sets of them are tried, in which prices for a byte within this factor count as one.
+PASS_SETS, SIMILAR_PRICES = 3, 2
+# Without a budget, none is tried whose work alone would cost this much: by default, a quarter more time.
+DEAREST_PASSES = 0.9
 # A barrier's other form may hold a barrier too, as projecting attention holds causal attention.
 BARRIER_ROUNDS = 2
 # The exact search is exponential in a window's nodes. Those grow with the effort, and states with its square.
@@ -105,6 +109,8 @@ INNER_SHARE = 1 / 4
 # Tiles shrink for a larger input until that would add this share to their region's work. The sizes to stop
 # at are the planned one, so many halvings of it, and a single unit.
 SHRINKING_SLOWDOWN, SHRINKING_HALVINGS = 0.1, 3
+# Beyond the planned sizes, a tile with a halo may take this share of what its region's results grow by.
+GROWN_TILE = 1 / 2
 # The graph computes a tile's bytes from this many products of sizes: the largest.
 SIZE_TERMS = 3
 # The nodes that it takes to find where a tile starts, and to go on to the next.

@@ -31,13 +31,15 @@ _PARTS = 64
 class Sizing:
     """How an axis of `units` is cut, where one unit takes `unit_bytes` and a tile has a `halo` at each end.
 
-    With `in_pairs`, no tile is a single unit unless the whole axis is.
+    With `in_pairs`, no tile is a single unit unless the whole axis is. For every `growth` units that the axis
+    has beyond the planned ones, the least tile gets one more.
     """
 
     units: Dim
     unit_bytes: Dim
     halo: int = 0
     in_pairs: bool = False
+    growth: int = 0
 
     def fitted(self, units: ArrayLike, unit_bytes: ArrayLike, level: ArrayLike, floor: ArrayLike) -> Any:
         """The sizes that `TileSize.write` gives for these numbers, which broadcast."""
@@ -46,7 +48,8 @@ class Sizing:
             return np.asarray(values, np.float64)[..., None]
 
         last = np.maximum(column(units) - 1, 0)
-        most = np.maximum(column(level) // column(unit_bytes) - 2 * self.halo, column(floor))
+        more = np.maximum(last - dims.estimate(self.units), 0) // self.growth if self.growth else 0
+        most = np.maximum(column(level) // column(unit_bytes) - 2 * self.halo, column(floor) + more)
         counts = last // most + np.arange(1, _COUNTS + 1)
         sizes = np.maximum(last // counts, np.minimum(last, int(self.in_pairs))) + 1
         efforts = counts * (_PARTS * (sizes + 2 * self.halo) + most)
@@ -59,7 +62,8 @@ class Sizing:
         digest = hashlib.blake2s(repr((self, level, floor)).encode(), digest_size=5).hexdigest()
         size = TileSize(f"tile_{digest}", 0, 1, sizing=self, level=level, floor=floor)
         is_fixed = isinstance(self.unit_bytes, int) and (
-            isinstance(self.units, int) or max(level // self.unit_bytes - 2 * self.halo, floor) == 1
+            isinstance(self.units, int)
+            or (max(level // self.unit_bytes - 2 * self.halo, floor) == 1 and not self.growth)
         )
         return size.at({}) if is_fixed else dims.from_atom(replace(size, estimate=size.at({})))
 
@@ -86,7 +90,11 @@ class TileSize(Computed):
         most = compute("Div", ints(self.level), builder.size(sizing.unit_bytes))
         if sizing.halo:
             most = compute("Sub", most, ints(2 * sizing.halo))
-        most = builder.maximum(most, ints(self.floor))
+        floor = ints(self.floor)
+        if sizing.growth:
+            beyond = builder.maximum(compute("Sub", last, ints(dims.estimate(sizing.units))), ints(0))
+            floor = compute("Add", floor, compute("Div", beyond, ints(sizing.growth)))
+        most = builder.maximum(most, floor)
         counts = compute("Add", compute("Div", last, most), ints(*range(1, _COUNTS + 1)))
         below = compute("Div", last, counts)
         if sizing.in_pairs:

@@ -6,9 +6,9 @@ can stay in a stack of tiles, or be made again. The copies gain nothing until th
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,28 +18,66 @@ from eopt.extract.moves.bodies import plan_bodies
 from eopt.extract.moves.branch import Branch
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.running import centring, pairs_at
-from eopt.extract.tuning import MAX_RECIPE_NODES, PASS_SHRINKAGE, WHOLE_SHARE, WORTH_PASSES
+from eopt.extract.tuning import (
+    DEAREST_PASSES,
+    MAX_RECIPE_NODES,
+    PASS_SETS,
+    PASS_SHRINKAGE,
+    SIMILAR_PRICES,
+    WHOLE_SHARE,
+    WORTH_PASSES,
+)
 from eopt.ir.graph import Graph, Node
 from eopt.ir.ops import traits
 
-# For some readers of a tensor, the nodes that make it again for them.
-_Copy = tuple[str, Sequence[Node], Sequence[Node]]
+
+class _Copy(NamedTuple):
+    """The `recipe` makes the tensor again for these `readers`."""
+
+    name: str
+    readers: Sequence[Node]
+    recipe: Sequence[Node]
 
 
 def split_passes(branch: Branch) -> Sequence[Candidate]:
     space, goal, start = branch.space, branch.goal, branch.start
-    best = branch.best_from(start, branch.best)
-    for find in (_centred_twice, _made_twice):
+    best, onward = branch.best_from(start, branch.best), branch.without(plan_bodies)
+
+    def wanted(find: Callable[[ScheduledGraph, Sequence[str]], Iterator[_Copy]]) -> list[_Copy]:
         if not space.can_gain(best, goal, least=WORTH_PASSES * (goal.budget is None)):
-            break
+            return []
         scheduled = space.scheduled(start, goal)
-        if copies := list(find(scheduled, left_whole(scheduled, space.scheduled(best, goal)))):
-            copied = space.candidate(start, *_with_copies(scheduled, copies))
-            # Until they are in tiles the runtime merges the copies again, but tiles are priced from here.
-            added = _works(space.scheduled(copied, goal)) - _works(scheduled)
-            start = replace(copied, usage=with_more_work(copied.usage, added))
-            best = branch.without(plan_bodies).best_from(start, best)
+        return list(find(scheduled, left_whole(scheduled, space.scheduled(best, goal))))
+
+    if copies := wanted(_centred_twice):
+        best = onward.best_from(start := _copied(branch, start, copies), best)
+    for copies in _cheapest_first(wanted(_made_twice), space.scheduled(start, goal)):
+        other = _copied(branch, start, copies)
+        if goal.budget is None and goal.rank(other.usage) > goal.rank(start.usage) + DEAREST_PASSES:
+            break
+        best = onward.best_from(other, best)
     return [best]
+
+
+def _copied(branch: Branch, start: Candidate, copies: Sequence[_Copy]) -> Candidate:
+    """Until they are in tiles the runtime merges the copies again, but tiles are priced from here."""
+    scheduled = branch.space.scheduled(start, branch.goal)
+    copied = branch.space.candidate(start, *_with_copies(scheduled, copies))
+    added = _works(branch.space.scheduled(copied, branch.goal)) - _works(scheduled)
+    return replace(copied, usage=with_more_work(replace(start.usage, nodes=copied.usage.nodes), added))
+
+
+def _cheapest_first(copies: Sequence[_Copy], scheduled: ScheduledGraph) -> list[list[_Copy]]:
+    """Ever larger sets, each with the copies that take up to some work for a byte."""
+    graph, prices = scheduled.graph, list[float]()
+    for name, _, recipe in copies:
+        prices.append(sum(scheduled.copy_works(node).item(0) for node in recipe) / graph.type_of(name).nbytes)
+    tops: list[float] = []
+    for price in sorted(prices):
+        if not tops or price > tops[-1]:
+            tops.append(price * SIMILAR_PRICES)
+    tops = [*tops[:-1][: PASS_SETS - 1], *tops[-1:]]
+    return [[copy for copy, price in zip(copies, prices, strict=True) if price <= top] for top in tops]
 
 
 def _works(scheduled: ScheduledGraph) -> Works:
@@ -51,7 +89,7 @@ def left_whole(untiled: ScheduledGraph, best: ScheduledGraph) -> list[str]:
     """The tensors that are large beside the best plan's peak, unless its tiles do without them."""
     least = WHOLE_SHARE * best.profile.max(initial=0)
     largest = max((buffer.size for buffer in best.liveness.buffers if not buffer.is_output), default=0)
-    return [name for name, home in untiled.liveness.home.items() if least <= home.size <= 2 * largest]
+    return [name for name, home in untiled.liveness.home.items() if 0 < least <= home.size <= 2 * largest]
 
 
 def _centred_twice(scheduled: ScheduledGraph, whole: Sequence[str]) -> Iterator[_Copy]:
@@ -65,14 +103,14 @@ def _centred_twice(scheduled: ScheduledGraph, whole: Sequence[str]) -> Iterator[
                 and scheduled.may_copy(centred)
                 and scheduled.may_copy(function)
             ):
-                yield function.outputs[0], [second], [centred, function]
+                yield _Copy(function.outputs[0], [second], [centred, function])
 
 
 def _made_twice(scheduled: ScheduledGraph, whole: Sequence[str]) -> Iterator[_Copy]:
     graph = scheduled.graph
     for name in whole:
         if len(graph.consumers.get(name, ())) > 1 and (recipe := _recipe(name, scheduled)):
-            yield from ((name, readers, recipe) for readers in _passes(name, scheduled)[1:])
+            yield from (_Copy(name, readers, recipe) for readers in _passes(name, scheduled)[1:])
 
 
 def _passes(name: str, scheduled: ScheduledGraph) -> list[list[Node]]:
@@ -112,14 +150,15 @@ def _with_copies(scheduled: ScheduledGraph, copies: Sequence[_Copy]) -> tuple[Gr
     graph, builder, decisions = scheduled.graph, scheduled.builder(), list[Decision]()
     due: dict[Node, list[_Copy]] = {}
     for copy in copies:
-        due.setdefault(copy[1][0], []).append(copy)
-    reading: dict[Node, Mapping[str, str]] = {}
+        due.setdefault(copy.readers[0], []).append(copy)
+    reading: dict[Node, dict[str, str]] = {}
     for node in graph.nodes:
         fresh: dict[str, str] = {}
         for name, readers, recipe in due.get(node, ()):
             needed = [part for part in recipe if part.writes[0] not in fresh]
             builder.nodes += [builder.copy_of(part, fresh, "again") for part in needed]
-            reading |= {reader: ChainMap({name: fresh[name]}, reading.get(reader, {})) for reader in readers}  # type: ignore[arg-type]
+            for reader in readers:
+                reading.setdefault(reader, {})[name] = fresh[name]
             work = sum(scheduled.context.meter.node_work(part, graph) for part in needed)
             detail = f"is made again for {node.op.name} {node.writes[0]}, so that each pass can be tiled"
             decisions.append(Decision("recomputed", (name,), detail, graph.type_of(name).nbytes, work))

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from eopt.extract.disjoint import components
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Band
-from eopt.extract.tiling.cuts import data_slots
-from eopt.extract.tuning import AWKWARD_EDGE, HALVINGS_OF_DEPTH, NEARBY_NODES, SIMILAR_SIZES
+from eopt.extract.tiling.cuts import data_slots, pieces_read
+from eopt.extract.tuning import AWKWARD_EDGE, HALVINGS_OF_DEPTH, NEARBY_NODES, PASS_SHRINKAGE, SIMILAR_SIZES
 from eopt.ir.graph import Node
 
 
@@ -58,12 +58,15 @@ def _parts(band: Band, scheduled: ScheduledGraph) -> list[tuple[Node, ...]]:
                     for node in graph.consumers[name] + [graph.producers[name]]
                 ]
                 found.update(dict.fromkeys([part, *crossings.around(part, core), *crossings.halves(part)]))
-    # Tiles of one node shrink its workspace, and hold its results twice.
+    # Tiles of one node hold its results twice. They shrink its workspace, or let an operand stay in a stack.
     liveness = scheduled.liveness
-    for node in band:
-        if liveness.inside.get(liveness.position[node], 0) > sum(
-            t.nbytes for t in graph.types_of(node.writes)
-        ):
+    for node, slicing in band.items():
+        given = (
+            name for name, _ in pieces_read(node, slicing) if name in graph.producers and name not in size
+        )
+        operands = sum(tensor.nbytes for tensor in graph.types_of(given)) / PASS_SHRINKAGE
+        results = sum(tensor.nbytes for tensor in graph.types_of(node.writes))
+        if max(liveness.inside.get(liveness.position[node], 0), operands) > results:
             found[node,] = None
     return list(found)
 

@@ -21,6 +21,7 @@ from eopt.extract.tiling.work import RegionWork
 from eopt.extract.tuning import (
     BOUND_NODES,
     GLUE_NODES,
+    GROWN_TILE,
     INNER_SHARE,
     MAX_UNROLLED,
     OUTER_HALOS,
@@ -164,7 +165,13 @@ class RegionCost:
     def sizing(self) -> Sizing:
         region = self.region
         each = unit_bytes(region, self._liveness, self._scheduled.context.target)
-        return Sizing(region.units, each, region.halo, self._forms.has_single_rows)
+        # Thin tiles are mostly halo, and save little beside results that grow with the input anyway.
+        growth = (
+            math.ceil(self._liveness.peak / (GROWN_TILE * self.results))
+            if self._halo and region.outputs and self.results
+            else 0
+        )
+        return Sizing(region.units, each, self._halo, self._forms.has_single_rows, growth)
 
     def _level(self, size: int) -> int:
         return min((size + 2 * self._halo) * dims.estimate(self.sizing.unit_bytes), LARGEST_SIZE >> 8)

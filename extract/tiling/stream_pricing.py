@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -20,7 +19,6 @@ from eopt.extract.tiling.work import RegionWork
 from eopt.extract.tuning import GLUE_NODES, STAGE_NODES, STAGED_HALOS
 from eopt.ir.ops.results import result_type
 from eopt.ir.shapes import dims
-from eopt.ir.tile_sizes import Sizing
 
 
 def streams_of(region: Region, scheduled: ScheduledGraph) -> list[StreamCost]:
@@ -44,10 +42,6 @@ class StreamCost(RegionCost):
     @cached_property
     def tilings(self) -> list[Tiling]:
         return self._loops() if self._forms.can_stream else []
-
-    @cached_property
-    def sizing(self) -> Sizing:
-        return replace(super().sizing, halo=self._halo)
 
     def _is_ragged(self, sizes: NDArray[np.float64]) -> NDArray[np.bool_]:
         return np.full(len(sizes), False)

@@ -41,12 +41,13 @@ _LABEL = re.compile(r"eopt([0-9]+)node(_token_[0-9]+)*$")  # the runtime adds to
 class Probe:
     """A model to hand to the runtime, in which the names of nodes point into `nodes`.
 
-    `axes` has those of each sum.
+    `axes` has those of each sum, and `homes` the graph of each node.
     """
 
     model: Model
     nodes: list[Node]
     axes: Mapping[Node, list[int]]
+    homes: Mapping[Node, Graph]
 
     @staticmethod
     def of(model: Model, known: Mapping[str, TensorType], hides_quantized: bool) -> Probe:
@@ -56,7 +57,7 @@ class Probe:
         inputs, which it does not repack.
         """
         nodes: list[Node] = []
-        axes: dict[Node, list[int]] = {}
+        axes, homes = dict[Node, list[int]](), dict[Node, Graph]()
 
         def labelled(graph: Graph) -> Graph:
             folded = {name: known.get(name) or graph.type_of(name) for name in ONNXRUNTIME.folded(graph)}
@@ -75,6 +76,7 @@ class Probe:
                     if _rounds(node, graph):
                         name = f"eopt{len(nodes)}node"
                         nodes.append(node)
+                        homes[node] = graph
                     if (
                         node.op.kind in traits.SUMMING
                         and node.inputs[1:]
@@ -86,7 +88,7 @@ class Probe:
 
         graph = labelled(model.graph)
         return Probe(
-            replace(model, graph=_without_quantized(graph) if hides_quantized else graph), nodes, axes
+            replace(model, graph=_without_quantized(graph) if hides_quantized else graph), nodes, axes, homes
         )
 
     def fates(self, loaded: Iterable[NodeProto], integers: Mapping[str, list[int]]) -> dict[Node, str]:
@@ -216,25 +218,30 @@ def twins(graph: Graph) -> dict[str, str]:
 
 
 def gained_and_lost(
-    before: Mapping[Node, str], after: Mapping[Node, str], watched: Collection[str], same: Mapping[str, str]
+    before: Mapping[Node, str],
+    after: Mapping[Node, str],
+    homes: Mapping[Node, Graph],
+    watched: Collection[str],
+    same: Mapping[str, str],
 ) -> tuple[dict[Node, str], set[Node]]:
     """The nodes of `after` that gained a fusion, with their fates, and those that lost one or have another.
 
-    `watched` has the origins that count, and `same` their twins.
+    `watched` has the origins that count, and `same` their twins. A node of `after` may seem absorbed
+    because a twin was kept in its place, but only if both have the same home.
     """
 
-    def by_value(fates: Mapping[Node, str]) -> dict[str, set[str]]:
-        grouped: dict[str, set[str]] = {}
+    def grouped(fates: Mapping[Node, str], homes: Mapping[Node, Graph]) -> dict[Hashable, set[str]]:
+        groups: dict[Hashable, set[str]] = {}
         for node, fate in fates.items():
-            grouped.setdefault(same.get(node.origin, node.origin), set()).add(fate)
-        return {value: some - {ABSORBED} or some for value, some in grouped.items()}
+            groups.setdefault((same.get(node.origin, node.origin), homes.get(node)), set()).add(fate)
+        return {key: some - {ABSORBED} or some for key, some in groups.items()}
 
-    old, new = by_value(before), by_value(after)
+    old, new = grouped(before, {}), grouped(after, homes)
     gained, lost = dict[Node, str](), set[Node]()
     for node, fate in after.items():
         value = same.get(node.origin, node.origin)
-        was = old.get(value, {node.op.name if node.op.domain else KEPT})
-        if node.origin not in watched or fate not in new[value] - was:
+        was = old.get((value, None), {node.op.name if node.op.domain else KEPT})
+        if node.origin not in watched or fate not in new[value, homes.get(node)] - was:
             continue
         if KEPT in was:
             gained[node] = fate
