@@ -157,6 +157,8 @@ class SizeRanges:
     def _around_planned(self) -> Iterator[dict[str, int]]:
         axes = self.axes
         yield {name: axis.between for name, axis in axes.items()}
+        # Overheads show most where a run is long enough to count, and still fits into the cache.
+        yield {name: math.isqrt(axis.between * axis.planned) for name, axis in axes.items()}
         # One row has a kernel of its own, so what a product does once for each weight shows most with two.
         for name in [name for name, axis in axes.items() if axis.low == 1 < axis.high][:1]:
             yield {other: axis.low for other, axis in axes.items()} | {name: 2}

@@ -9,8 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from eopt.cost_models.meter import Meter
 from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate, Decision
+from eopt.extract.goals import Goal
 from eopt.extract.moves.branch import Branch
 from eopt.extract.moves.reselect import reselect
 from eopt.extract.tuning import PREMISE_ROUNDS, SMALL_INPUT, WORTH_VERSIONS
@@ -54,9 +56,20 @@ def specialize(branch: Branch) -> Sequence[Candidate]:
     for other in dict.fromkeys([best, start] if keeps_tiles else [start]):
         graph = versioned(condition, inputs, special.planned, other.planned, context)
         both = space.candidate(special, graph, [_decision(tests, graph)])
-        if goal.rank(both.usage) < goal.rank(best.usage) - WORTH_VERSIONS * (goal.budget is None):
+        if _is_better(both, best, goal, context.meter, points):
             return [both]
     return [best]
+
+
+def _is_better(both: Candidate, best: Candidate, goal: Goal, meter: Meter, served: Sequence[int]) -> bool:
+    """The objective goes by the worst slowdown, so one at a large size would hide those at the small ones."""
+    others = [index for index in range(len(meter.points)) if index not in served]
+    on_small = replace(goal, works_before=meter.columns_at(goal.works_before, others))
+    small = [replace(u, range_work=meter.columns_at(u.range_work, others)) for u in (best.usage, both.usage)]
+    gain, margin = goal.rank(best.usage) - goal.rank(both.usage), WORTH_VERSIONS * (goal.budget is None)
+    return gain > margin or (
+        gain > -margin and on_small.rank(small[0]) - on_small.rank(small[1]) > 2 * margin > 0
+    )
 
 
 def _may_pay(branch: Branch, best: Candidate) -> bool:

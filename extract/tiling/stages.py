@@ -19,10 +19,13 @@ from eopt.extract.tiling.cuts import Piece, pieces_made, pieces_read
 from eopt.extract.tiling.region import Region, ends_of, ports_of
 from eopt.extract.tiling.units import halo_of, margins
 from eopt.extract.tuning import MAX_STAGES, STAGE_NODES
-from eopt.ir.graph import Node
+from eopt.ir.graph import Graph, Node
+from eopt.ir.ops import traits
 
-# Handing a tensor on takes a Slice and a Concat, and a blocked kernel's layout is undone and made again.
-HANDOVER_COPIES = 4
+
+def handover_copies(name: str, graph: Graph) -> int:
+    """A Slice and a Concat. Between two convolutions, their blocked layout is also undone and made again."""
+    return 2 if graph.producers[name].op.kind in traits.COPY else 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +121,7 @@ def cheapest_cuts(region: Region, sizes: Sequence[int], scheduled: ScheduledGrap
             halo = max([halo, *(float(wrong[piece]) for piece in pieces_made(node, rest[node]))])
             read.update(p for p in pieces_read(node, rest[node]) if p not in wrong and p not in region.inputs)
             if end in ends:
-                moved = 2 * HANDOVER_COPIES * sum(graph.type_of(name).nbytes for name, _ in read)
+                moved = sum(2 * handover_copies(name, graph) * graph.type_of(name).nbytes for name, _ in read)
                 handed[first, ends[end]] = moved / meter.cost.bytes_per_ns
                 repeated[first, ends[end]] = (
                     2 * math.ceil(halo) * (work[end] - work[start] + handed[first, ends[end]])

@@ -14,7 +14,7 @@ from eopt.extract.tiling.cuts import Piece, pieces_made
 from eopt.extract.tiling.pricing import RegionCost, Tiling
 from eopt.extract.tiling.region import Region
 from eopt.extract.tiling.stacks import keeps_layout
-from eopt.extract.tiling.stages import HANDOVER_COPIES, Stages, cheapest_cuts
+from eopt.extract.tiling.stages import Stages, cheapest_cuts, handover_copies
 from eopt.extract.tiling.work import RegionWork
 from eopt.extract.tuning import GLUE_NODES, STAGE_NODES, STAGED_HALOS
 from eopt.ir.ops.results import result_type
@@ -102,12 +102,16 @@ class StreamCost(RegionCost):
         works: Works = sum(work.of_tiles(np.maximum(even, 1), True, trips) for work in self._works)  # type: ignore[assignment]
         shares = even / np.maximum(self._units, 1)
         for piece in self._stages.carried:
-            works += trips * (HANDOVER_COPIES - 2) * copying(piece[0], shares)
+            works += trips * (handover_copies(piece[0], self._graph) - 2) * copying(piece[0], shares)
             works += trips * 2 * copying(piece[0], self._share_carried(piece))
         for name, cut in self.region.outputs:
             is_moved = cut.axis and not keeps_layout(
                 self._graph.type_of(name), cut.axis, self._scheduled.context.opset
             )
-            works += (1 + is_moved) * (copying(name) + trips * copying(name, shares))
+            maker = self._stages.maker[name, cut]
+            is_cropped = maker.region.halo and not maker.lead  # which puts it into the stack at once
+            works += (1 + is_moved) * copying(name) + (is_moved + (not is_cropped)) * trips * copying(
+                name, shares
+            )
         nodes = self._nodes_added(False) + ENTRY_NODES + trips * (TRIP_NODES + self._trip_nodes)
         return works + nodes * meter.cost.ns_per_node
