@@ -49,8 +49,9 @@ def split_passes(branch: Branch) -> Sequence[Candidate]:
         scheduled = space.scheduled(start, goal)
         return list(find(scheduled, left_whole(scheduled, space.scheduled(best, goal))))
 
-    if copies := wanted(_centred_twice):
-        best = onward.best_from(start := _copied(branch, start, copies), best)
+    for find in (_centred_twice, _viewed_twice):
+        start = _copied(branch, start, copies) if (copies := wanted(find)) else start
+    best = best if start is branch.start else onward.best_from(start, best)
     for copies in _cheapest_first(wanted(_made_twice), space.scheduled(start, goal)):
         other = _copied(branch, start, copies)
         if goal.budget is None and goal.rank(other.usage) > goal.rank(start.usage) + DEAREST_PASSES:
@@ -92,6 +93,14 @@ def left_whole(untiled: ScheduledGraph, best: ScheduledGraph) -> list[str]:
     return [name for name, home in untiled.liveness.home.items() if 0 < least <= home.size <= 2 * largest]
 
 
+def _viewed_twice(scheduled: ScheduledGraph, whole: Sequence[str]) -> Iterator[_Copy]:
+    """A view may merge the tiled axis into others, where no region can end."""
+    graph = scheduled.graph
+    for name in whole:
+        if (view := graph.producers[name]).op.kind in traits.RESHAPING and scheduled.may_copy(view):
+            yield from (_Copy(name, readers, [view]) for readers in _passes(name, scheduled)[1:])
+
+
 def _centred_twice(scheduled: ScheduledGraph, whole: Sequence[str]) -> Iterator[_Copy]:
     """A tensor that is centred for a second statistic along its longest axis, and for other readers too."""
     graph = scheduled.graph
@@ -116,7 +125,7 @@ def _made_twice(scheduled: ScheduledGraph, whole: Sequence[str]) -> Iterator[_Co
 def _passes(name: str, scheduled: ScheduledGraph) -> list[list[Node]]:
     """A reader starts a pass if it waits for something far smaller that the last made of the tensor."""
     graph, position = scheduled.graph, scheduled.liveness.position
-    readers = [node for node in graph.consumers[name] if node.op.kind not in traits.READS_SHAPE]
+    readers = [node for node in graph.consumers.get(name, ()) if node.op.kind not in traits.READS_SHAPE]
     size, passes, is_narrowed = graph.type_of(name).nbytes, [list[Node]()], dict[str, bool]()
     for node in graph.nodes[position[readers[0]] : position[readers[-1]] + 1] if readers else ():
         waits = any(is_narrowed.get(read) for read in node.reads)

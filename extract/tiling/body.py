@@ -27,13 +27,13 @@ class TileBody(Builder):
         super().__init__(
             Graph((), (), (), constants, types, shell=TILE_SHELL), outer.names, outer.opset, outer
         )
-        self._region, self._stacks = region, stacks
+        self._stacks = stacks
 
-    def cut(self, source: str, piece: Piece, unit: str, units: Dim) -> str:
+    def cut(self, region: Region, source: str, piece: Piece, unit: str, units: Dim) -> str:
         """So many `units` from this `unit` on, of a `source` that is sliced like the piece."""
-        tile, (axis, outer) = self._region.tile_type(piece, units), piece[1]
+        tile, (axis, outer) = region.tile_type(piece, units), piece[1]
         extent = piece[1].span(tile)
-        start = self.scaled(unit, self._region.steps[piece])
+        start = self.scaled(unit, region.steps[piece])
         end = self.add("Add", [start, self.size(extent)], SIZE)
         if source in self._stacks:
             name = self._stacks[source].rows(self, start, end, extent)

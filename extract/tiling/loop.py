@@ -53,11 +53,13 @@ def loop_body(
     if region.halo:
         back = body.add("Sub", [first, body.minimum(first, body.ints(region.halo))], SIZE)
         low = body.minimum(back, body.size(region.units - width))
-    slices = {piece: body.cut(piece[0], piece, low, width) for piece in region.inputs}
+    slices = {piece: body.cut(region, piece[0], piece, low, width) for piece in region.inputs}
     named, originals = write_tile(body, region, slices, width)
     outputs = []
     for piece in region.outputs:
-        cropped = region.halo and body.cut(named[piece], piece, body.add("Sub", [first, low], SIZE), kept)
+        cropped = region.halo and body.cut(
+            region, named[piece], piece, body.add("Sub", [first, low], SIZE), kept
+        )
         outputs.append(cropped or named[piece])
     return body.of_loop([], outputs, originals)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,6 +21,7 @@ from eopt.extract.tiling.units import halo_of, margins
 from eopt.extract.tuning import MAX_STAGES, STAGE_NODES
 from eopt.ir.graph import Graph, Node
 from eopt.ir.ops import traits
+from eopt.ir.shapes import dims
 
 
 def handover_copies(name: str, graph: Graph) -> int:
@@ -30,10 +31,19 @@ def handover_copies(name: str, graph: Graph) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """After a trip it has made `lead` units more than the loop has finished."""
+    """After a trip it has made `lead` units more than the loop has finished.
+
+    Its own strides may be smaller, so its region has a `grain` of units to each of the loop's.
+    """
 
     region: Region
     lead: int
+    grain: int
+
+    @property
+    def halo(self) -> int:
+        """In the loop's units."""
+        return -(-self.region.halo // self.grain)
 
 
 class Stages:
@@ -47,24 +57,28 @@ class Stages:
         self.in_order: list[Stage] = []
         self.ahead: dict[Piece, int] = {}  # how far each piece's readers run ahead, with their halos
         for group in reversed(groups_in_order):
-            own = self._part(group)
+            own, grain = self._part(group)
             lead = max((self.ahead.get(piece, 0) for piece in own.outputs), default=0)
             # Near the end a leading stage has nothing left to make, and a window must not be empty.
-            self.in_order.insert(0, stage := Stage(replace(own, halo=max(own.halo, min(lead, 1))), lead))
+            self.in_order.insert(
+                0, stage := Stage(replace(own, halo=max(own.halo, min(lead, 1))), lead, grain)
+            )
             for piece in own.inputs:
-                self.ahead[piece] = max(self.ahead.get(piece, 0), lead + stage.region.halo)
+                self.ahead[piece] = max(self.ahead.get(piece, 0), lead + stage.halo)
 
-    def _part(self, nodes: Sequence[Node]) -> Region:
+    def _part(self, nodes: Sequence[Node]) -> tuple[Region, int]:
         region = self.region
         if len(nodes) == len(region.members):
-            return region
+            return region, 1
         members = {node: region.members[node] for node in nodes}
         inputs, outputs, totals = ports_of(members, region.graph)
-        halo = halo_of(members, ends_of(members, outputs), region.steps)
+        pieces = [*inputs, *(piece for node in nodes for piece in pieces_made(node, members[node]))]
+        grain = 1 if any(own.has_state for own in members.values()) else _grain(pieces, region)
+        steps = {piece: dims.divide(region.steps[piece], grain) or 0 for piece in pieces}
+        part = replace(region, members=members, inputs=inputs, outputs=outputs, totals=totals, steps=steps)
         hiding = {node: hiding for node, hiding in region.hiding.items() if node in members}
-        return replace(
-            region, members=members, inputs=inputs, outputs=outputs, halo=halo, hiding=hiding, totals=totals
-        )
+        halo = halo_of(members, ends_of(members, outputs), steps)
+        return replace(part, units=region.units * grain, halo=halo, hiding=hiding), grain
 
     @cached_property
     def maker(self) -> dict[Piece, Stage]:
@@ -73,9 +87,7 @@ class Stages:
     @cached_property
     def carried(self) -> dict[Piece, int]:
         """The units of each piece that a trip leaves for the next."""
-        readers = [
-            (p, s.region.halo - s.lead) for s in self.in_order for p in s.region.inputs if p in self.maker
-        ]
+        readers = [(p, s.halo - s.lead) for s in self.in_order for p in s.region.inputs if p in self.maker]
         units: dict[Piece, int] = {}
         for piece, behind in (*readers, *((piece, 0) for piece in self.region.outputs)):
             units[piece] = max(units.get(piece, 0), self.maker[piece].lead + behind)
@@ -87,6 +99,10 @@ class Stages:
         if any(stage.region.with_state and (stage.region.halo or stage.lead) for stage in self.in_order):
             return False
         return all(_can_hand_on(piece, self.region, self._scheduled) for piece in self.maker)
+
+
+def _grain(pieces: Iterable[Piece], region: Region) -> int:
+    return math.gcd(*(factor for piece in pieces for factor in dims.terms(region.steps[piece]).values()))
 
 
 def _counting(region: Region) -> set[Node]:
@@ -114,17 +130,21 @@ def cheapest_cuts(region: Region, sizes: Sequence[int], scheduled: ScheduledGrap
     places = [0, *_possible_cuts(region, scheduled), len(nodes)]
     work = np.cumsum([0, *(meter.node_work(node, graph) for node in nodes)])
     repeated, handed = np.full((2, len(places), len(places)), np.inf)
+    ends = {end: index for index, end in enumerate(places)}
     for first, start in enumerate(places[:-1]):
         rest = {node: region.members[node] for node in nodes[start:]}
-        halo, read, ends = 0.0, set[Piece](), {end: index for index, end in enumerate(places)}
+        halo, grain, moved, read = 0.0, 0, 0, set(region.inputs)
         for end, (node, wrong) in enumerate(margins(rest, region.steps), start + 1):
-            halo = max([halo, *(float(wrong[piece]) for piece in pieces_made(node, rest[node]))])
-            read.update(p for p in pieces_read(node, rest[node]) if p not in wrong and p not in region.inputs)
+            made, taken = pieces_made(node, rest[node]), pieces_read(node, rest[node])
+            halo = max([halo, *(float(wrong[piece]) for piece in made)])
+            grain = math.gcd(grain, _grain((*made, *taken), region))
+            for name, _ in set(taken).difference(read, wrong):
+                moved += 2 * handover_copies(name, graph) * graph.type_of(name).nbytes
+            read.update(taken)
             if end in ends:
-                moved = sum(2 * handover_copies(name, graph) * graph.type_of(name).nbytes for name, _ in read)
-                handed[first, ends[end]] = moved / meter.cost.bytes_per_ns
+                handed[first, ends[end]] = copying = moved / meter.cost.bytes_per_ns
                 repeated[first, ends[end]] = (
-                    2 * math.ceil(halo) * (work[end] - work[start] + handed[first, ends[end]])
+                    2 * math.ceil(halo * grain) / grain * (work[end] - work[start] + copying)
                 )
     each_trip = STAGE_NODES * meter.cost.ns_per_node * float(meter.values(region.units)[0])
     found = (_shortest_path(handed + (repeated + each_trip) / size) for size in sizes)

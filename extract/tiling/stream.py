@@ -7,7 +7,8 @@ in which the nodes do what they do with an empty tensor.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
 from typing import NamedTuple
 
 from eopt.extract.tiling.body import TileBody
@@ -24,13 +25,20 @@ from eopt.ir.shapes.dims import Dim
 from eopt.ir.tile_sizes import Reach, TripCount
 
 
-class _Bounds(NamedTuple):
-    """In units: a stage makes those from `begin` to `end`, and runs on `width` from `low` to `high`."""
+class _Place(NamedTuple):
+    """A tensor that holds a count of units, of which there is a `grain` to each of the loop's."""
 
-    begin: str
-    end: str
-    low: str
-    high: str
+    name: str
+    grain: int = 1
+
+
+class _Bounds(NamedTuple):
+    """A stage makes the units from `begin` to `end`. It runs on `width` of its own, from `low` to `high`."""
+
+    begin: _Place
+    end: _Place
+    low: _Place
+    high: _Place
     width: Dim
 
 
@@ -41,11 +49,15 @@ class Stream:
         self._outer, self._stages, self._size, self._region = outer, stages, size, stages.region
         self._body = body = TileBody(outer, stages.region, stacks)
         self._kept = dims.minimum(size, self._region.units) if isinstance(size, int) else size
-        self._bounds: dict[tuple[int, int], _Bounds] = {}
+        self._bounds: dict[tuple[int, int, int], _Bounds] = {}
+        self._own = Stage(replace(stages.region, halo=0), 0, 1)  # what a trip finishes
         self._made: dict[Piece, str] = {}
         self._rows: dict[Piece, State] = {}
-        own = self._bounds_of(0, 0)
-        self._totals, originals = Totals(outer, body, self._region, own.width, own.end), dict[Node, Node]()
+        own = self._bounds_of(self._own)
+        self._totals, originals = (
+            Totals(outer, body, self._region, own.width, own.end.name),
+            dict[Node, Node](),
+        )
         for stage in stages.in_order:
             originals |= self._write_stage(stage)
         self._states = [*self._totals.states, *self._rows.values()]
@@ -85,35 +97,41 @@ class Stream:
                 outer.declare(result)
         return stacks
 
-    def _bounds_of(self, lead: int, halo: int) -> _Bounds:
-        if (lead, halo) not in self._bounds:
+    def _bounds_of(self, stage: Stage) -> _Bounds:
+        key = lead, halo, grain = stage.lead, stage.region.halo, stage.grain
+        if key not in self._bounds:
             body, size, units = self._body, self._size, self._region.units
             plus, ints = partial(body.arithmetic, "Add"), body.ints
             begin = first = body.arithmetic("Mul", body.trip, body.size(size))
             if lead:  # the first trip makes the units that it leads by, too
                 ahead = body.arithmetic("Mul", body.minimum(first, ints(1)), ints(lead))
                 begin = body.minimum(plus(first, ahead), body.size(units))
-            low, end = begin, body.minimum(plus(first, body.size(size + lead)), body.size(units))
-            high = end
+            end = body.minimum(plus(first, body.size(size + lead)), body.size(units))
+            low, high = body.scaled(begin, grain), body.scaled(end, grain)
             if halo:
-                low = body.maximum(plus(begin, ints(-halo)), ints(0))
-                high = body.minimum(plus(end, ints(halo)), body.size(units))
-            reach = self._reach(size + max(lead, halo) + halo, size + 2 * halo)
+                low = body.maximum(plus(low, ints(-halo)), ints(0))
+                high = body.minimum(plus(high, ints(halo)), body.size(units * grain))
+            widths = size * grain + max(lead * grain, halo) + halo, size * grain + 2 * halo
+            reach = self._reach(*(dims.minimum(width, units * grain) for width in widths))
             width = body.own_size(reach, body.arithmetic("Sub", high, low))
-            self._bounds[lead, halo] = _Bounds(begin, end, low, high, width)
-        return self._bounds[lead, halo]
+            self._bounds[key] = _Bounds(
+                _Place(begin), _Place(end), _Place(low, grain), _Place(high, grain), width
+            )
+        return self._bounds[key]
 
     def _reach(self, most: Dim, mean: Dim) -> Reach:
-        most, mean = (dims.minimum(dim, self._region.units) for dim in (most, mean))
         return Reach(self._body.names.fresh("units"), dims.estimate(most), most=most, mean=mean)
 
+    def _some(self, *limits: Dim) -> Dim:
+        """A length that changes from trip to trip, and that only the cost model asks about."""
+        return dims.from_atom(self._reach(most := reduce(dims.minimum, limits), most))
+
     def _write_stage(self, stage: Stage) -> dict[Node, Node]:
-        region, body = stage.region, self._body
-        bounds = self._bounds_of(stage.lead, region.halo)
+        region, body, bounds = stage.region, self._body, self._bounds_of(stage)
         slices = {
-            piece: self._handed(piece, stage.lead, region.halo)
+            piece: self._handed(piece, stage)
             if piece in self._made
-            else body.cut(piece[0], piece, bounds.low, bounds.width)
+            else body.cut(region, piece[0], piece, bounds.low.name, bounds.width)
             for piece in region.inputs
         }
         named, originals = write_tile(body, region, slices, bounds.width, self._totals)
@@ -123,45 +141,46 @@ class Stream:
                 self._rows[piece] = self._carry(piece)
         return originals
 
-    def _maker_bounds(self, piece: Piece) -> _Bounds:
-        stage = self._stages.maker[piece]
-        return self._bounds_of(stage.lead, stage.region.halo)
+    def _row(self, piece: Piece, place: _Place) -> str:
+        return self._body.scaled(place.name, dims.divide(self._region.steps[piece], place.grain) or 0)
 
-    def _between(self, source: str, piece: Piece, origin: str, start: str, end: str, units: Dim) -> str:
-        """From unit `start` to `end` of a tensor that begins at `origin`."""
-        body, step = self._body, self._region.steps[piece]
-        bounds = [body.scaled(body.arithmetic("Sub", unit, origin), step) for unit in (start, end)]
-        return body.slice(source, piece[1].axis, bounds[0], bounds[1], units * step)
-
-    def _some(self, most: Dim) -> Dim:
-        return dims.from_atom(self._reach(most, most))
+    def _between(self, source: str, piece: Piece, origin: str, start: str, end: str, extent: Dim) -> str:
+        """From row `start` to `end` of the whole, out of a part that begins at row `origin`."""
+        first, last = (self._body.arithmetic("Sub", row, origin) for row in (start, end))
+        return self._body.slice(source, piece[1].axis, first, last, extent)
 
     def _carry(self, piece: Piece) -> State:
-        """The last units that were made so far. Those ahead of the first are zeros, which nothing reads."""
-        body, made, count = self._body, self._maker_bounds(piece), self._stages.carried[piece]
-        axis, step = piece[1].axis, self._region.steps[piece]
-        tensor = resized(self._region.graph.type_of(piece[0]), axis, count * step)
-        start = body.maximum(body.arithmetic("Sub", made.end, body.ints(count)), made.begin)
-        taken, fresh = body.state(tensor), self._some(dims.minimum(count, self._size))
-        new = self._between(self._made[piece], piece, made.low, start, made.end, fresh)
-        both = body.add("Concat", [taken, new], resized(tensor, axis, (count + fresh) * step), axis=axis)
-        given = body.slice(both, axis, body.size(-count * step), body.ints(LARGEST_SIZE), count * step)
+        """The last rows that were made so far. Those ahead of the first are zeros, which nothing reads."""
+        body, axis, step = self._body, piece[1].axis, self._region.steps[piece]
+        begin, end, low = (
+            self._row(piece, place) for place in self._bounds_of(self._stages.maker[piece])[:3]
+        )
+        count = self._stages.carried[piece] * step
+        tensor = resized(self._region.graph.type_of(piece[0]), axis, count)
+        start = body.maximum(body.arithmetic("Sub", end, body.size(count)), begin)
+        taken, fresh = body.state(tensor), self._some(count, self._size * step)
+        new = self._between(self._made[piece], piece, low, start, end, fresh)
+        both = body.add("Concat", [taken, new], resized(tensor, axis, count + fresh), axis=axis)
+        given = body.slice(both, axis, body.size(-count), body.ints(LARGEST_SIZE), count)
         return State(self._outer.filled(0, tensor), taken, given)
 
-    def _handed(self, piece: Piece, lead: int, halo: int) -> str:
-        """A tile of what an earlier stage makes, for one with this lead and halo."""
-        body, made, wanted = self._body, self._maker_bounds(piece), self._bounds_of(lead, halo)
-        if not (behind := self._stages.maker[piece].lead - lead + halo):
-            name = self._between(self._made[piece], piece, made.low, wanted.low, wanted.high, wanted.width)
+    def _handed(self, piece: Piece, reader: Stage) -> str:
+        """A tile of what an earlier stage makes."""
+        body, maker, step = self._body, self._stages.maker[piece], self._region.steps[piece]
+        made, wanted = self._bounds_of(maker), self._bounds_of(reader)
+        begin, origin, low, high = (
+            self._row(piece, p) for p in (made.begin, made.low, wanted.low, wanted.high)
+        )
+        extent = piece[1].span(tile := reader.region.tile_type(piece, wanted.width))
+        if not (behind := maker.lead - reader.lead + reader.halo):
+            name = self._between(self._made[piece], piece, origin, low, high, extent)
         else:
-            origin = body.arithmetic("Sub", made.begin, body.ints(self._stages.carried[piece]))
-            some_old = self._some(dims.minimum(behind, self._size + 2 * halo))
-            old = self._between(self._rows[piece].taken, piece, origin, wanted.low, wanted.high, some_old)
-            end, some_new = body.maximum(wanted.high, made.begin), self._some(self._size + lead + halo)
-            new = self._between(self._made[piece], piece, made.low, made.begin, end, some_new)
-            name = body.add(
-                "Concat", [old, new], self._region.tile_type(piece, wanted.width), axis=piece[1].axis
-            )
+            carried_from = body.arithmetic("Sub", begin, body.size(self._stages.carried[piece] * step))
+            some_old = self._some(behind * step, (self._size + 2 * reader.halo) * step)
+            old = self._between(self._rows[piece].taken, piece, carried_from, low, high, some_old)
+            some_new = self._some(self._size * step, self._region.units * step)
+            new = self._between(self._made[piece], piece, origin, begin, body.maximum(high, begin), some_new)
+            name = body.add("Concat", [old, new], tile, axis=piece[1].axis)
         body.declare(name)
         return name
 
@@ -169,14 +188,17 @@ class Stream:
         return self._kept * self._region.steps[piece]
 
     def _stacked(self, piece: Piece) -> str:
-        body, own, axis = self._body, self._bounds_of(0, 0), piece[1].axis
-        tile, origin = self._made[piece], self._maker_bounds(piece).low
-        if self._stages.maker[piece].lead:
-            tile, origin = self._handed(piece, 0, 0), own.low
+        body, own, axis, maker = (
+            self._body,
+            self._bounds_of(self._own),
+            piece[1].axis,
+            self._stages.maker[piece],
+        )
+        tile, origin = self._made[piece], self._bounds_of(maker).low
+        if maker.lead:
+            tile, origin = self._handed(piece, self._own), own.low
         if axis and not keeps_layout(self._region.graph.type_of(piece[0]), axis, body.opset):
             tile, axis = moved_axis(body, tile, axis, 0), 0
-        start, end = (
-            body.scaled(body.arithmetic("Sub", unit, origin), self._region.steps[piece])
-            for unit in (own.begin, own.end)
-        )
+        rows = (self._row(piece, place) for place in (own.begin, own.end))
+        start, end = (body.arithmetic("Sub", row, self._row(piece, origin)) for row in rows)
         return stacked_tile(body, tile, axis, start, end, self._length(piece))

@@ -36,7 +36,7 @@ class StreamCost(RegionCost):
     def __init__(self, stages: Stages, cuts: tuple[int, ...], scheduled: ScheduledGraph) -> None:
         super().__init__(stages.region, scheduled)
         self.cuts, self._stages = cuts, stages
-        self._halo = max(stage.region.halo for stage in stages.in_order)
+        self._halo = max(stage.halo for stage in stages.in_order)
         self._works = [RegionWork(stage.region, scheduled, self._forms.depth) for stage in stages.in_order]
 
     @cached_property
@@ -48,7 +48,9 @@ class StreamCost(RegionCost):
 
     def _loop_peak(self, size: int, is_ragged: bool) -> float:
         """The first trip makes what each stage leads by, and the others have a halo at both ends."""
-        halos, leads = np.array([(stage.region.halo, stage.lead) for stage in self._stages.in_order]).T
+        halos, leads = np.array(
+            [(stage.region.halo / stage.grain, stage.lead) for stage in self._stages.in_order]
+        ).T
         widths = np.minimum([size + 2 * halos, size + halos + leads], self._units[0])
         return float(self.beside_tiles + (widths / self._units[0] @ self._profiles).max() + self._unhidden)
 
@@ -99,7 +101,10 @@ class StreamCost(RegionCost):
         trips = meter.on_all_threads(np.ceil(self._units / sizes))
         # The last tile is as short as it may be, so no unit is computed twice.
         even = self._units / np.maximum(np.ceil(self._units / sizes), 1)
-        works: Works = sum(work.of_tiles(np.maximum(even, 1), True, trips) for work in self._works)  # type: ignore[assignment]
+        pairs = zip(self._works, self._stages.in_order, strict=True)
+        works = np.sum(
+            [work.of_tiles(np.maximum(even, 1) * stage.grain, True, trips) for work, stage in pairs], 0
+        )
         shares = even / np.maximum(self._units, 1)
         for piece in self._stages.carried:
             works += trips * (handover_copies(piece[0], self._graph) - 2) * copying(piece[0], shares)
@@ -114,4 +119,4 @@ class StreamCost(RegionCost):
                 name, shares
             )
         nodes = self._nodes_added(False) + ENTRY_NODES + trips * (TRIP_NODES + self._trip_nodes)
-        return works + nodes * meter.cost.ns_per_node
+        return np.asarray(works + nodes * meter.cost.ns_per_node)

@@ -70,7 +70,16 @@ def _pooled(site: Site, window: _Slide) -> Dim:
     if stride == 1 or dims.at_most(0, room):
         return count
     # The runtime rounds towards zero, so a window a little larger than the input still fits once.
+    if (unclamped := _without_least_of_one(size)) is not None and _pooled(site, window._replace(size=1)) == 1:
+        return dims.maximum(dims.floordiv(unclamped + before + after - reach, stride) + 1, 1)
     return dims.maximum(count, dims.minimum(dims.ceildiv(room, stride) + 1, 1))
+
+
+def _without_least_of_one(size: Dim) -> Dim | None:
+    """The `x` of `max(x, 1)`. A chain of pools then keeps one such maximum, and its sizes stay short."""
+    atoms = (atom for monomial in dims.terms(size) for atom in monomial if isinstance(atom, dims.Operation))
+    sides = (side for atom in atoms if atom.function == "min" for side in (atom.left, atom.right))
+    return next((side for side in sides if side != 1 and dims.maximum(side, 1) == size), None)
 
 
 def _window(draft: Draft, x: DrawnTensor) -> tuple[int, ...]:
