@@ -117,9 +117,10 @@ class Meter:
             threads = np.clip(self.on_all_threads(lanes), 1, threads)
         return self.cost.times(self.on_all_threads(effort), self.on_all_threads(bytes_moved), threads)
 
-    def copying(self, tensor: TensorType, shares: ArrayLike = 1.0) -> Works:
+    def copying(self, tensor: TensorType, shares: ArrayLike = 1.0, on_threads: bool = False) -> Works:
+        """Gather and Concat copy `on_threads`, and Slice does not."""
         moved = 2 * self.bytes_of(tensor) * np.asarray(shares)
-        return self.times(0 * moved, moved)
+        return self.times(0 * moved + on_threads, moved)
 
     def on_all_threads(self, values: ArrayLike) -> NDArray[np.float64]:
         """A figure for each size, laid out like `Works`."""

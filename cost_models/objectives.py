@@ -108,7 +108,7 @@ class CostModel(BaseModel):
     def times(self, effort: ArrayLike, bytes_moved: ArrayLike, threads: ArrayLike) -> NDArray[np.float64]:
         """Nanoseconds for single nodes: a roofline with a rounded corner, and the wait for cache misses.
 
-        Threads share a node's arithmetic where that pays. A node that only copies runs on one.
+        Threads share a node's arithmetic where that pays. A node without any runs on one.
         """
         effort, moved = np.asarray(effort), np.asarray(bytes_moved)
         missed = self.uncached_traffic_charge * np.maximum(moved - self.cached_traffic_bytes, 0)

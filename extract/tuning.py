@@ -120,7 +120,7 @@ GLUE_NODES = 8
 # The nodes that it takes to find a stage's bounds and hand its rows on, on every trip.
 STAGE_NODES = 32
 # Stages are sought for tiles of so many times the region's halo, and among so many places to cut it.
-STAGED_HALOS, MAX_STAGES = (1 / 4, 1, 4), 24
+STAGED_HALOS, MAX_STAGES = (1 / 8, 1 / 2, 2), 32
 # A tile with a halo that has tiles along another axis inside it is this many halos wide.
 OUTER_HALOS = 8
 # Those are worth pricing once tiles along one axis would add this share to their region's work.

@@ -9,15 +9,28 @@ from typing import NamedTuple, TypeAlias
 
 import onnx
 
-from eopt.ir.graph import Graph, Node
+from eopt.ir.graph import Graph, Node, Op
 
 
 @dataclass(frozen=True)
 class Window:
-    """A sliding window: operand elements per output element, and outputs that padding reaches."""
+    """A sliding window: operand elements per output element, and outputs that padding reaches.
+
+    If its padding is zeros, it `reaches` so many elements before its stride and after it. Given those, it needs
+    no padding.
+    """
 
     stride: Fraction
     overlap: int
+    reaches: tuple[int, int] | None = None
+
+
+def without_padding(op: Op, axis: int) -> Op:
+    """`pads` has the fronts of the axes from the third on, and then their backs."""
+    pads = op.get("pads", ())
+    return op.with_attributes(
+        pads=tuple(pad * (at % (len(pads) // 2) != axis - 2) for at, pad in enumerate(pads))
+    )
 
 
 class Resumed(NamedTuple):

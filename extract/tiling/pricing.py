@@ -79,6 +79,10 @@ class RegionCost:
         self._halo = region.halo
         self._units, self._forms = self._meter.values(region.units), Forms(region, scheduled)
 
+    @property
+    def operator(self) -> str:
+        return "Loop"
+
     @cached_property
     def _work(self) -> RegionWork:
         return RegionWork(self.region, self._scheduled, self._forms.depth)
@@ -168,7 +172,7 @@ class RegionCost:
         # Thin tiles are mostly halo, and save little beside results that grow with the input anyway.
         growth = (
             math.ceil(self._liveness.peak / (GROWN_TILE * self.results))
-            if self._halo and region.outputs and self.results
+            if region.halo and region.outputs and self.results
             else 0
         )
         return Sizing(region.units, each, self._halo, self._forms.has_single_rows, growth)

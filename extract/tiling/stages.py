@@ -1,20 +1,22 @@
 """Cuts a region with windows into stages, which carry rows from trip to trip and repeat less.
 
-A stage needs only the halo of its own windows. It runs ahead of the later stages by theirs, and the rows that
-they will still read are carried over to the next trip.
+A stage needs only the halo of its own windows, and none for those that it starts with. It runs ahead of the later
+stages by what they reach, and the rows that they will still read are carried over to the next trip.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from eopt.extract.scheduled import ScheduledGraph
+from eopt.extract.tiling.bands import Band
 from eopt.extract.tiling.cuts import Piece, pieces_made, pieces_read
 from eopt.extract.tiling.region import Region, ends_of, ports_of
 from eopt.extract.tiling.units import halo_of, margins
@@ -25,51 +27,77 @@ from eopt.ir.shapes import dims
 
 
 def handover_copies(name: str, graph: Graph) -> int:
-    """A Slice and a Concat. Between two convolutions, their blocked layout is also undone and made again."""
-    return 2 if graph.producers[name].op.kind in traits.COPY else 4
+    """A Slice and a Concat. Between convolutions of images, their blocked layout is undone and made again."""
+    return 2 if graph.producers[name].op.kind in traits.COPY or len(graph.type_of(name).sizes) != 4 else 4
+
+
+class Reading(NamedTuple):
+    """A stage takes its window of a piece, and so many rows `before` and `after` that."""
+
+    piece: Piece
+    before: int = 0
+    after: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """After a trip it has made `lead` units more than the loop has finished.
+    """Its own strides may be smaller than the loop's, so its region has a `grain` of units to each of those.
 
-    Its own strides may be smaller, so its region has a `grain` of units to each of the loop's.
+    After a trip it has made `lead` of its units more than the loop has finished. The `unpadded` windows are given
+    the rows that they reach.
     """
 
     region: Region
-    lead: int
-    grain: int
+    lead: int = 0
+    grain: int = 1
+    unpadded: Mapping[Node, Reading] = field(default_factory=dict)
 
     @property
-    def halo(self) -> int:
-        """In the loop's units."""
-        return -(-self.region.halo // self.grain)
+    def readings(self) -> set[Reading]:
+        plain = (
+            pieces_read(node, own) for node, own in self.region.members.items() if node not in self.unpadded
+        )
+        inputs = {Reading(piece) for pieces in plain for piece in pieces if piece in self.region.inputs}
+        return inputs.union(self.unpadded.values())
+
+    def rows(self, piece: Piece, units: int) -> int:
+        return units * dims.estimate(self.region.steps[piece])
+
+    def ahead(self, reading: Reading) -> int:
+        """How many rows it reads past those that the loop has finished."""
+        return self.rows(reading.piece, self.lead + self.region.halo) + reading.after
+
+    def behind(self, reading: Reading, maker: Stage) -> int:
+        """How many rows it reads ahead of those that the `maker` makes in the same trip.
+
+        Near the end a leading stage has nothing left to make, and makes its last unit again.
+        """
+        own = self.rows(reading.piece, max(self.region.halo, min(self.lead, 1)) - self.lead)
+        return maker.rows(reading.piece, maker.lead) + own + reading.before
 
 
 class Stages:
-    """`cuts` are the places among the region's members at which a stage starts."""
+    """`cuts` are the places among the region's members at which a stage starts. `finish` gives its outputs."""
 
     def __init__(self, region: Region, cuts: Sequence[int], scheduled: ScheduledGraph) -> None:
-        self.region, self._scheduled = region, scheduled
+        self.region, self._scheduled, self.finish = region, scheduled, Stage(replace(region, halo=0))
         last, nodes = _counting(region), list(region.members)
         groups = ([n for n in nodes[a:b] if n not in last] for a, b in itertools.pairwise((0, *cuts, None)))
-        groups_in_order = [*filter(None, groups), *filter(None, [[node for node in nodes if node in last]])]
         self.in_order: list[Stage] = []
-        self.ahead: dict[Piece, int] = {}  # how far each piece's readers run ahead, with their halos
-        for group in reversed(groups_in_order):
-            own, grain = self._part(group)
-            lead = max((self.ahead.get(piece, 0) for piece in own.outputs), default=0)
-            # Near the end a leading stage has nothing left to make, and a window must not be empty.
-            self.in_order.insert(
-                0, stage := Stage(replace(own, halo=max(own.halo, min(lead, 1))), lead, grain)
+        ahead: dict[Piece, int] = {}
+        for group in filter(None, reversed([*groups, [node for node in nodes if node in last]])):
+            stage = self._stage(group)
+            leads = (
+                -(-ahead.get(piece, 0) // max(stage.rows(piece, 1), 1)) for piece in stage.region.outputs
             )
-            for piece in own.inputs:
-                self.ahead[piece] = max(self.ahead.get(piece, 0), lead + stage.halo)
+            self.in_order.insert(0, stage := replace(stage, lead=max(leads, default=0)))
+            for reading in stage.readings:
+                ahead[reading.piece] = max(ahead.get(reading.piece, 0), stage.ahead(reading))
 
-    def _part(self, nodes: Sequence[Node]) -> tuple[Region, int]:
+    def _stage(self, nodes: Sequence[Node]) -> Stage:
         region = self.region
         if len(nodes) == len(region.members):
-            return region, 1
+            return Stage(region)
         members = {node: region.members[node] for node in nodes}
         inputs, outputs, totals = ports_of(members, region.graph)
         pieces = [*inputs, *(piece for node in nodes for piece in pieces_made(node, members[node]))]
@@ -77,28 +105,77 @@ class Stages:
         steps = {piece: dims.divide(region.steps[piece], grain) or 0 for piece in pieces}
         part = replace(region, members=members, inputs=inputs, outputs=outputs, totals=totals, steps=steps)
         hiding = {node: hiding for node, hiding in region.hiding.items() if node in members}
-        halo = halo_of(members, ends_of(members, outputs), steps)
-        return replace(part, units=region.units * grain, halo=halo, hiding=hiding), grain
+        unpadded = _unpadded(members, region)
+        halo = halo_of(members, ends_of(members, outputs), steps, unpadded)
+        return Stage(replace(part, units=region.units * grain, halo=halo, hiding=hiding), 0, grain, unpadded)
 
     @cached_property
     def maker(self) -> dict[Piece, Stage]:
         return {piece: stage for stage in self.in_order for piece in stage.region.outputs}
 
     @cached_property
+    def handed(self) -> list[tuple[Stage, Reading]]:
+        inner = [
+            (stage, own)
+            for stage in self.in_order
+            for own in sorted(stage.readings, key=str)
+            if own.piece in self.maker
+        ]
+        return inner + [
+            (self.finish, Reading(piece)) for piece in self.region.outputs if self.maker[piece].lead
+        ]
+
+    @cached_property
     def carried(self) -> dict[Piece, int]:
-        """The units of each piece that a trip leaves for the next."""
-        readers = [(p, s.halo - s.lead) for s in self.in_order for p in s.region.inputs if p in self.maker]
-        units: dict[Piece, int] = {}
-        for piece, behind in (*readers, *((piece, 0) for piece in self.region.outputs)):
-            units[piece] = max(units.get(piece, 0), self.maker[piece].lead + behind)
-        return {piece: count for piece, count in units.items() if count}
+        """The rows of each piece that a trip leaves for the next."""
+        rows: dict[Piece, int] = {}
+        for stage, reading in self.handed:
+            rows[reading.piece] = max(
+                rows.get(reading.piece, 0), stage.behind(reading, self.maker[reading.piece])
+            )
+        return {piece: count for piece, count in rows.items() if count}
+
+    @cached_property
+    def carried_bytes(self) -> float:
+        tensors = (
+            (self.region.graph.type_of(name), cut.axis, rows) for (name, cut), rows in self.carried.items()
+        )
+        return sum(
+            tensor.nbytes * min(rows / max(tensor.sizes[axis], 1), 1) for tensor, axis, rows in tensors
+        )
+
+    @cached_property
+    def is_scan(self) -> bool:
+        """A Scan holds its stacks once and its states four times, and a Loop holds each twice."""
+        graph = self.region.graph
+        totals = sum(graph.type_of(name).nbytes for name in self.region.totals)
+        return (
+            sum(graph.type_of(name).nbytes for name, _ in self.region.outputs)
+            > 2 * self.carried_bytes + totals
+        )
 
     @property
     def are_sound(self) -> bool:
         """A node with state must see each unit once."""
         if any(stage.region.with_state and (stage.region.halo or stage.lead) for stage in self.in_order):
             return False
-        return all(_can_hand_on(piece, self.region, self._scheduled) for piece in self.maker)
+        return all(_can_hand_on(piece, self.region, self._scheduled) for _, (piece, _, _) in self.handed)
+
+
+def _unpadded(members: Band, region: Region) -> dict[Node, Reading]:
+    """The windows whose operand comes from an earlier stage, and is all that they slice."""
+    found = {}
+    for node, slicing in members.items():
+        if slicing.window and slicing.window.reaches and slicing.window.overlap:
+            (piece, *others), source = pieces_read(node, slicing), region.graph.producers.get(node.inputs[0])
+            if (
+                not others
+                and piece[0] == node.inputs[0]
+                and source in region.members
+                and source not in members
+            ):
+                found[node] = Reading(piece, *slicing.window.reaches)
+    return found
 
 
 def _grain(pieces: Iterable[Piece], region: Region) -> int:
@@ -121,7 +198,11 @@ def _counting(region: Region) -> set[Node]:
 def _can_hand_on(piece: Piece, region: Region, scheduled: ScheduledGraph) -> bool:
     dtype, context = region.graph.type_of(piece[0]).dtype, scheduled.context
     is_whole = piece[1].outer == 1 and region.overhang(piece) == 0 and piece[0] not in scheduled.protected
-    return is_whole and all(context.can_run(kind, dtype) for kind in ("Slice", "Concat", "Expand"))
+    return (
+        is_whole
+        and isinstance(region.steps[piece], int)
+        and all(context.can_run(kind, dtype) for kind in ("Slice", "Concat", "Expand"))
+    )
 
 
 def cheapest_cuts(region: Region, sizes: Sequence[int], scheduled: ScheduledGraph) -> list[tuple[int, ...]]:
@@ -134,7 +215,7 @@ def cheapest_cuts(region: Region, sizes: Sequence[int], scheduled: ScheduledGrap
     for first, start in enumerate(places[:-1]):
         rest = {node: region.members[node] for node in nodes[start:]}
         halo, grain, moved, read = 0.0, 0, 0, set(region.inputs)
-        for end, (node, wrong) in enumerate(margins(rest, region.steps), start + 1):
+        for end, (node, wrong) in enumerate(margins(rest, region.steps, _unpadded(rest, region)), start + 1):
             made, taken = pieces_made(node, rest[node]), pieces_read(node, rest[node])
             halo = max([halo, *(float(wrong[piece]) for piece in made)])
             grain = math.gcd(grain, _grain((*made, *taken), region))

@@ -7,14 +7,13 @@ in which the nodes do what they do with an empty tensor.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
 from eopt.extract.tiling.body import TileBody
 from eopt.extract.tiling.cuts import Piece
 from eopt.extract.tiling.stacks import Stack, keeps_layout, moved_axis, stacked_tile
-from eopt.extract.tiling.stages import Stage, Stages
+from eopt.extract.tiling.stages import Reading, Stage, Stages
 from eopt.extract.tiling.tile import write_tile
 from eopt.extract.tiling.totals import State, Totals
 from eopt.ir.builder import Builder, resized
@@ -25,20 +24,13 @@ from eopt.ir.shapes.dims import Dim
 from eopt.ir.tile_sizes import Reach, TripCount
 
 
-class _Place(NamedTuple):
-    """A tensor that holds a count of units, of which there is a `grain` to each of the loop's."""
-
-    name: str
-    grain: int = 1
-
-
 class _Bounds(NamedTuple):
-    """A stage makes the units from `begin` to `end`. It runs on `width` of its own, from `low` to `high`."""
+    """In its own units, a stage makes those from `begin` to `end`, and runs on `width` from `low` to `high`."""
 
-    begin: _Place
-    end: _Place
-    low: _Place
-    high: _Place
+    begin: str
+    end: str
+    low: str
+    high: str
     width: Dim
 
 
@@ -50,19 +42,18 @@ class Stream:
         self._body = body = TileBody(outer, stages.region, stacks)
         self._kept = dims.minimum(size, self._region.units) if isinstance(size, int) else size
         self._bounds: dict[tuple[int, int, int], _Bounds] = {}
-        self._own = Stage(replace(stages.region, halo=0), 0, 1)  # what a trip finishes
         self._made: dict[Piece, str] = {}
         self._rows: dict[Piece, State] = {}
-        own = self._bounds_of(self._own)
+        own = self._bounds_of(stages.finish)
         self._totals, originals = (
-            Totals(outer, body, self._region, own.width, own.end.name),
+            Totals(outer, body, self._region, own.width, own.end),
             dict[Node, Node](),
         )
         for stage in stages.in_order:
             originals |= self._write_stage(stage)
         self._states = [*self._totals.states, *self._rows.values()]
         outputs = [*(state.given for state in self._states), *map(self._stacked, self._region.outputs)]
-        finish = body.of_scan if self._region.outputs else body.of_loop
+        finish = body.of_scan if stages.is_scan else body.of_loop
         self.body, self.originals = finish([state.taken for state in self._states], outputs, originals)
 
     def write(self, body: Graph, results: Sequence[str]) -> dict[str, Stack]:
@@ -77,10 +68,10 @@ class Stream:
         ):
             outer.types[name] = TensorType(tile.dtype, (trips, *(tile.shape or ())))
         initial = [state.initial for state in self._states]
-        if tiles:
+        if self._stages.is_scan:
             counts = outer.range(outer.ints(0), outer.size(trips), trips)
             op, inputs = Op.of("Scan", body=body, num_scan_inputs=1), (*initial, counts)
-        else:  # a Loop holds each state twice, and a Scan three times
+        else:
             op, inputs = Op.of("Loop", body=body), (outer.count(outer.size(trips)), "", *initial)
             outer.types[inputs[0]] = TensorType(outer.types[inputs[0]].dtype, (), (trips,))
         outer.nodes.append(Node(op, inputs, (*lasts.values(), *tiles)))
@@ -100,24 +91,30 @@ class Stream:
     def _bounds_of(self, stage: Stage) -> _Bounds:
         key = lead, halo, grain = stage.lead, stage.region.halo, stage.grain
         if key not in self._bounds:
-            body, size, units = self._body, self._size, self._region.units
+            body, size, units = self._body, self._size * grain, stage.region.units
             plus, ints = partial(body.arithmetic, "Add"), body.ints
-            begin = first = body.arithmetic("Mul", body.trip, body.size(size))
+            low = begin = first = body.arithmetic("Mul", body.trip, body.size(size))
             if lead:  # the first trip makes the units that it leads by, too
                 ahead = body.arithmetic("Mul", body.minimum(first, ints(1)), ints(lead))
                 begin = body.minimum(plus(first, ahead), body.size(units))
-            end = body.minimum(plus(first, body.size(size + lead)), body.size(units))
-            low, high = body.scaled(begin, grain), body.scaled(end, grain)
+                low = body.minimum(begin, body.size(dims.maximum(units - 1, 0)))
+            high = end = body.minimum(plus(first, body.size(size + lead)), body.size(units))
             if halo:
-                low = body.maximum(plus(low, ints(-halo)), ints(0))
-                high = body.minimum(plus(high, ints(halo)), body.size(units * grain))
-            widths = size * grain + max(lead * grain, halo) + halo, size * grain + 2 * halo
-            reach = self._reach(*(dims.minimum(width, units * grain) for width in widths))
-            width = body.own_size(reach, body.arithmetic("Sub", high, low))
+                low = body.maximum(plus(begin, ints(-halo)), ints(0))
+                high = body.minimum(plus(end, ints(halo)), body.size(units))
+            reach = self._reach(
+                *(dims.minimum(size + more + halo, units) for more in (max(lead, halo), halo))
+            )
             self._bounds[key] = _Bounds(
-                _Place(begin), _Place(end), _Place(low, grain), _Place(high, grain), width
+                begin, end, low, high, body.own_size(reach, body.arithmetic("Sub", high, low))
             )
         return self._bounds[key]
+
+    def _rows_of(self, stage: Stage, piece: Piece) -> _Bounds:
+        """The stage's bounds in rows of the piece. Those that nothing reads are pruned."""
+        bounds, step = self._bounds_of(stage), stage.region.steps[piece]
+        begin, end, low, high = (self._body.scaled(place, step) for place in bounds[:4])
+        return _Bounds(begin, end, low, high, bounds.width * step)
 
     def _reach(self, most: Dim, mean: Dim) -> Reach:
         return Reach(self._body.names.fresh("units"), dims.estimate(most), most=most, mean=mean)
@@ -129,20 +126,19 @@ class Stream:
     def _write_stage(self, stage: Stage) -> dict[Node, Node]:
         region, body, bounds = stage.region, self._body, self._bounds_of(stage)
         slices = {
-            piece: self._handed(piece, stage)
+            piece: self._handed(stage, Reading(piece))
             if piece in self._made
-            else body.cut(region, piece[0], piece, bounds.low.name, bounds.width)
+            else body.cut(region, piece[0], piece, bounds.low, bounds.width)
             for piece in region.inputs
+            if Reading(piece) in stage.readings
         }
-        named, originals = write_tile(body, region, slices, bounds.width, self._totals)
+        unpadded = {node: self._handed(stage, reading) for node, reading in stage.unpadded.items()}
+        named, originals = write_tile(body, region, slices, bounds.width, self._totals, unpadded)
         for piece in region.outputs:
             self._made[piece] = named[piece]
             if piece in self._stages.carried:
                 self._rows[piece] = self._carry(piece)
         return originals
-
-    def _row(self, piece: Piece, place: _Place) -> str:
-        return self._body.scaled(place.name, dims.divide(self._region.steps[piece], place.grain) or 0)
 
     def _between(self, source: str, piece: Piece, origin: str, start: str, end: str, extent: Dim) -> str:
         """From row `start` to `end` of the whole, out of a part that begins at row `origin`."""
@@ -150,55 +146,63 @@ class Stream:
         return self._body.slice(source, piece[1].axis, first, last, extent)
 
     def _carry(self, piece: Piece) -> State:
-        """The last rows that were made so far. Those ahead of the first are zeros, which nothing reads."""
-        body, axis, step = self._body, piece[1].axis, self._region.steps[piece]
-        begin, end, low = (
-            self._row(piece, place) for place in self._bounds_of(self._stages.maker[piece])[:3]
-        )
-        count = self._stages.carried[piece] * step
-        tensor = resized(self._region.graph.type_of(piece[0]), axis, count)
-        start = body.maximum(body.arithmetic("Sub", end, body.size(count)), begin)
-        taken, fresh = body.state(tensor), self._some(count, self._size * step)
-        new = self._between(self._made[piece], piece, low, start, end, fresh)
-        both = body.add("Concat", [taken, new], resized(tensor, axis, count + fresh), axis=axis)
-        given = body.slice(both, axis, body.size(-count), body.ints(LARGEST_SIZE), count)
-        return State(self._outer.filled(0, tensor), taken, given)
+        """The last rows that were made so far. A Scan's states keep their size, so it starts with zeros."""
+        body, axis, count = self._body, piece[1].axis, self._stages.carried[piece]
+        made, tensor = self._rows_of(self._stages.maker[piece], piece), self._region.graph.type_of(piece[0])
+        held, left = (count, count) if self._stages.is_scan else (self._some(count), self._some(count))
+        start = body.maximum(body.arithmetic("Sub", made.end, body.ints(count)), made.begin)
+        taken, fresh = body.state(resized(tensor, axis, held)), self._some(count, self._length(piece))
+        new = self._between(self._made[piece], piece, made.low, start, made.end, fresh)
+        both = body.add("Concat", [taken, new], resized(tensor, axis, held + fresh), axis=axis)
+        given = body.slice(both, axis, body.ints(-count), body.ints(LARGEST_SIZE), left)
+        return State(self._outer.filled(0, resized(tensor, axis, count * self._stages.is_scan)), taken, given)
 
-    def _handed(self, piece: Piece, reader: Stage) -> str:
-        """A tile of what an earlier stage makes."""
-        body, maker, step = self._body, self._stages.maker[piece], self._region.steps[piece]
-        made, wanted = self._bounds_of(maker), self._bounds_of(reader)
-        begin, origin, low, high = (
-            self._row(piece, p) for p in (made.begin, made.low, wanted.low, wanted.high)
-        )
-        extent = piece[1].span(tile := reader.region.tile_type(piece, wanted.width))
-        if not (behind := maker.lead - reader.lead + reader.halo):
-            name = self._between(self._made[piece], piece, origin, low, high, extent)
-        else:
-            carried_from = body.arithmetic("Sub", begin, body.size(self._stages.carried[piece] * step))
-            some_old = self._some(behind * step, (self._size + 2 * reader.halo) * step)
-            old = self._between(self._rows[piece].taken, piece, carried_from, low, high, some_old)
-            some_new = self._some(self._size * step, self._region.units * step)
-            new = self._between(self._made[piece], piece, origin, begin, body.maximum(high, begin), some_new)
-            name = body.add("Concat", [old, new], tile, axis=piece[1].axis)
+    def _handed(self, reader: Stage, reading: Reading) -> str:
+        """A tile of what an earlier stage makes. What it reaches beyond the whole is zeros."""
+        body, (piece, before, after), compute = self._body, reading, self._body.arithmetic
+        maker, tensor, axis = self._stages.maker[piece], self._region.graph.type_of(piece[0]), piece[1].axis
+        made, wanted, zero = self._rows_of(maker, piece), self._rows_of(reader, piece), body.ints(0)
+        low, high, front, back = wanted.low, wanted.high, list[str](), list[str]()
+        if before:
+            low = body.maximum(start := compute("Sub", low, body.ints(before)), zero)
+            front = [self._zeros(piece, compute("Sub", low, start), before)]
+        if after:
+            high = body.minimum(
+                end := compute("Add", high, body.ints(after)), body.size(piece[1].span(tensor))
+            )
+            back = [self._zeros(piece, compute("Sub", end, high), after)]
+        if behind := reader.behind(reading, maker):
+            origin = compute("Sub", made.begin, body.ints(self._stages.carried[piece]))
+            origin = origin if self._stages.is_scan else body.maximum(origin, zero)
+            some = self._some(behind, wanted.width + before + after)
+            front.append(self._between(self._rows[piece].taken, piece, origin, low, high, some))
+            low, high = made.begin, body.maximum(high, made.begin)
+        extent = self._some(self._length(piece)) if front or back else wanted.width
+        name = self._between(self._made[piece], piece, made.low, low, high, extent)
+        if front or back:
+            name = body.add(
+                "Concat",
+                [*front, name, *back],
+                resized(tensor, axis, wanted.width + before + after),
+                axis=axis,
+            )
         body.declare(name)
         return name
+
+    def _zeros(self, piece: Piece, count: str, most: int) -> str:
+        body, tensor = self._body, resized(self._region.graph.type_of(piece[0]), piece[1].axis, most)
+        body.types[zeros := self._outer.filled(0, tensor)] = tensor
+        return body.slice(zeros, piece[1].axis, body.ints(0), count, self._some(most))
 
     def _length(self, piece: Piece) -> Dim:
         return self._kept * self._region.steps[piece]
 
     def _stacked(self, piece: Piece) -> str:
-        body, own, axis, maker = (
-            self._body,
-            self._bounds_of(self._own),
-            piece[1].axis,
-            self._stages.maker[piece],
-        )
-        tile, origin = self._made[piece], self._bounds_of(maker).low
+        body, finish, maker, axis = self._body, self._stages.finish, self._stages.maker[piece], piece[1].axis
+        tile, origin, own = self._made[piece], self._rows_of(maker, piece).low, self._rows_of(finish, piece)
         if maker.lead:
-            tile, origin = self._handed(piece, self._own), own.low
+            tile, origin = self._handed(finish, Reading(piece)), own.low
         if axis and not keeps_layout(self._region.graph.type_of(piece[0]), axis, body.opset):
             tile, axis = moved_axis(body, tile, axis, 0), 0
-        rows = (self._row(piece, place) for place in (own.begin, own.end))
-        start, end = (body.arithmetic("Sub", row, self._row(piece, origin)) for row in rows)
+        start, end = (body.arithmetic("Sub", row, origin) for row in (own.begin, own.end))
         return stacked_tile(body, tile, axis, start, end, self._length(piece))

@@ -6,7 +6,7 @@ import math
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from eopt.cost_models.meter import ENTRY_NODES, TRIP_NODES, Works
 from eopt.extract.scheduled import ScheduledGraph
@@ -36,8 +36,12 @@ class StreamCost(RegionCost):
     def __init__(self, stages: Stages, cuts: tuple[int, ...], scheduled: ScheduledGraph) -> None:
         super().__init__(stages.region, scheduled)
         self.cuts, self._stages = cuts, stages
-        self._halo = max(stage.halo for stage in stages.in_order)
+        self._halo = max(math.ceil(stage.region.halo / stage.grain) for stage in stages.in_order)
         self._works = [RegionWork(stage.region, scheduled, self._forms.depth) for stage in stages.in_order]
+
+    @property
+    def operator(self) -> str:
+        return "Scan" if self._stages.is_scan else "Loop"
 
     @cached_property
     def tilings(self) -> list[Tiling]:
@@ -49,10 +53,11 @@ class StreamCost(RegionCost):
     def _loop_peak(self, size: int, is_ragged: bool) -> float:
         """The first trip makes what each stage leads by, and the others have a halo at both ends."""
         halos, leads = np.array(
-            [(stage.region.halo / stage.grain, stage.lead) for stage in self._stages.in_order]
+            [(stage.region.halo / stage.grain, stage.lead / stage.grain) for stage in self._stages.in_order]
         ).T
         widths = np.minimum([size + 2 * halos, size + halos + leads], self._units[0])
-        return float(self.beside_tiles + (widths / self._units[0] @ self._profiles).max() + self._unhidden)
+        running = self.beside_tiles + (widths / self._units[0] @ self._profiles).max() + self._unhidden
+        return float(running if self._stages.is_scan else max(running, self.beside_tiles + self.results))
 
     @cached_property
     def _profiles(self) -> NDArray[np.float64]:
@@ -77,27 +82,34 @@ class StreamCost(RegionCost):
         for node in region.with_state:
             results = [result for result, _ in region.members[node].resumed] or [0]
             held += sum(result_type(node, self._graph, result).nbytes for result in results)
-        held += sum(
-            self._share_carried(p)[0] * self._graph.type_of(p[0]).nbytes for p in self._stages.carried
-        )
         totals = sum(tensor.nbytes for tensor in self._graph.types_of(region.totals))
-        return self.results + (3 + bool(region.outputs)) * held - totals * (2 - bool(region.outputs))
+        if self._stages.is_scan:
+            return self.results - totals + 4 * (held + self._stages.carried_bytes)
+        return self.results - totals + 3 * held + 2 * self._stages.carried_bytes
 
     def _share_carried(self, piece: Piece) -> NDArray[np.float64]:
-        return self._stages.carried[piece] / np.maximum(self._units, 1)
+        return np.minimum(
+            self._stages.carried[piece]
+            / np.maximum(self._meter.values(piece[1].span(self._graph.type_of(piece[0]))), 1),
+            1,
+        )
 
     @cached_property
     def _trip_nodes(self) -> int:
         region, stages = self.region, self._stages.in_order
         ports = sum(len(stage.region.inputs) for stage in stages) + 2 * len(region.outputs)
-        handed = len(stages) - 1 + len(self._stages.carried)
+        handed = len(self._stages.handed) + len(self._stages.carried)
         return GLUE_NODES * (1 + len(region.with_state) // 2) + 4 * ports + STAGE_NODES * handed // 2
 
     def _nodes_added(self, is_ragged: bool) -> int:
         return self._trip_nodes + GLUE_NODES * (3 + 2 * len(self.region.outputs))
 
     def _tiled_works(self, sizes: NDArray[np.float64]) -> Works:
-        meter, copying = self._meter, self._work.copying
+        meter = self._meter
+
+        def copying(name: str, shares: ArrayLike = 1.0) -> Works:
+            return meter.copying(self._graph.type_of(name), shares, on_threads=True)
+
         trips = meter.on_all_threads(np.ceil(self._units / sizes))
         # The last tile is as short as it may be, so no unit is computed twice.
         even = self._units / np.maximum(np.ceil(self._units / sizes), 1)
@@ -115,8 +127,8 @@ class StreamCost(RegionCost):
             )
             maker = self._stages.maker[name, cut]
             is_cropped = maker.region.halo and not maker.lead  # which puts it into the stack at once
-            works += (1 + is_moved) * copying(name) + (is_moved + (not is_cropped)) * trips * copying(
-                name, shares
-            )
+            works += (1 + is_moved + (not self._stages.is_scan)) * copying(name) + (
+                is_moved + (not is_cropped)
+            ) * trips * copying(name, shares)
         nodes = self._nodes_added(False) + ENTRY_NODES + trips * (TRIP_NODES + self._trip_nodes)
         return np.asarray(works + nodes * meter.cost.ns_per_node)

@@ -12,20 +12,33 @@ from eopt.extract.tiling.totals import Totals
 from eopt.ir.builder import Builder
 from eopt.ir.graph import Node
 from eopt.ir.shapes.dims import Dim
+from eopt.ir.tiles import without_padding
 
 
 def write_tile(
-    builder: Builder, region: Region, slices: Mapping[Piece, str], width: Dim, totals: Totals | None = None
+    builder: Builder,
+    region: Region,
+    slices: Mapping[Piece, str],
+    width: Dim,
+    totals: Totals | None = None,
+    unpadded: Mapping[Node, str] | None = None,
 ) -> tuple[dict[Piece, str], dict[Node, Node]]:
     """Gives each tensor's name in the tile, and the original of each node that was written.
 
+    The `unpadded` windows get operands with the rows that they reach.
     Copies drop their node's notes: an exporter's stack traces would be held many times over.
     """
     graph, named, whole, originals = region.graph, dict(slices), dict[str, str](), {}
     builder.nodes += [builder.copy_of(node, whole, "tile") for node in region.companions]
     for node, slicing in region.members.items():
-        operands = zip(node.inputs, slicing.operands, strict=True)
-        inputs = [named[name, cut] if cut else whole.get(name, name) for name, cut in operands]
+        operands, op = zip(node.inputs, slicing.operands, strict=True), node.op
+        if unpadded and node in unpadded:
+            inputs, op = (
+                [unpadded[node], *(whole.get(name, name) for name in node.inputs[1:])],
+                without_padding(op, slicing.cut.axis),
+            )
+        else:
+            inputs = [named[name, cut] if cut else whole.get(name, name) for name, cut in operands]
         if node in region.hiding:
             inputs = without_hidden(builder, inputs, region.hiding[node])
         outputs = [name and builder.names.fresh(f"{name}_tile") for name in node.outputs]
@@ -36,7 +49,7 @@ def write_tile(
                 named[name, cut] = tiled
             if name in graph.declared:
                 builder.declare(tiled)
-        copy = replace(node, inputs=tuple(inputs), outputs=tuple(outputs), notes=b"")
+        copy = replace(node, op=op, inputs=tuple(inputs), outputs=tuple(outputs), notes=b"")
         if slicing.shape_operand and node.op.kind in ("Reshape", "Squeeze"):
             builder.reshape(inputs[0], builder.types[outputs[0]].shape or (), outputs[0])
             builder.declare(outputs[0])

@@ -89,7 +89,8 @@ class Tiler:
             (tiling.works_added for _, tiling in tiled), np.zeros(len(self._context.before.range_work))
         )
         works -= sum(
-            self._context.meter.copying(self._graph.type_of(name)) for name in sorted(cover.unjoined)
+            self._context.meter.copying(self._graph.type_of(name), on_threads=True)
+            for name in sorted(cover.unjoined)
         )
         return Proposal(
             float(left.max(initial=0)),
@@ -201,6 +202,11 @@ class Tiler:
     def _tiler_inside(self, draft: LoopDraft, region: Region) -> Tiler:
         all_bits = not self.scheduled.keep_bits.isdisjoint(region.results)
         facts = {node: self._facts[original] for node, original in draft.originals.items()}
+        for node, original in draft.originals.items():
+            if node.op != original.op:  # it has lost its padding along the axis of these tiles
+                axes = facts[node].tiled_axes.items()
+                kept = {axis: own for axis, own in axes if axis != region.members[original].cut.axis}
+                facts[node] = replace(facts[node], tiled_axes=kept)
         scheduled = ScheduledGraph(draft.body, self._context, True, all_bits)
         return Tiler(scheduled, facts, region.sources, self._depth + 1)
 
@@ -241,11 +247,7 @@ class Tiler:
         made = [piece for node, own in region.members.items() for piece in pieces_made(node, own)]
         made = made or [piece for node, own in region.members.items() for piece in pieces_read(node, own)]
         name, cut = max(made, key=lambda piece: self._graph.type_of(piece[0]).nbytes)
-        form = (
-            "unrolled"
-            if tiling.unrolled
-            else f"in a {'Scan' if tiling.is_stream and region.outputs else 'Loop'}"
-        )
+        form = "unrolled" if tiling.unrolled else f"in a {tiling.cost.operator}"
         stacked = sum(result in unjoined for result, _ in region.outputs)
         parts = [
             f"{counted(len(region.members), 'node')} run as {tiling.trips} tiles {form}",

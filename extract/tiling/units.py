@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import reduce
 
@@ -67,20 +67,22 @@ def _in_proportion(
     return steps
 
 
-def margins(members: Band, steps: Mapping[Piece, Dim]) -> Iterator[tuple[Node, dict[Piece, Fraction]]]:
+def margins(
+    members: Band, steps: Mapping[Piece, Dim], unpadded: Collection[Node] = ()
+) -> Iterator[tuple[Node, dict[Piece, Fraction]]]:
     """After each node, the units at a cut end that are wrong in each tensor so far."""
     wrong: dict[Piece, Fraction] = {}
     for node, slicing in members.items():
         margin = max((wrong.get(piece, 0) for piece in pieces_read(node, slicing)), default=0)
+        overlap = slicing.window.overlap if slicing.window and node not in unpadded else 0
         for piece in pieces_made(node, slicing):
-            step = steps[piece] if isinstance(steps[piece], int) else 1
-            elements = math.ceil(margin * dims.estimate(step)) + (
-                slicing.window.overlap if slicing.window else 0
-            )
-            wrong[piece] = Fraction(elements, dims.estimate(step))
+            step = known if isinstance(known := steps[piece], int) else 1
+            wrong[piece] = Fraction(math.ceil(margin * step) + overlap, step)
         yield node, wrong
 
 
-def halo_of(members: Band, ends: Sequence[Piece], steps: Mapping[Piece, Dim]) -> int:
-    *_, (_, wrong) = margins(members, steps)
+def halo_of(
+    members: Band, ends: Sequence[Piece], steps: Mapping[Piece, Dim], unpadded: Collection[Node] = ()
+) -> int:
+    *_, (_, wrong) = margins(members, steps, unpadded)
     return max((math.ceil(wrong.get(piece, 0)) for piece in ends), default=0)

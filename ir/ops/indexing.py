@@ -111,7 +111,7 @@ class Slice(Operator):
         draft.required(2, Request.of(ends))
 
 
-@record("Gather-13", PICK, KEEPS_ELEMENTS, LOOKUP, attributes="axis", index_slot=1)
+@record("Gather-13", PICK, KEEPS_ELEMENTS, LOOKUP, attributes="axis", index_slot=1, effort=1)
 class Gather(Operator):
     def shape(self, site: Site) -> Shapes:
         shape, axis = site.shape(), site.axis()

@@ -46,7 +46,7 @@ class Transpose(Operator):
         draft.attribute("perm", *([order] * 9 if x.rank == len(shape) else orders(x.rank)), None)
 
 
-@record("Concat-13", COPY, KEEPS_ELEMENTS, attributes="axis")
+@record("Concat-13", COPY, KEEPS_ELEMENTS, attributes="axis", effort=1)
 class Concat(Operator):
     def shape(self, site: Site) -> Shapes:
         shapes = site.shapes()

@@ -12,7 +12,7 @@ from eopt.ir.constants import Array
 from eopt.ir.graph import Evaluator, Node
 from eopt.ir.ops import traits
 from eopt.ir.ops.random_data import converted, dtype_of
-from eopt.ir.tiles import Hiding, TiledAxis, Window
+from eopt.ir.tiles import Hiding, TiledAxis, Window, without_padding
 from eopt.rules.checking import agreement
 
 # Elements dropped from the front and the back, in strides, and elements at each cut that are already wrong.
@@ -71,7 +71,35 @@ def compare_slices(
                 if not tiled.rounds and not _has_own_kernel(node, got):
                     return Mismatch(f"{where}: the bits differ, and no `rounds` fact says so", wanted, got)
         tried = True
-    return tried
+    return (window and window.reaches and _unpadded(evaluator, node, operands, first, axis, tiled)) or tried
+
+
+def _unpadded(
+    evaluator: Evaluator,
+    node: Node,
+    operands: Sequence[Array | None],
+    whole: Array,
+    axis: int,
+    tiled: TiledAxis,
+) -> Mismatch | None:
+    """Computes the first and the last element from what the window is said to reach, and no padding."""
+    x, own, window = operands[0], tiled.axes[0], tiled.window
+    if x is None or own is None or not (window and window.reaches and whole.size):
+        return None
+    (before, after), stride, length = window.reaches, math.ceil(window.stride), whole.shape[axis]
+    padded = np.pad(x, [(before, after + length * stride) if at == own else (0, 0) for at in range(x.ndim)])
+    for place in (0, length - 1):
+        rows = cut(padded, own, place * stride, (place + 1) * stride + before + after)
+        found = evaluator.run(without_padding(node.op, axis), [rows, *operands[1:]], [True])
+        wanted, got = cut(whole, axis, place, place + 1), found[0] if found else None
+        is_alike = got is not None and not agreement.layout_difference(wanted, got)
+        present = [operand for operand in operands if operand is not None]
+        is_tame = all(np.isfinite(operand).all() for operand in present)
+        if is_tame and not (
+            got is not None and is_alike and agreement.same_but_rounding(wanted, got, present)
+        ):
+            return Mismatch(f"element {place} of axis {axis} differs without padding", wanted, got)
+    return None
 
 
 def impossible_axis(

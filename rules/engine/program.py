@@ -15,7 +15,7 @@ from eopt.rules.language.rulebook import Instance, Rule, Rulebook
 REWRITING = frozenset({"union", "subsume", "foldable", "recomputable"})
 TILING = frozenset({
     "carries", "shares", "slides", "spells-shape", "regroups", "rounds",
-    "eopt/along", "eopt/sliced", "eopt/hides", "eopt/combines", "eopt/resumes",
+    "eopt/along", "eopt/sliced", "eopt/hides", "eopt/combines", "eopt/resumes", "eopt/reaches",
 })  # fmt: skip
 
 

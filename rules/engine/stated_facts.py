@@ -67,12 +67,12 @@ def _operand_axes(stated: Stated, axis: int) -> tuple[dict[int, int | None], Win
     axes: dict[int, int | None] = {0: None}
     axes |= {operand: None for (operand,) in _along(stated, "shares", axis)}
     axes |= dict(_along(stated, "carries", axis))
-    window = None
+    window, reaches = None, next((row for row in _along(stated, "eopt/reaches", axis) if min(row) >= 0), None)
     for operand, to, reads, writes, overlap in sorted(
         _along(stated, "slides", axis), key=lambda row: -row[-1]
     ):
         if axis >= 0 and reads > 0 and writes > 0 and overlap >= 0:
-            axes[operand], window = to, Window(Fraction(reads, writes), overlap)
+            axes[operand], window = to, Window(Fraction(reads, writes), overlap, reaches)
     return axes, window
 
 
