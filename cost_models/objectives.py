@@ -55,6 +55,8 @@ class Usage:
     """The most memory that the model adds to its process and the system cannot drop: `private_parts`."""
     resident_bytes: int = 0
     """The same with `paged_bytes`: the process's peak, as `top` shows it."""
+    overlaps: bool = False
+    """Whether some of its tiles overlap, so that less memory takes more work."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "private_bytes", sum(self.private_parts.values()))
@@ -152,6 +154,11 @@ class MemoryCost(CostModel):
     slowdown_charge: float = Field(
         default=1.5, ge=0, description="The charge at three times that, and beyond"
     )
+    overlap_allowance: float = Field(
+        default=0.06,
+        ge=0,
+        description="How much later the charge begins for overlapping tiles on large inputs",
+    )
     speedup_share: float = Field(
         default=0.15, ge=0, le=1, description="How much work below the input's counts"
     )
@@ -167,7 +174,7 @@ class MemoryCost(CostModel):
             slowdowns = [max(slowdown, 0) for slowdown in self.slowdowns(usage)]
             worst, mean = max(slowdowns), sum(slowdowns) / len(slowdowns)
             over_range = before + math.log(max(1 + mean, (1 + worst) / (1 + self.unnoticed_slowdown)))
-            noticed = min(max((worst / self.unnoticed_slowdown - 1) / 2, 0), 1)
+            noticed = min(max((self._charged(usage, slowdowns) / self.unnoticed_slowdown - 1) / 2, 0), 1)
             work += (1 - self.speedup_share) * (over_range - work) + self.slowdown_charge * noticed
         # The runtime's own memory makes a small saving worth little time. It must not make bytes cheap to
         # spend on speed, so a speed-up counts as a discount on the model's own bytes instead.
@@ -175,6 +182,14 @@ class MemoryCost(CostModel):
             memory, work = memory * math.exp(-speedup * self.work_weight / self.memory_weight), work + speedup
         process = max(memory + self.process_weight * usage.process_bytes, sys.float_info.min)
         return self.memory_weight * math.log(process) + self.work_weight * work
+
+    def _charged(self, usage: Usage, slowdowns: list[float]) -> float:
+        """An input is large if it takes a good part of the planned one's work."""
+        works = usage.input_range_work or (math.inf,)
+        are_large = (usage.overlaps and work >= (usage.input_work or 0) / 3 for work in works)
+        return max(
+            own - self.overlap_allowance * large for own, large in zip(slowdowns, are_large, strict=False)
+        )
 
 
 class FlopsCost(CostModel):

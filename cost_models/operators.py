@@ -28,6 +28,8 @@ _FREE = Load(0, 0, 0)
 _DEFAULT_EFFORT = 10
 # Each weight of a product is fetched, however few rows use it.
 _EFFORT_PER_WEIGHT = 12
+# A kernel that fetches ahead while it computes takes about this for a byte, be it in the cache or not.
+_EFFORT_PER_HIDDEN_BYTE = 4
 # For one multiplication or addition, by the type of a product's weight.
 _PRODUCT_EFFORTS: dict[int, float] = {
     TensorProto.DOUBLE: 3,
@@ -81,4 +83,6 @@ def _product_load(
     with suppress(*UNFIT_OPERANDS):
         lanes = min(known.lanes(op, inputs), MANY_LANES)
         effort += min(known.overhead(op, inputs, result, is_stored), MOST_COUNTED)
+    if is_stored and op.kind in traits.HIDES_TRAFFIC:
+        effort, moved = effort + _EFFORT_PER_HIDDEN_BYTE * moved, 0
     return Load(2 * multiply_adds, effort + _EFFORT_PER_WEIGHT * weight.elements, moved, lanes)

@@ -51,7 +51,8 @@ class Candidate:
 class Proposal:
     """Estimates of a plan, and the way to its graph. Only the most promising proposals are built.
 
-    Without `works_added`, the work is taken to grow by the same share at every size.
+    Without `works_added`, the work is taken to grow by the same share at every size. Tiles that
+    `overlap` repeat work, and the more the smaller they are.
     """
 
     reached: float
@@ -61,6 +62,7 @@ class Proposal:
     loaded_added: int = 0
     works_added: Works | None = field(default=None, compare=False)
     copied_added: int = 0
+    overlap: bool = False
 
 
 def step_between(kind: str, summary: str, before: Usage, after: Usage) -> Step:

@@ -10,7 +10,7 @@ import numpy as np
 from eopt.cost_models import CostModel, Usage
 from eopt.cost_models.meter import Works
 from eopt.extract.decisions import Candidate
-from eopt.extract.tuning import FIT_RANGE_SHARE, FLOOR_WORK_WEIGHT
+from eopt.extract.tuning import DEAREST_REPEATS, FIT_RANGE_SHARE, FLOOR_WORK_WEIGHT
 from eopt.ir.errors import BudgetError
 from eopt.ir.host.units import flag_bytes, format_bytes
 from eopt.ir.liveness import as_run
@@ -113,6 +113,18 @@ class Goal:
         if self.is_fit:
             fitting += FIT_RANGE_SHARE * math.log1p(max(0, *self.cost.slowdowns(self.beside_input(usage))))
         return fitting
+
+    def is_too_slow(self, usage: Usage) -> bool:
+        """For repeated work, of which there can always be less. The objective's charge stops growing here."""
+        as_quick = (
+            replace(usage, work=self.works_before[0], range_work=self.works_before)
+            if self.works_before
+            else usage
+        )
+        return (
+            self.budget is None
+            and self.rank(replace(usage, overlaps=False)) > self.rank(as_quick) + DEAREST_REPEATS
+        )
 
     def time_lost(self, slowdowns: Works) -> float:
         """One figure for the shares of work that a change adds at each size."""

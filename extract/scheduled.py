@@ -92,6 +92,10 @@ class ScheduledGraph:
         return self.context.target.read_through(self.graph)
 
     @cached_property
+    def idle(self) -> set[str]:
+        return self.context.target.idle(self.graph)
+
+    @cached_property
     def protected(self) -> set[str]:
         """Tensors inside fusions that must survive, because losing them would change bits that matter."""
         graph, frozen = self.graph, self.context.target.frozen(self.graph, self.context.exact)

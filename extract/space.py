@@ -113,6 +113,7 @@ class SearchSpace:
     def candidate(self, parent: Candidate, planned: Graph, decisions: Sequence[Decision]) -> Candidate:
         """What a move made of `parent`, priced as the runtime would run it."""
         graph, usage = self.context.meter.leanest(self.context.target.listings(self._finished(planned)))
+        usage = replace(usage, overlaps=parent.usage.overlaps)
         step = step_between(decisions[-1].kind, summary_of(decisions), parent.usage, usage)
         return Candidate(graph, usage, planned, (*parent.steps, step), (*parent.decisions, *decisions))
 

@@ -11,6 +11,8 @@ NEGLIGIBLE = 1e-4
 WORTH_TILES = 2e-3
 # Once one plan is built, another is built only if it promises this much. It falls with the effort.
 CLOSE_ENOUGH = 0.01
+# Without a budget, overlaps and copies for passes may cost this much: by default, 22% more time.
+DEAREST_REPEATS = 0.8
 
 # Selection.
 
@@ -80,8 +82,6 @@ BARRIER_SHARE, WHOLE_SHARE = 1 / 2, 1 / 8
 WORTH_PASSES = 0.05
 # So many sets of them are tried, in which prices for a byte within this factor count as one.
 PASS_SETS, SIMILAR_PRICES = 3, 2
-# Without a budget, none is tried whose work alone would cost this much: by default, a quarter more time.
-DEAREST_PASSES = 0.9
 # A barrier's other form may hold a barrier too, as projecting attention holds causal attention.
 BARRIER_ROUNDS = 2
 # The exact search is exponential in a window's nodes. Those grow with the effort, and states with its square.

@@ -19,7 +19,6 @@ from eopt.extract.moves.branch import Branch
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.running import centring, pairs_at
 from eopt.extract.tuning import (
-    DEAREST_PASSES,
     MAX_RECIPE_NODES,
     PASS_SETS,
     PASS_SHRINKAGE,
@@ -54,7 +53,7 @@ def split_passes(branch: Branch) -> Sequence[Candidate]:
     best = best if start is branch.start else onward.best_from(start, best)
     for copies in _cheapest_first(wanted(_made_twice), space.scheduled(start, goal)):
         other = _copied(branch, start, copies)
-        if goal.budget is None and goal.rank(other.usage) > goal.rank(start.usage) + DEAREST_PASSES:
+        if goal.is_too_slow(other.usage):
             break
         best = onward.best_from(other, best)
     return [best]

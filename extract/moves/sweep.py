@@ -62,7 +62,8 @@ class Sweep:
     def best(self, goal: Goal, to_beat: float) -> Candidate:
         """Builds the proposals that promise the most, and more of them while none fits a budget."""
         context, best = self._scheduled.context, self._start
-        distinct = {(p.reached, p.work_added): p for p in self._proposals(goal, to_beat)}
+        offered = (p for p in self._proposals(goal, to_beat) if self._is_offered(p, goal))
+        distinct = {(p.reached, p.work_added): p for p in offered}
         promises = {key: goal.rank(self._estimate(proposal)) for key, proposal in distinct.items()}
         for tried, key in enumerate(sorted(distinct, key=promises.__getitem__)):
             # A plan that turns out as estimated cannot be beaten by one that promises less.
@@ -71,9 +72,19 @@ class Sweep:
             if settled or tried > context.effort * (4 if goal.budget else 1) or not context.has_time():
                 break
             if key not in self._built:
-                self._built[key] = self._space.candidate(self._start, *distinct[key].build())
-            best = goal.best_of(best, self._built[key])
+                parent = replace(
+                    self._start,
+                    usage=replace(
+                        self._start.usage, overlaps=distinct[key].overlap or self._start.usage.overlaps
+                    ),
+                )
+                self._built[key] = self._space.candidate(parent, *distinct[key].build())
+            if not (distinct[key].overlap and goal.is_too_slow(self._built[key].usage)):
+                best = goal.best_of(best, self._built[key])
         return best
+
+    def _is_offered(self, proposal: Proposal, goal: Goal) -> bool:
+        return not (proposal.overlap and goal.is_too_slow(self._estimate(proposal)))
 
     def _proposals(self, goal: Goal, to_beat: float) -> list[Proposal]:
         """Lowers the level until it cannot be reached, or its work alone is more than could pay."""
@@ -82,6 +93,9 @@ class Sweep:
         if goal.budget:
             levels += [self._level_within(goal.room_for_tensors(start)) * margin for margin in BUDGET_MARGINS]
         proposals = [p for level in levels if 0 < level < self._top and (p := self._search.at(level))]
+        to_beat = min(
+            [to_beat, *(goal.rank(self._estimate(p)) for p in proposals if self._is_offered(p, goal))]
+        )
         reached, missed, halvings = self._top, 0.0, 2 * context.effort
         for _ in range(MAX_LEVELS):
             if reached < 1 or (missed and not halvings) or not context.has_time():
@@ -93,7 +107,8 @@ class Sweep:
                 continue
             proposals.append(proposal)
             reached = min(level, proposal.reached)
-            to_beat = min(to_beat, *(goal.rank(self._estimate(other)) for other in proposals))
+            if self._is_offered(proposal, goal):
+                to_beat = min(to_beat, goal.rank(self._estimate(proposal)))
             if goal.rank(self._estimate(replace(proposal, reached=missed))) >= to_beat:
                 break
         return [*proposals, *self._between(proposals, goal)]
@@ -110,7 +125,7 @@ class Sweep:
         def rank(proposal: Proposal) -> float:
             return goal.rank(self._estimate(proposal))
 
-        best = min(proposals, key=rank, default=None)
+        best = min((p for p in proposals if self._is_offered(p, goal)), key=rank, default=None)
         lower = [other.reached for other in proposals if best and other.reached < best.reached]
         if not (best and lower and self._scheduled.context.effort):
             return []
@@ -142,6 +157,7 @@ class Sweep:
         return replace(
             with_more_work(usage, added),
             peak_bytes=int(peak),
+            overlaps=usage.overlaps or proposal.overlap,
             working_bytes=scheduled.context.meter.working_bytes(peak, proposal.reached, outputs),
             loaded_bytes=usage.loaded_bytes + proposal.loaded_added,
             copied_bytes=usage.copied_bytes + proposal.copied_added,

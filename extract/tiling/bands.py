@@ -9,6 +9,7 @@ from typing import TypeAlias
 from eopt.extract.tiling.cuts import Cut, Cutter, Slicing, data_slots
 from eopt.extract.tiling.running import centring
 from eopt.ir.graph import Node
+from eopt.ir.ops import traits
 
 Band: TypeAlias = dict[Node, Slicing]
 
@@ -30,6 +31,7 @@ class Grower:
         band = {seed: slicing}
         if forward:
             self._forward(band, seed)
+            self._drop_dangling_views(band, seed)
         self._backward(band)
         return dict(sorted(band.items(), key=lambda entry: self._position[entry[0]]))
 
@@ -58,6 +60,14 @@ class Grower:
             if node in hopeful and node not in blocked and (slicing := self._following(node, band)):
                 band[node] = slicing
             hopeful.discard(node)
+
+    def _drop_dangling_views(self, band: Band, seed: Node) -> None:
+        """Those that only a later pass reads. They would be results beside their operands, and may be merged."""
+        consumers = self._graph.consumers
+        for node in reversed([node for node in band if node.op.kind in traits.VIEW and node is not seed]):
+            is_read = any(reader in band for reader in consumers.get(node.outputs[0], [node]))
+            if not is_read and (band[node].cut.outer != 1 or len(consumers[node.inputs[0]]) > 1):
+                del band[node]
 
     def _following(self, node: Node, band: Band) -> Slicing | None:
         """A total is complete only after the last tile, so it ends the band unless it is a running one."""

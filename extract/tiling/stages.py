@@ -21,14 +21,11 @@ from eopt.extract.tiling.cuts import Piece, pieces_made, pieces_read
 from eopt.extract.tiling.region import Region, ends_of, ports_of
 from eopt.extract.tiling.units import halo_of, margins
 from eopt.extract.tuning import MAX_STAGES, STAGE_NODES
-from eopt.ir.graph import Graph, Node
-from eopt.ir.ops import traits
+from eopt.ir.graph import Node
 from eopt.ir.shapes import dims
 
-
-def handover_copies(name: str, graph: Graph) -> int:
-    """A Slice and a Concat. Between convolutions of images, their blocked layout is undone and made again."""
-    return 2 if graph.producers[name].op.kind in traits.COPY or len(graph.type_of(name).sizes) != 4 else 4
+# Handing a tensor on takes a Slice and a Concat.
+_HANDOVER_COPIES = 2
 
 
 class Reading(NamedTuple):
@@ -220,7 +217,7 @@ def cheapest_cuts(region: Region, sizes: Sequence[int], scheduled: ScheduledGrap
             halo = max([halo, *(float(wrong[piece]) for piece in made)])
             grain = math.gcd(grain, _grain((*made, *taken), region))
             for name, _ in set(taken).difference(read, wrong):
-                moved += 2 * handover_copies(name, graph) * graph.type_of(name).nbytes
+                moved += 2 * _HANDOVER_COPIES * graph.type_of(name).nbytes
             read.update(taken)
             if end in ends:
                 handed[first, ends[end]] = copying = moved / meter.cost.bytes_per_ns

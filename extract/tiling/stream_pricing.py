@@ -14,7 +14,7 @@ from eopt.extract.tiling.cuts import Piece, pieces_made
 from eopt.extract.tiling.pricing import RegionCost, Tiling
 from eopt.extract.tiling.region import Region
 from eopt.extract.tiling.stacks import keeps_layout
-from eopt.extract.tiling.stages import Stages, cheapest_cuts, handover_copies
+from eopt.extract.tiling.stages import Stages, cheapest_cuts
 from eopt.extract.tiling.work import RegionWork
 from eopt.extract.tuning import GLUE_NODES, STAGE_NODES, STAGED_HALOS
 from eopt.ir.ops.results import result_type
@@ -118,8 +118,11 @@ class StreamCost(RegionCost):
             [work.of_tiles(np.maximum(even, 1) * stage.grain, True, trips) for work, stage in pairs], 0
         )
         shares = even / np.maximum(self._units, 1)
+        for stage, (piece, _, _) in self._stages.handed:
+            # A stage's own work has a copy for each of its inputs, and one for each output that it crops.
+            is_cropped = self._stages.maker[piece].region.halo and stage is not self._stages.finish
+            works += trips * (piece in self._stages.carried and not is_cropped) * copying(piece[0], shares)
         for piece in self._stages.carried:
-            works += trips * (handover_copies(piece[0], self._graph) - 2) * copying(piece[0], shares)
             works += trips * 2 * copying(piece[0], self._share_carried(piece))
         for name, cut in self.region.outputs:
             is_moved = cut.axis and not keeps_layout(

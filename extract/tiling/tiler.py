@@ -100,6 +100,7 @@ class Tiler:
             sum(tiling.loaded_added for _, tiling in tiled),
             works,
             sum(tiling.copied_added for _, tiling in tiled),
+            any(tiling.cost.region.halo for _, tiling in tiled),
         )
 
     def _cover(self, level: float) -> _Cover | None:

@@ -111,7 +111,7 @@ class RegionWork:
 
         pairs, scheduled = Counter[tuple[Workpiece, Workpiece]](), self._scheduled
         for node in (*self.region.companions, *self.region.members):
-            if scheduled.absent.isdisjoint(node.writes) and scheduled.read_through.isdisjoint(node.writes):
+            if scheduled.absent.isdisjoint(node.writes) and scheduled.idle.isdisjoint(node.writes):
                 slicing, unpacked = self.region.members.get(node), is_unpacked(node)
                 cuts = (*slicing.operands, *slicing.results) if slicing else ()
                 types = list(map(emptied, (*node.inputs, *node.outputs), cuts))

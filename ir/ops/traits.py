@@ -44,6 +44,7 @@ LAYER = Trait()  # the runtime's kernel may hang or give garbage on an empty ima
 PACKS_WEIGHT = Trait()  # a stored weight gets another kernel than a computed one, which rounds differently
 MATRIX_PRODUCT = Trait(within=PACKS_WEIGHT)  # of floats
 NEEDS_PACKING = Trait()  # with a weight that is not packed at load, it is many times slower and another sum
+HIDES_TRAFFIC = Trait()  # with a stored weight, it is no faster on operands that are in the cache
 ROW_KERNEL = Trait()  # a product of a single row takes another kernel, which rounds differently
 CONVOLUTION = Trait("convolution", LAYER)
 SLIDING = Trait("sliding", LAYER)

@@ -14,7 +14,16 @@ from eopt.ir.ops.conversion import Crossing, changed, refuse_unless
 from eopt.ir.ops.drafts import Draft, DrawnTensor, Request
 from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, record
 from eopt.ir.ops.site import Site, UnprovenError, require, same
-from eopt.ir.ops.traits import CONTRIBUTED, CONVOLUTION, LAYER, PACKS_WEIGHT, PER_SAMPLE, RANKING, SLIDING
+from eopt.ir.ops.traits import (
+    CONTRIBUTED,
+    CONVOLUTION,
+    HIDES_TRAFFIC,
+    LAYER,
+    PACKS_WEIGHT,
+    PER_SAMPLE,
+    RANKING,
+    SLIDING,
+)
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
@@ -118,7 +127,7 @@ class Windowed(Operator):
         return values if rank > 2 and not op.domain else {}
 
 
-@record("Conv-22", CONVOLUTION, SLIDING, PER_SAMPLE, attributes=_CONV)
+@record("Conv-22", CONVOLUTION, SLIDING, PER_SAMPLE, HIDES_TRAFFIC, attributes=_CONV)
 @record(
     microsoft("FusedConv"),
     CONTRIBUTED,

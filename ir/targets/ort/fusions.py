@@ -23,6 +23,7 @@ _POINTWISE = {
     "Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "Erf", "Tanh", "Sigmoid", "Relu", "LeakyRelu",
     "Clip", "HardSigmoid", "Gelu", "Cast", "ReduceMean", "LayerNormalization", "BatchNormalization",
 }  # fmt: skip
+_RECTIFIERS = {"Relu", "LeakyRelu", "HardSigmoid"}
 _WITH_EPILOGUE = {"MatMul", "MatMulInteger", "Gemm", "Conv"}
 
 
@@ -103,6 +104,19 @@ def taken_into_products(graph: Graph) -> set[str]:
             )
         taken.update([name] * fits)
     return taken
+
+
+def epilogues(graph: Graph) -> set[str]:
+    """The results of activations that a convolution applies as it writes, which takes no pass of their own."""
+    return {
+        reader.outputs[0]
+        for node in graph.nodes
+        if node.op.kind == "Conv" and graph.type_of(node.outputs[0]).dtype == TensorProto.FLOAT
+        if node.outputs[0] not in graph.outputs
+        and len(readers := graph.consumers.get(node.outputs[0], ())) == 1
+        for reader in readers
+        if reader.op.kind in _RECTIFIERS and not reader.pinned
+    }
 
 
 def replaced_targets(graph: Graph) -> set[str]:

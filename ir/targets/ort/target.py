@@ -15,6 +15,7 @@ from eopt.ir.targets.ort import weights, wrapping
 from eopt.ir.targets.ort.fusions import (
     beside_packing,
     computed_scales,
+    epilogues,
     fused_tensors,
     half_precision,
     packed_products,
@@ -93,7 +94,7 @@ class OnnxRuntime(UnoptimizedRuntime):
         return packed | taken_into_products(graph)
 
     def idle(self, graph: Graph) -> set[str]:
-        return self.read_through(graph) | replaced_targets(graph)
+        return self.read_through(graph) | replaced_targets(graph) | epilogues(graph)
 
     def with_transpose_taken(self, node: Node, graph: Graph) -> Op:
         source = graph.producers.get(node.inputs[1]) if node.op.kind == "MatMul" and node.inputs[1:] else None
