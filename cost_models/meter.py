@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from eopt.cost_models.objectives import CostModel, Usage
-from eopt.cost_models.operators import Load, load_of
+from eopt.cost_models.operators import ROW_COPY_SHARE, Load, load_of
 from eopt.ir.graph import MOST_COUNTED, Graph, Node, Op, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.liveness import Liveness, as_run, branch_taken, stacked_results
@@ -119,7 +119,7 @@ class Meter:
 
     def copying(self, tensor: TensorType, shares: ArrayLike = 1.0, on_threads: bool = False) -> Works:
         """Gather and Concat copy `on_threads`, and Slice does not."""
-        moved = 2 * self.bytes_of(tensor) * np.asarray(shares)
+        moved = 2 * ROW_COPY_SHARE * self.bytes_of(tensor) * np.asarray(shares)
         return self.times(0 * moved + on_threads, moved)
 
     def on_all_threads(self, values: ArrayLike) -> NDArray[np.float64]:

@@ -26,6 +26,8 @@ class Load(NamedTuple):
 
 _FREE = Load(0, 0, 0)
 _DEFAULT_EFFORT = 10
+# Copying whole rows takes this share of the time that an elementwise kernel takes for as many bytes.
+ROW_COPY_SHARE = 0.5
 # Each weight of a product is fetched, however few rows use it.
 _EFFORT_PER_WEIGHT = 12
 # A kernel that fetches ahead while it computes takes about this for a byte, be it in the cache or not.
@@ -53,7 +55,8 @@ def load_of(
     if op.graphs:
         return Load(0, 0, 2 * written if op.kind == "Loop" else 0)
     read = written if op.kind in traits.PICK else sum(tensor.nbytes for tensor in inputs)
-    moved = read + written + 2 * workspace_of(op, inputs, outputs)
+    moved: float = read + written + 2 * workspace_of(op, inputs, outputs)
+    moved *= ROW_COPY_SHARE if op.kind in traits.COPIES_ROWS else 1
     known, elements = record_of(op.kind), max((tensor.elements for tensor in outputs), default=0)
     effort, is_copy = known.effort, op.kind in traits.COPY
     with suppress(*UNFIT_OPERANDS):
@@ -74,7 +77,7 @@ def _product_load(
     result: TensorType,
     is_stored: bool,
     multiply_adds: float,
-    moved: int,
+    moved: float,
 ) -> Load:
     known = record_of(op.kind)
     weight = inputs[known.weight_slot] if known.weight_slot < len(inputs) else UNKNOWN

@@ -15,17 +15,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from eopt.cost_models.operators import ROW_COPY_SHARE
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Band
 from eopt.extract.tiling.cuts import Piece, pieces_made, pieces_read
 from eopt.extract.tiling.region import Region, ends_of, ports_of
 from eopt.extract.tiling.units import halo_of, margins
 from eopt.extract.tuning import MAX_STAGES, STAGE_NODES
-from eopt.ir.graph import Node
+from eopt.ir.graph import Graph, Node
+from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
 
-# Handing a tensor on takes a Slice and a Concat.
-_HANDOVER_COPIES = 2
+# Handing a tensor on takes a Slice and a Concat. Between convolutions of images their blocked layout is also
+# undone and made again, which takes as long as this many more.
+_HANDOVER_COPIES, _REORDERING_COPIES = 2, 3
+
+
+def reordering_copies(name: str, graph: Graph) -> int:
+    is_blocked = len(graph.type_of(name).sizes) == 4 and graph.producers[name].op.kind not in traits.COPY
+    return _REORDERING_COPIES * is_blocked
 
 
 class Reading(NamedTuple):
@@ -211,13 +219,18 @@ def cheapest_cuts(region: Region, sizes: Sequence[int], scheduled: ScheduledGrap
     ends = {end: index for index, end in enumerate(places)}
     for first, start in enumerate(places[:-1]):
         rest = {node: region.members[node] for node in nodes[start:]}
-        halo, grain, moved, read = 0.0, 0, 0, set(region.inputs)
+        halo, grain, moved, read = 0.0, 0, 0.0, set(region.inputs)
         for end, (node, wrong) in enumerate(margins(rest, region.steps, _unpadded(rest, region)), start + 1):
             made, taken = pieces_made(node, rest[node]), pieces_read(node, rest[node])
             halo = max([halo, *(float(wrong[piece]) for piece in made)])
             grain = math.gcd(grain, _grain((*made, *taken), region))
             for name, _ in set(taken).difference(read, wrong):
-                moved += 2 * _HANDOVER_COPIES * graph.type_of(name).nbytes
+                moved += (
+                    2
+                    * (_HANDOVER_COPIES + reordering_copies(name, graph))
+                    * ROW_COPY_SHARE
+                    * graph.type_of(name).nbytes
+                )
             read.update(taken)
             if end in ends:
                 handed[first, ends[end]] = copying = moved / meter.cost.bytes_per_ns

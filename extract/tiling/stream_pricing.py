@@ -14,7 +14,7 @@ from eopt.extract.tiling.cuts import Piece, pieces_made
 from eopt.extract.tiling.pricing import RegionCost, Tiling
 from eopt.extract.tiling.region import Region
 from eopt.extract.tiling.stacks import keeps_layout
-from eopt.extract.tiling.stages import Stages, cheapest_cuts
+from eopt.extract.tiling.stages import Stages, cheapest_cuts, reordering_copies
 from eopt.extract.tiling.work import RegionWork
 from eopt.extract.tuning import GLUE_NODES, STAGE_NODES, STAGED_HALOS
 from eopt.ir.ops.results import result_type
@@ -123,6 +123,7 @@ class StreamCost(RegionCost):
             is_cropped = self._stages.maker[piece].region.halo and stage is not self._stages.finish
             works += trips * (piece in self._stages.carried and not is_cropped) * copying(piece[0], shares)
         for piece in self._stages.carried:
+            works += trips * reordering_copies(piece[0], self._graph) * copying(piece[0], shares)
             works += trips * 2 * copying(piece[0], self._share_carried(piece))
         for name, cut in self.region.outputs:
             is_moved = cut.axis and not keeps_layout(

@@ -16,7 +16,7 @@ from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import SameShape
 from eopt.ir.ops.records import POSITION_BYTES, Operator, Shapes, Types, microsoft, record, since
 from eopt.ir.ops.site import Site, UnprovenError, axes_of, is_exact, product, require, with_dim
-from eopt.ir.ops.traits import CONTRIBUTED, KEEPS_ELEMENTS, LAYER, LOOKUP, PICK, SELECTION
+from eopt.ir.ops.traits import CONTRIBUTED, COPIES_ROWS, KEEPS_ELEMENTS, LAYER, LOOKUP, PICK, SELECTION
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
@@ -58,6 +58,7 @@ def _position(index: Dim, size: Dim, shift: int) -> Dim | None:
 @record(
     "Slice-13",
     PICK,
+    COPIES_ROWS,
     KEEPS_ELEMENTS,
     became_operands=("starts", "ends", "axes"),
     ones_slot=4,
@@ -111,7 +112,7 @@ class Slice(Operator):
         draft.required(2, Request.of(ends))
 
 
-@record("Gather-13", PICK, KEEPS_ELEMENTS, LOOKUP, attributes="axis", index_slot=1, effort=1)
+@record("Gather-13", PICK, COPIES_ROWS, KEEPS_ELEMENTS, LOOKUP, attributes="axis", index_slot=1, effort=1)
 class Gather(Operator):
     def shape(self, site: Site) -> Shapes:
         shape, axis = site.shape(), site.axis()

@@ -14,7 +14,7 @@ from eopt.ir.ops.drafts import Draft, Request
 from eopt.ir.ops.elementwise import HadFloatAttributes, SameShape
 from eopt.ir.ops.records import Operator, Shapes, Types, Values, record, since
 from eopt.ir.ops.site import Site, as_size, axes_of, broadcast, is_exact, require, same, with_dim
-from eopt.ir.ops.traits import COPY, KEEPS_ELEMENTS, OVERWRITES_WIDENED, PER_SAMPLE
+from eopt.ir.ops.traits import COPIES_ROWS, COPY, KEEPS_ELEMENTS, OVERWRITES_WIDENED, PER_SAMPLE
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 
@@ -46,7 +46,7 @@ class Transpose(Operator):
         draft.attribute("perm", *([order] * 9 if x.rank == len(shape) else orders(x.rank)), None)
 
 
-@record("Concat-13", COPY, KEEPS_ELEMENTS, attributes="axis", effort=1)
+@record("Concat-13", COPY, COPIES_ROWS, KEEPS_ELEMENTS, attributes="axis", effort=1)
 class Concat(Operator):
     def shape(self, site: Site) -> Shapes:
         shapes = site.shapes()

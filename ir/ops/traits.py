@@ -32,6 +32,7 @@ VIEW = Trait(within=KEEPS_ELEMENTS)  # its result shares its operand's buffer
 RESHAPING = Trait("reshaping", VIEW)
 COPY = Trait()  # it moves or fills in elements, and computes none
 PICK = Trait(within=COPY)  # it reads no more than it writes
+COPIES_ROWS = Trait()  # it moves whole runs of elements at once
 LOOKUP = Trait()  # its second operand indexes its first along one axis
 READS_SHAPE = Trait()  # it reads no element of its operand
 SELECTION = Trait()  # the data decide the size of its result, which is never much larger than its operand

@@ -160,9 +160,9 @@ class Conv(Windowed):
         return _patches(inputs[1], result, result.dtype) if is_whole else 0
 
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
-        """Only a stored weight gets the direct kernel. Any other takes patches, copied a row at a time."""
+        """Only a stored weight gets the direct kernel, and no volume. Others take patches, a row at a time."""
         weight = inputs[self.weight_slot].sizes
-        if has_stored_weight:
+        if has_stored_weight and len(weight) <= 4:
             return 0
         rows = math.prod(weight[1:]) * op.get("group", 1) * result.sizes[0] * math.prod(result.sizes[2:-1])
         each = _EFFORT_PER_PATCH_ROW * (math.prod(weight[2:]) > 1) + _EFFORT_PER_PATCH_ITEM * result.sizes[-1]
