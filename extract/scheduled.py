@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from eopt.cost_models.meter import Works
 from eopt.extract.context import PlanningContext
+from eopt.extract.tiling.control import control_facts
 from eopt.ir.amplifiers import ahead_of_amplifiers
 from eopt.ir.builder import Builder
 from eopt.ir.graph import Graph, Node, TensorType
@@ -52,7 +53,9 @@ class ScheduledGraph:
     @cached_property
     def tile_facts(self) -> dict[Node, TileFacts]:
         kept = self.context.target.untileable(self.graph, self.context.exact)
-        return self.context.tile_facts(self.graph, [node for node in self.graph.nodes if node not in kept])
+        nodes, oracle = [node for node in self.graph.nodes if node not in kept], self.context.tile_facts
+        derived = ((node, control_facts(node, self.graph, oracle)) for node in nodes if node.op.graphs)
+        return oracle(self.graph, nodes) | {node: facts for node, facts in derived if facts}
 
     @cached_property
     def given(self) -> dict[str, TensorType]:

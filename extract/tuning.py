@@ -84,6 +84,8 @@ WORTH_PASSES = 0.05
 PASS_SETS, SIMILAR_PRICES = 3, 2
 # A barrier's other form may hold a barrier too, as projecting attention holds causal attention.
 BARRIER_ROUNDS = 2
+# With up to this many kinds of barrier, each is also left as it is in turn.
+BARRIER_KINDS = 2
 # The exact search is exponential in a window's nodes. Those grow with the effort, and states with its square.
 WINDOW_NODES, WINDOW_NODES_PER_EFFORT = 14, 4
 STATES_PER_WINDOW, STATES_IN_ALL = 5_000, 15_000

@@ -15,6 +15,7 @@ from eopt.ir.graph import UNKNOWN, Attribute, Graph, Names, Node, Op, Shape, Ten
 from eopt.ir.host.memo import memoized
 from eopt.ir.onnx.schemas import canonical
 from eopt.ir.ops import traits
+from eopt.ir.renaming import with_fresh_names
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Atom, Dim, Operation, Symbol
 
@@ -138,7 +139,7 @@ class Builder:
 
     def copy_of(self, node: Node, names: MutableMapping[str, str], suffix: str) -> Node:
         """The node with results of its own. It reads what `names` says, which then has those results too."""
-        copy = node.reading(names)
+        copy = node.reading(names).with_graphs(lambda body: with_fresh_names(body, self.names))
         for name in node.writes:
             names[name] = self.names.fresh(f"{name}_{suffix}")
             self.types[names[name]] = self.types.get(name, UNKNOWN)
@@ -252,8 +253,11 @@ class Builder:
             "Slice", [source, start, end, self.ints(axis)], resized(self.types[source], axis, extent), name
         )
 
-    def reshape(self, source: str, shape: Shape, name: str = "") -> str:
-        """Before `allowzero`, a size that is 0 at run time copies the source's size at its position."""
+    def reshape(self, source: str, shape: Shape, name: str = "", inferred: int | None = None) -> str:
+        """Before `allowzero`, a size that is 0 at run time copies the source's size at its position.
+
+        So there an axis that the model's own node left to be `inferred` stays so.
+        """
         tensor = self.types[source]
         result = TensorType(tensor.dtype, shape)
         target = [
@@ -269,6 +273,8 @@ class Builder:
                 name,
             )
         exact = int(self.opset >= ALLOWZERO_SINCE)
+        if not exact and inferred is not None:
+            shape = (*shape[:inferred], -1, *shape[inferred + 1 :])
         return self.add("Reshape", [source, self.vector(shape)], result, name, allowzero=exact)
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 
 from onnx import TensorProto
 
 from eopt.ir.builder import Builder, Computed, declaration
 from eopt.ir.graph import Graph, Names, Node, Op, TensorType
 from eopt.ir.ops.records import is_reviewed
+from eopt.ir.renaming import renamed
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.targets.tools import GraphTools
@@ -95,30 +96,4 @@ def _branch(graph: Graph, names: Mapping[str, str]) -> Graph:
     """The runtime would hold an output to the shape that the file declares for it, which may be stale."""
     inner = {name: info for name, info in graph.declared.items() if name not in graph.inputs}
     ends = {name: declaration(name, graph.type_of(name)) for name in graph.outputs}
-    return _renamed(names, replace(graph, inputs=(), defaults={}, declared=inner | ends, shell=TILE_SHELL))
-
-
-def _renamed(names: Mapping[str, str], graph: Graph) -> Graph:
-    def new(name: str) -> str:
-        return names.get(name, name)
-
-    declared = {
-        new(name): type(info)(name=new(name), type=info.type) for name, info in graph.declared.items()
-    }
-    nodes = [
-        replace(
-            node.with_graphs(partial(_renamed, names)),
-            inputs=tuple(map(new, node.inputs)),
-            outputs=tuple(map(new, node.outputs)),
-        )
-        for node in graph.nodes
-    ]
-    return replace(
-        graph,
-        inputs=tuple(map(new, graph.inputs)),
-        outputs=tuple(map(new, graph.outputs)),
-        nodes=nodes,
-        constants={new(name): value for name, value in graph.constants.items()},
-        types={**graph.types, **{new(name): tensor for name, tensor in graph.types.items()}},
-        declared=declared,
-    )
+    return renamed(names, replace(graph, inputs=(), defaults={}, declared=inner | ends, shell=TILE_SHELL))

@@ -14,30 +14,43 @@ from eopt.extract.moves.branch import Branch
 from eopt.extract.moves.passes import left_whole
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.select.choose import Avoided, Selection
-from eopt.extract.tuning import BARRIER_ROUNDS, BARRIER_SHARE, WORTH_TILES
+from eopt.extract.tuning import BARRIER_KINDS, BARRIER_ROUNDS, BARRIER_SHARE, WORTH_TILES
 from eopt.ir.egraph import OMITTED, Apply, ENode, Pick
 from eopt.ir.graph import Graph, Node
+from eopt.ir.ops import traits
 
 
 def open_forms(branch: Branch) -> Sequence[Candidate]:
     space, goal, best = branch.space, branch.goal, branch.best_from(branch.start, branch.best)
     if space.selection is None or not space.can_gain(best, goal, least=WORTH_TILES):
         return [best]
-    tiled = space.scheduled(best, goal)
-    start, selection, avoided = branch.start, space.selection, Avoided()
-    for _ in range(BARRIER_ROUNDS):
-        untiled = space.scheduled(start, goal)
-        whole = set(left_whole(untiled, tiled))
-        if (found := _barriers(untiled, selection, tiled.profile.max(initial=0), whole)) <= avoided:
-            break
-        selection = space.selection.avoiding(avoided := avoided | found)
-        start = space.start_from(selection)
-    return [branch.without(plan_bodies).best_from(start, best) if avoided else best]
+    level = (tiled := space.scheduled(best, goal)).profile.max(initial=0)
+    kinds: dict[str, None] = {}
+
+    def opened(left_out: str) -> Candidate | None:
+        assert space.selection
+        start, selection, avoided = branch.start, space.selection, Avoided()
+        for _ in range(BARRIER_ROUNDS):
+            untiled = space.scheduled(start, goal)
+            barriers = _barriers(untiled, selection, level, set(left_whole(untiled, tiled)))
+            kinds.update({} if avoided else dict.fromkeys(node.op.kind for node in barriers))
+            found = frozenset(way for node in barriers if node.op.kind != left_out for way in barriers[node])
+            if found <= avoided:
+                break
+            selection = space.selection.avoiding(avoided := avoided | found)
+            start = space.start_from(selection)
+        return start if avoided else None
+
+    # One kind's other form may be what opens the way, and another's only slower.
+    starts = [opened(""), *(opened(kind) for kind in list(kinds) if 1 < len(kinds) <= BARRIER_KINDS)]
+    for start in filter(None, starts):
+        best = branch.without(plan_bodies).best_from(start, best)
+    return [best]
 
 
 def _barriers(
     scheduled: ScheduledGraph, selection: Selection, level: float, whole: Collection[str]
-) -> Avoided:
+) -> dict[Node, list[tuple[int, ENode]]]:
     """The nodes that mix their longest axis and have another form.
 
     They count if their operand is left `whole`, or if their workspace alone is about `level` bytes.
@@ -52,10 +65,14 @@ def _barriers(
     facts = scheduled.context.tile_facts(graph, list(found))
 
     def mixes(node: Node) -> bool:
-        sizes, known = graph.type_of(node.outputs[0]).sizes, facts[node]
-        return bool(sizes) and not known.regroups and sizes.index(max(sizes)) not in known.tiled_axes
+        operand, result = (graph.type_of(names[0]).sizes for names in (node.inputs, node.outputs))
+        kept = {axis: own for axis, own in facts[node].tiled_axes.items() if axis >= 0}
+        if facts[node].regroups or not (operand and result):
+            return False
+        is_cut = operand.index(max(operand)) in {own.axes[0] for own in kept.values()}
+        return result.index(max(result)) not in kept or (node.op.kind in traits.PICK and not is_cut)
 
-    return frozenset(way for node in facts if mixes(node) for way in found[node])
+    return {node: found[node] for node in facts if mixes(node)}
 
 
 def _ways_of(node: Node, graph: Graph, selection: Selection) -> list[tuple[int, ENode]]:

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from eopt.extract.tiling.cuts import Cut, Cutter, Slicing, data_slots
+from eopt.extract.tiling.cuts import Cut, Cutter, Slicing, data_slots, operands_of
 from eopt.extract.tiling.running import centring
 from eopt.ir.graph import Node
 from eopt.ir.ops import traits
@@ -73,7 +73,7 @@ class Grower:
         """A total is complete only after the last tile, so it ends the band unless it is a running one."""
         arriving = {
             slot: band[source].results[source.outputs.index(name)]
-            for slot, name in enumerate(node.inputs)
+            for slot, name in enumerate(operands_of(node))
             if (source := self._graph.producers.get(name)) and source in band
         }
         sliced = [(slot, cut) for slot, cut in arriving.items() if cut]
@@ -82,7 +82,7 @@ class Grower:
             sliced = [(0, cut) for cut in band[running.first].operands[:1] if cut] if running else []
             if running and not self._keep_bits.isdisjoint(running.second.writes):
                 return None
-        if not sliced or node.op.graphs:
+        if not sliced:
             return None
         slicing = self._cutter.from_operand(node, *sliced[0])
         fits = slicing and all(slicing.operands[slot] == cut for slot, cut in arriving.items())
@@ -98,7 +98,7 @@ class Grower:
             node = graph.nodes[-heapq.heappop(heap)]
             if node not in band and (slicing := self._preceding(node, band, cuts_of)):
                 band[node] = slicing
-            for name, cut in zip(node.inputs, band[node].operands, strict=True) if node in band else ():
+            for name, cut in zip(operands_of(node), band[node].operands, strict=True) if node in band else ():
                 cuts_of.setdefault(name, set()).add(cut)
             for name, cut in data_slots(node, band[node]) if node in band else ():
                 if cut and (source := graph.producers.get(name)) and source not in queued:

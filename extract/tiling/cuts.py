@@ -10,7 +10,7 @@ from eopt.ir.graph import Graph, Node, Shape, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
-from eopt.ir.tiles import Hiding, Resumed, TileFacts, Window
+from eopt.ir.tiles import Hiding, Resumed, TiledAxis, TileFacts, Window
 
 
 class Cut(NamedTuple):
@@ -34,6 +34,7 @@ class Slicing:
     """One node's cuts: along which axis of its facts, and then each operand's and each result's.
 
     An operand without a cut is read whole. A result without one is a total, which all tiles give together.
+    The operands of a Loop or a Scan go on with what it captures, and its body may be sliced `inside`.
     """
 
     cut: Cut
@@ -45,15 +46,27 @@ class Slicing:
     hiding: Hiding | None = None
     combiner: str = ""
     resumed: tuple[Resumed, ...] = ()
+    inside: Mapping[Node, Slicing] | None = None
 
     @property
     def has_state(self) -> bool:
         return bool(self.combiner or self.resumed)
 
 
+@dataclass(frozen=True, kw_only=True)
+class BodyAxis(TiledAxis):
+    """An axis that passes through this `band` of a body's nodes."""
+
+    band: Mapping[Node, Slicing]
+
+
+def operands_of(node: Node) -> tuple[str, ...]:
+    return (*node.inputs, *node.captures) if node.op.graphs else node.inputs
+
+
 def data_slots(node: Node, slicing: Slicing) -> Iterator[tuple[str, Cut | None]]:
     """A node's operands with their cuts, apart from a shape that each tile spells anew."""
-    for slot, (name, cut) in enumerate(zip(node.inputs, slicing.operands, strict=True)):
+    for slot, (name, cut) in enumerate(zip(operands_of(node), slicing.operands, strict=True)):
         if name and slot != slicing.shape_operand:
             yield name, cut
 
@@ -111,14 +124,14 @@ class Cutter:
             for axes in (tiled.axes, tiled.results)
         )
         for tensor, own in zip(
-            self.graph.types_of((*node.inputs, *node.outputs)), operands + results, strict=True
+            self.graph.types_of((*operands_of(node), *node.outputs)), operands + results, strict=True
         ):
             if own and not (0 <= own.axis < len(tensor.shape or ()) and own.span(tensor)):
                 return None
         if any(tensor.shape is None for tensor in self.graph.types_of(node.writes)):
             return None
         copied = tiled.window, tiled.shape_operand, tiled.rounds, facts.hiding, tiled.combiner, tiled.resumed
-        return Slicing(cut, operands, results, *copied)
+        return Slicing(cut, operands, results, *copied, tiled.band if isinstance(tiled, BodyAxis) else None)
 
 
 @memoized

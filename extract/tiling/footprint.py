@@ -66,7 +66,7 @@ def _workspace_factors(region: Region, node: Node, widening: Widening) -> list[D
     """A record gives a workspace only as a number, so this doubles each size and sees how that grows."""
     slicing = region.members[node]
     names, count = (*node.inputs, *node.outputs), len(node.inputs)
-    cuts = *slicing.operands, *slicing.results
+    cuts = *slicing.operands[:count], *slicing.results
     types = [
         _one_unit(region, (name, cut)) if cut and (name, cut) in region.steps else region.graph.type_of(name)
         for name, cut in zip(names, cuts, strict=True)

@@ -57,7 +57,7 @@ class Forms:
             and name not in graph.inputs
             and self._scheduled.context.target.prepacks(node, slot, graph.type_of(name))
             for node, slicing in region.members.items()
-            for slot, (name, cut) in enumerate(zip(node.inputs, slicing.operands, strict=True))
+            for slot, (name, cut) in enumerate(zip(node.inputs, slicing.operands, strict=False))
         )
 
     @cached_property

@@ -38,7 +38,7 @@ class _UpstreamGrower(Grower):
 
     def _allowed(self, node: Node, slicing: Slicing | None) -> Slicing | None:
         graph = self._graph
-        if slicing is None or slicing.window or slicing.has_state:
+        if slicing is None or slicing.window or slicing.has_state or node.op.graphs:
             return None
         if any(name in graph.outputs for name in node.writes):
             return None

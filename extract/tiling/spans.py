@@ -7,7 +7,7 @@ from functools import cached_property
 
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Band
-from eopt.extract.tiling.cuts import Cutter, Piece, pieces_made
+from eopt.extract.tiling.cuts import Cutter, Piece, operands_of, pieces_made
 from eopt.ir.graph import Node
 from eopt.ir.tiles import TileFacts
 
@@ -78,7 +78,7 @@ class Span:
             for name, cut in self.sliced_results
             if name not in graph.outputs
             and all(
-                name in node.inputs and cutter.from_operand(node, node.inputs.index(name), cut)
+                cutter.from_operand(node, operands_of(node).index(name), cut)
                 for node in graph.consumers[name]
             )
         ]

@@ -62,9 +62,12 @@ class Stack:
     def of(builder: Builder, tiles: str, whole: TensorType, axis: int, length: Dim) -> Stack:
         trips, *tile = builder.types[tiles].shape or ()
         if not keeps_layout(whole, axis, builder.opset):
-            # A size that is 0 at run time finds a 0 at its own position.
+            # A size that is 0 at run time finds a 0 at its own position. If it were the only one to be
+            # computed, the runtime would write -1 for it, and fail on an empty tensor.
             spaced = TensorType(whole.dtype, (1, trips * length, *tile[1:]))
-            target = builder.vector((1, trips * length, *[0] * len(tile[1:])))
+            sizes = [builder.minimum(builder.size(trips), builder.ints(1)), builder.size(trips * length)]
+            copied = [builder.ints(*[0] * len(tile[1:]))] * (len(tile) > 1)
+            target = builder.add("Concat", [*sizes, *copied], TensorType(SIZE.dtype, (1 + len(tile),)), axis=0)
             merged = TensorType(whole.dtype, (trips * length, *tile[1:]))
             flat = builder.add(
                 "Squeeze", [builder.add("Reshape", [tiles, target], spaced), builder.ints(0)], merged

@@ -40,7 +40,7 @@ class Stream:
     def __init__(self, outer: Builder, stages: Stages, size: Dim, stacks: Mapping[str, Stack]) -> None:
         self._outer, self._stages, self._size, self._region = outer, stages, size, stages.region
         self._body = body = TileBody(outer, stages.region, stacks)
-        self._kept = dims.minimum(size, self._region.units) if isinstance(size, int) else size
+        self._kept = dims.minimum(size, self._region.units)
         self._bounds: dict[tuple[int, int, int], _Bounds] = {}
         self._made: dict[Piece, str] = {}
         self._rows: dict[Piece, State] = {}
@@ -117,7 +117,9 @@ class Stream:
         return _Bounds(begin, end, low, high, bounds.width * step)
 
     def _reach(self, most: Dim, mean: Dim) -> Reach:
-        return Reach(self._body.names.fresh("units"), dims.estimate(most), most=most, mean=mean)
+        return Reach(
+            self._body.names.fresh(f"units_of_{self._body.trip}"), dims.estimate(most), most=most, mean=mean
+        )
 
     def _some(self, *limits: Dim) -> Dim:
         """A length that changes from trip to trip, and that only the cost model asks about."""

@@ -26,7 +26,7 @@ from eopt.ir.graph import Graph, Names, Node, TensorType
 from eopt.ir.tiles import TileFacts
 
 
-class _Cover(NamedTuple):
+class Cover(NamedTuple):
     """Tiled spans that end at step `last`, and their price. The `unjoined` results stay in their stacks."""
 
     last: int = -1
@@ -66,7 +66,7 @@ class Tiler:
             Cutter(graph, facts), scheduled.liveness.position, scheduled.keep_bits, scheduled.absent
         )
         self._grown: set[tuple[str, int]] = set()
-        self._spans: list[Span] = []
+        self.spans: list[Span] = []
         self._ways: dict[Hashable, Ways | None] = {}
         self._inside: dict[tuple[RegionCost, int], Tiler] = {}
         self._nested: dict[tuple[RegionCost, float | None], Tiling | None] = {}
@@ -77,7 +77,7 @@ class Tiler:
             self._proposals[level] = None if (cover := self._cover(level)) is None else self._proposal(cover)
         return self._proposals[level]
 
-    def _proposal(self, cover: _Cover) -> Proposal:
+    def _proposal(self, cover: Cover) -> Proposal:
         left, tiled = self.scheduled.profile.copy(), cover.tiled
         for span, tiling in tiled:
             joined = (
@@ -96,17 +96,17 @@ class Tiler:
             float(left.max(initial=0)),
             float(works[0]),
             sum(tiling.nodes_added for _, tiling in tiled),
-            lambda: self._build(cover, self._context.names_beside(self._graph)),
+            lambda: self.build(cover, self._context.names_beside(self._graph)),
             sum(tiling.loaded_added for _, tiling in tiled),
             works,
             sum(tiling.copied_added for _, tiling in tiled),
             any(tiling.cost.region.halo for _, tiling in tiled),
         )
 
-    def _cover(self, level: float) -> _Cover | None:
+    def _cover(self, level: float) -> Cover | None:
         if level < self._floor:
             return None
-        unjoined = Unjoined(self.scheduled, level, lambda span, names: bool(self._region(span, names)))
+        unjoined = Unjoined(self.scheduled, level, lambda span, names: bool(self.region(span, names)))
         for _ in range(STACKING_TRIES):
             if (cover := self._priced_cover(level, unjoined)) is None:
                 if not unjoined.give_up():
@@ -118,7 +118,7 @@ class Tiler:
             unjoined.insist_on(unmet)
         return None
 
-    def _priced_cover(self, level: float, unjoined: Unjoined) -> _Cover | None:
+    def _priced_cover(self, level: float, unjoined: Unjoined) -> Cover | None:
         """Nested tiles are dear to price, so their inner tiles count as free until a cover takes them."""
         is_hot = self.scheduled.profile > level
         is_hot[list(unjoined.readers())] = True
@@ -132,11 +132,11 @@ class Tiler:
                 self._nested[tiling.cost, tiling.inner_level] = self._with_inner_tiles(tiling)
         return cover
 
-    def _spanning(self, level: float, hot_before: Sequence[int], unjoined: Unjoined) -> _Cover | None:
+    def _spanning(self, level: float, hot_before: Sequence[int], unjoined: Unjoined) -> Cover | None:
         """The cheapest spans that hold every step above the level and do not overlap."""
         price = partial(Tiling.price, prices=self._context.prices_at(level))
-        covers = {0: [_Cover()]}  # by the number of hot steps that they take care of
-        for span in sorted(self._spans, key=lambda span: span.last):
+        covers = {0: [Cover()]}  # by the number of hot steps that they take care of
+        for span in sorted(self.spans, key=lambda span: span.last):
             done, covered = hot_before[span.first], hot_before[span.last + 1]
             ways = [way for way in covers.get(done, ()) if way.last < span.first] if covered > done else []
             if (
@@ -147,7 +147,7 @@ class Tiler:
                 and (tiling := self._cheapest(span, level - span.held, price, unjoined))
             ):
                 way = min(ways, key=lambda way: way.price)
-                cover = _Cover(span.last, way.price + price(tiling), (*way.tiled, (span, tiling)))
+                cover = Cover(span.last, way.price + price(tiling), (*way.tiled, (span, tiling)))
                 covers.setdefault(covered, []).append(cover)
         return min(covers.get(hot_before[-1], ()), key=lambda way: way.price, default=None)
 
@@ -161,16 +161,16 @@ class Tiler:
                     made = (piece for member in band for piece in pieces_made(member, band[member]))
                     self._grown.update([(name, axis), *((n, cut.axis) for n, cut in made if cut.outer == 1)])
                     parts = parts_of(band, self.scheduled)
-                    self._spans += [Span(part, band, self.scheduled, self._facts) for part in parts]
+                    self.spans += [Span(part, band, self.scheduled, self._facts) for part in parts]
 
-    def _region(self, span: Span, unjoined: Collection[str] = ()) -> Region | None:
+    def region(self, span: Span, unjoined: Collection[str] = ()) -> Region | None:
         return region_of(span.part, span.band, self.scheduled, self._ambient, unjoined)
 
     def _cheapest(
         self, span: Span, room: float, price: Callable[[Tiling], float], unjoined: Unjoined
     ) -> Tiling | None:
         if span.pattern not in self._ways:
-            region = self._region(span)
+            region = self.region(span)
             self._ways[span.pattern] = Ways(region, self.scheduled) if region else None
         if (ways := self._ways[span.pattern]) is None:
             return None
@@ -211,13 +211,13 @@ class Tiler:
         scheduled = ScheduledGraph(draft.body, self._context, True, all_bits)
         return Tiler(scheduled, facts, region.sources, self._depth + 1)
 
-    def _build(self, cover: _Cover, names: Names) -> tuple[Graph, list[Decision]]:
+    def build(self, cover: Cover, names: Names) -> tuple[Graph, list[Decision]]:
         builder, decisions = Builder(self._graph, names, self._context.opset), list[Decision]()
         writer = RegionWriter(builder, self.scheduled, cover.unjoined, shares_sizes=not self._depth)
         ending = {
             span.last: (span, region, tiling)
             for span, tiling in cover.tiled
-            if (region := self._region(span, cover.unjoined))
+            if (region := self.region(span, cover.unjoined))
         }
         held_back = {node for span, _, _ in ending.values() for node in (*span.part, *span.later)}
 
@@ -228,7 +228,7 @@ class Tiler:
             # The body of a like span may have been priced already.
             priced = self._inside.setdefault((tiling.cost, tiling.level), inner)
             inner._ways, inner._inside, inner._nested = priced._ways, priced._inside, priced._nested
-            body, nested = inner._build(inner._cover(tiling.inner_level) or _Cover(), names)
+            body, nested = inner.build(inner._cover(tiling.inner_level) or Cover(), names)
             for one in nested:
                 detail, work = f"inside each tile, {one.detail}", one.work_added * tiling.trips
                 decisions.append(replace(one, detail=detail, work_added=work))

@@ -113,7 +113,7 @@ class RegionWork:
         for node in (*self.region.companions, *self.region.members):
             if scheduled.absent.isdisjoint(node.writes) and scheduled.idle.isdisjoint(node.writes):
                 slicing, unpacked = self.region.members.get(node), is_unpacked(node)
-                cuts = (*slicing.operands, *slicing.results) if slicing else ()
+                cuts = (*slicing.operands[: len(node.inputs)], *slicing.results) if slicing else ()
                 types = list(map(emptied, (*node.inputs, *node.outputs), cuts))
                 empty, whole = (meter.workpiece(node, graph, tile, unpacked) for tile in (types, []))
                 pairs[empty, whole] += 1
