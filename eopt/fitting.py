@@ -12,6 +12,7 @@ from eopt.cost_models import Usage
 from eopt.extract.decisions import Candidate
 from eopt.extract.goals import holding_the_peak
 from eopt.extract.packager import Packager
+from eopt.extract.tuning import STEEP_WORK
 from eopt.guesses import depends_on_data
 from eopt.ir.errors import BudgetError
 from eopt.ir.host.units import format_bytes
@@ -27,6 +28,8 @@ _DOUBT_BYTES, _DOUBT_SHARE = 8 << 20, 0.35
 _TELLING_SHARE = 0.5
 # Each aim is a whole search, and a run of its plan.
 _AIMS = 4
+# A plan that is predicted at this share above the aim is worth a run, if the one within it is slow.
+_LEEWAY = 0.1
 # The floor that an error names is this much higher, so that it holds when it is measured again.
 _FLOOR_SLACK = 1.02
 
@@ -61,7 +64,9 @@ class Fitter:
         plan_within: Callable[[int], Candidate],
         packager: Packager,
         measure: Callable[[Candidate], int | None],
+        input_work: float,
     ) -> None:
+        self._input_work = input_work
         self._size, self._plan_within, self._packager, self._measure = size, plan_within, packager, measure
         self._attempts: dict[Usage, _Attempt] = {}
 
@@ -70,12 +75,21 @@ class Fitter:
         for misses in range(1, _AIMS + 2):
             attempt = self._attempt(self._packager.forms(plan := self._plan_within(aim)))
             if attempt.bound <= self._size:
+                attempt = self._quicker(attempt, aim)
                 return attempt.plan, Fit(self._size, attempt.measured)
             if not aim:
                 break
             is_last = plan.usage.private_bytes > aim or misses == _AIMS
             aim = 0 if is_last else int(plan.usage.private_bytes * (self._size / attempt.bound) ** misses)
         raise self._refusal(min(self._attempts.values(), key=lambda attempt: attempt.bound))
+
+    def _quicker(self, attempt: _Attempt, aim: int) -> _Attempt:
+        """The last bytes of a prediction may cost far more time than all the others, and not be needed."""
+        if attempt.plan.usage.work <= STEEP_WORK * self._input_work or not aim:
+            return attempt
+        plan = self._plan_within(int(aim * (1 + _LEEWAY)))
+        other = self._attempt(self._packager.forms(plan)) if plan.usage.work < attempt.plan.usage.work else attempt
+        return other if other.bound <= self._size else attempt
 
     def _attempt(self, forms: Sequence[Candidate]) -> _Attempt:
         """Of the plainest form that fits, or else of the leanest."""

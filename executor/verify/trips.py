@@ -59,11 +59,13 @@ class Trips:
     def count(loop: Node, holder: Graph) -> Dim | None:
         """If it follows from the inputs' sizes."""
         items = holder.type_of(loop.inputs[0]).items if loop.op.kind == "Loop" else None
+        if loop.op.kind == "Scan" and tile_graphs(loop):
+            items = holder.type_of(loop.inputs[-1]).shape
         return items[0] if items and not is_made_up(items[0]) else None
 
     def has_rest(self, loop: Node, holder: Graph, sizes: Mapping[str, int]) -> bool | None:
         """Whether the last tile is ragged. None for a loop that has no tiles, or none that sizes make so."""
-        if not tile_graphs(loop) or self.count(loop, holder) is None:
+        if loop.op.kind != "Loop" or not tile_graphs(loop) or self.count(loop, holder) is None:
             return None
         body = loop.op.graphs[0]
         # A tile starts at the trip times the size, or at the last full tile if that is earlier.

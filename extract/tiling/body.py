@@ -9,7 +9,7 @@ from onnx import TensorProto
 
 from eopt.extract.tiling.cuts import Piece
 from eopt.extract.tiling.region import Region
-from eopt.extract.tiling.stacks import Stack
+from eopt.extract.tiling.stacks import TileStack
 from eopt.ir.builder import COUNTER, SIZE, Builder
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.shapes.dims import Dim
@@ -19,7 +19,7 @@ from eopt.ir.tiles import TILE_SHELL
 class TileBody(Builder):
     """It holds every weight that it reads. The region's inputs in `stacks` were never joined."""
 
-    def __init__(self, outer: Builder, region: Region, stacks: Mapping[str, Stack]) -> None:
+    def __init__(self, outer: Builder, region: Region, stacks: Mapping[str, TileStack]) -> None:
         graph, self.trip = region.graph, outer.names.fresh("trip")
         read = [name for node in (*region.companions, *region.members) for name in node.reads]
         types = {**region.sources, **{name: graph.type_of(name) for name in read}, self.trip: COUNTER}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from eopt.extract.tiling.body import TileBody
 from eopt.extract.tiling.region import Region
-from eopt.extract.tiling.stacks import Stack, has_long_rows
+from eopt.extract.tiling.stacks import TileStack, has_long_rows
 from eopt.extract.tiling.tile import write_tile
 from eopt.ir.builder import ALLOWZERO_SINCE, SIZE, Builder, resized
 from eopt.ir.graph import Graph, Node, Op, TensorType
@@ -42,7 +42,7 @@ def trimming_copies(result: TensorType, axis: int) -> int:
 
 
 def loop_body(
-    outer: Builder, region: Region, size: Dim, stacks: Mapping[str, Stack]
+    outer: Builder, region: Region, size: Dim, stacks: Mapping[str, TileStack]
 ) -> tuple[Graph, dict[Node, Node]]:
     """Also gives the original of each node that the body copies."""
     body = TileBody(outer, region, stacks)

@@ -49,7 +49,7 @@ def moved_axis(builder: Builder, source: str, axis: int, to: int, name: str = ""
 
 
 @dataclass(frozen=True)
-class Stack:
+class TileStack:
     """`flat` has the tiles of the `whole`, each `length` long. `starts` is from `_line_starts`."""
 
     whole: TensorType
@@ -59,7 +59,7 @@ class Stack:
     starts: tuple[str, TensorType] | None
 
     @staticmethod
-    def of(builder: Builder, tiles: str, whole: TensorType, axis: int, length: Dim) -> Stack:
+    def of(builder: Builder, tiles: str, whole: TensorType, axis: int, length: Dim) -> TileStack:
         trips, *tile = builder.types[tiles].shape or ()
         if not keeps_layout(whole, axis, builder.opset):
             # A size that is 0 at run time finds a 0 at its own position. If it were the only one to be
@@ -67,18 +67,20 @@ class Stack:
             spaced = TensorType(whole.dtype, (1, trips * length, *tile[1:]))
             sizes = [builder.minimum(builder.size(trips), builder.ints(1)), builder.size(trips * length)]
             copied = [builder.ints(*[0] * len(tile[1:]))] * (len(tile) > 1)
-            target = builder.add("Concat", [*sizes, *copied], TensorType(SIZE.dtype, (1 + len(tile),)), axis=0)
+            target = builder.add(
+                "Concat", [*sizes, *copied], TensorType(SIZE.dtype, (1 + len(tile),)), axis=0
+            )
             merged = TensorType(whole.dtype, (trips * length, *tile[1:]))
             flat = builder.add(
                 "Squeeze", [builder.add("Reshape", [tiles, target], spaced), builder.ints(0)], merged
             )
-            return Stack(whole, axis, length, (flat, merged), None)
+            return TileStack(whole, axis, length, (flat, merged), None)
         merged = TensorType(
             whole.dtype, (trips * dims.product(tile[: axis + 1]), dims.product(tile[axis + 1 :]))
         )
         flat = builder.add("Flatten", [tiles], merged, axis=axis + 2)
         starts = _line_starts(builder, tuple(tile[:axis]), length)
-        return Stack(whole, axis, length, (flat, merged), (starts, builder.types[starts]))
+        return TileStack(whole, axis, length, (flat, merged), (starts, builder.types[starts]))
 
     def rows(self, builder: Builder, start: str, end: str, extent: Dim, name: str = "") -> str:
         """What a Slice of the whole would give."""

@@ -45,7 +45,7 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class StreamStage:
     """Its own strides may be smaller than the loop's, so its region has a `grain` of units to each of those.
 
     After a trip it has made `lead` of its units more than the loop has finished. The `unpadded` windows are given
@@ -72,7 +72,7 @@ class Stage:
         """How many rows it reads past those that the loop has finished."""
         return self.rows(reading.piece, self.lead + self.region.halo) + reading.after
 
-    def behind(self, reading: Reading, maker: Stage) -> int:
+    def behind(self, reading: Reading, maker: StreamStage) -> int:
         """How many rows it reads ahead of those that the `maker` makes in the same trip.
 
         Near the end a leading stage has nothing left to make, and makes its last unit again.
@@ -85,10 +85,10 @@ class Stages:
     """`cuts` are the places among the region's members at which a stage starts. `finish` gives its outputs."""
 
     def __init__(self, region: Region, cuts: Sequence[int], scheduled: ScheduledGraph) -> None:
-        self.region, self._scheduled, self.finish = region, scheduled, Stage(replace(region, halo=0))
+        self.region, self._scheduled, self.finish = region, scheduled, StreamStage(replace(region, halo=0))
         last, nodes = _counting(region), list(region.members)
         groups = ([n for n in nodes[a:b] if n not in last] for a, b in itertools.pairwise((0, *cuts, None)))
-        self.in_order: list[Stage] = []
+        self.in_order: list[StreamStage] = []
         ahead: dict[Piece, int] = {}
         for group in filter(None, reversed([*groups, [node for node in nodes if node in last]])):
             stage = self._stage(group)
@@ -99,10 +99,10 @@ class Stages:
             for reading in stage.readings:
                 ahead[reading.piece] = max(ahead.get(reading.piece, 0), stage.ahead(reading))
 
-    def _stage(self, nodes: Sequence[Node]) -> Stage:
+    def _stage(self, nodes: Sequence[Node]) -> StreamStage:
         region = self.region
         if len(nodes) == len(region.members):
-            return Stage(region)
+            return StreamStage(region)
         members = {node: region.members[node] for node in nodes}
         inputs, outputs, totals = ports_of(members, region.graph)
         pieces = [*inputs, *(piece for node in nodes for piece in pieces_made(node, members[node]))]
@@ -112,14 +112,16 @@ class Stages:
         hiding = {node: hiding for node, hiding in region.hiding.items() if node in members}
         unpadded = _unpadded(members, region)
         halo = halo_of(members, ends_of(members, outputs), steps, unpadded)
-        return Stage(replace(part, units=region.units * grain, halo=halo, hiding=hiding), 0, grain, unpadded)
+        return StreamStage(
+            replace(part, units=region.units * grain, halo=halo, hiding=hiding), 0, grain, unpadded
+        )
 
     @cached_property
-    def maker(self) -> dict[Piece, Stage]:
+    def maker(self) -> dict[Piece, StreamStage]:
         return {piece: stage for stage in self.in_order for piece in stage.region.outputs}
 
     @cached_property
-    def handed(self) -> list[tuple[Stage, Reading]]:
+    def handed(self) -> list[tuple[StreamStage, Reading]]:
         inner = [
             (stage, own)
             for stage in self.in_order

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from eopt.extract.tiling.body import TileBody
 from eopt.extract.tiling.cuts import Piece
-from eopt.extract.tiling.stacks import Stack, keeps_layout, moved_axis, stacked_tile
-from eopt.extract.tiling.stages import Reading, Stage, Stages
+from eopt.extract.tiling.stacks import TileStack, keeps_layout, moved_axis, stacked_tile
+from eopt.extract.tiling.stages import Reading, Stages, StreamStage
 from eopt.extract.tiling.tile import write_tile
 from eopt.extract.tiling.totals import State, Totals
 from eopt.ir.builder import Builder, resized
@@ -34,10 +34,10 @@ class _Bounds(NamedTuple):
     width: Dim
 
 
-class Stream:
+class StreamWriter:
     """The body is written on creation. `stacks` has the inputs that were never joined."""
 
-    def __init__(self, outer: Builder, stages: Stages, size: Dim, stacks: Mapping[str, Stack]) -> None:
+    def __init__(self, outer: Builder, stages: Stages, size: Dim, stacks: Mapping[str, TileStack]) -> None:
         self._outer, self._stages, self._size, self._region = outer, stages, size, stages.region
         self._body = body = TileBody(outer, stages.region, stacks)
         self._kept = dims.minimum(size, self._region.units)
@@ -56,7 +56,7 @@ class Stream:
         finish = body.of_scan if stages.is_scan else body.of_loop
         self.body, self.originals = finish([state.taken for state in self._states], outputs, originals)
 
-    def write(self, body: Graph, results: Sequence[str]) -> dict[str, Stack]:
+    def write(self, body: Graph, results: Sequence[str]) -> dict[str, TileStack]:
         """Appends the loop around this form of its body. The joins that nothing reads are pruned later."""
         outer, region = self._outer, self._region
         trips = TripCount.of(region.units, self._size, least=1)
@@ -76,7 +76,7 @@ class Stream:
             outer.types[inputs[0]] = TensorType(outer.types[inputs[0]].dtype, (), (trips,))
         outer.nodes.append(Node(op, inputs, (*lasts.values(), *tiles)))
         stacks = {
-            name: Stack.of(outer, own, region.graph.type_of(name), cut.axis, self._length((name, cut)))
+            name: TileStack.of(outer, own, region.graph.type_of(name), cut.axis, self._length((name, cut)))
             for own, (name, cut) in zip(tiles, region.outputs, strict=True)
         }
         for name, result in zip(region.results, results, strict=True):
@@ -88,7 +88,7 @@ class Stream:
                 outer.declare(result)
         return stacks
 
-    def _bounds_of(self, stage: Stage) -> _Bounds:
+    def _bounds_of(self, stage: StreamStage) -> _Bounds:
         key = lead, halo, grain = stage.lead, stage.region.halo, stage.grain
         if key not in self._bounds:
             body, size, units = self._body, self._size * grain, stage.region.units
@@ -110,7 +110,7 @@ class Stream:
             )
         return self._bounds[key]
 
-    def _rows_of(self, stage: Stage, piece: Piece) -> _Bounds:
+    def _rows_of(self, stage: StreamStage, piece: Piece) -> _Bounds:
         """The stage's bounds in rows of the piece. Those that nothing reads are pruned."""
         bounds, step = self._bounds_of(stage), stage.region.steps[piece]
         begin, end, low, high = (self._body.scaled(place, step) for place in bounds[:4])
@@ -125,7 +125,7 @@ class Stream:
         """A length that changes from trip to trip, and that only the cost model asks about."""
         return dims.from_atom(self._reach(most := reduce(dims.minimum, limits), most))
 
-    def _write_stage(self, stage: Stage) -> dict[Node, Node]:
+    def _write_stage(self, stage: StreamStage) -> dict[Node, Node]:
         region, body, bounds = stage.region, self._body, self._bounds_of(stage)
         slices = {
             piece: self._handed(stage, Reading(piece))
@@ -159,7 +159,7 @@ class Stream:
         given = body.slice(both, axis, body.ints(-count), body.ints(LARGEST_SIZE), left)
         return State(self._outer.filled(0, resized(tensor, axis, count * self._stages.is_scan)), taken, given)
 
-    def _handed(self, reader: Stage, reading: Reading) -> str:
+    def _handed(self, reader: StreamStage, reading: Reading) -> str:
         """A tile of what an earlier stage makes. What it reaches beyond the whole is zeros."""
         body, (piece, before, after), compute = self._body, reading, self._body.arithmetic
         maker, tensor, axis = self._stages.maker[piece], self._region.graph.type_of(piece[0]), piece[1].axis

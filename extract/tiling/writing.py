@@ -11,9 +11,9 @@ from eopt.extract.tiling.loop import loop_body, write_loop
 from eopt.extract.tiling.pricing import Tiling
 from eopt.extract.tiling.region import Region
 from eopt.extract.tiling.skipping import write_skipping
-from eopt.extract.tiling.stacks import Stack
+from eopt.extract.tiling.stacks import TileStack
 from eopt.extract.tiling.stages import Stages
-from eopt.extract.tiling.stream import Stream
+from eopt.extract.tiling.stream import StreamWriter
 from eopt.extract.tiling.unroll import Unroller
 from eopt.ir.builder import Builder
 from eopt.ir.graph import Graph, Node
@@ -24,18 +24,22 @@ class LoopDraft(NamedTuple):
 
     body: Graph
     originals: Mapping[Node, Node]
-    write: Callable[[Graph, Sequence[str]], Mapping[str, Stack] | None]
+    write: Callable[[Graph, Sequence[str]], Mapping[str, TileStack] | None]
 
 
 def draft_loop(
-    builder: Builder, region: Region, tiling: Tiling, scheduled: ScheduledGraph, stacks: Mapping[str, Stack]
+    builder: Builder,
+    region: Region,
+    tiling: Tiling,
+    scheduled: ScheduledGraph,
+    stacks: Mapping[str, TileStack],
 ) -> LoopDraft:
     size = tiling.cost.size_of(tiling.level, tiling.size)
     if tiling.cost.cuts is None:
         return LoopDraft(
             *loop_body(builder, region, size, stacks), partial(write_loop, builder, region, size)
         )
-    stream = Stream(builder, Stages(region, tiling.cost.cuts, scheduled), size, stacks)
+    stream = StreamWriter(builder, Stages(region, tiling.cost.cuts, scheduled), size, stacks)
     return LoopDraft(stream.body, stream.originals, stream.write)
 
 
@@ -46,7 +50,11 @@ class RegionWriter:
         self, builder: Builder, scheduled: ScheduledGraph, unjoined: Collection[str], shares_sizes: bool
     ) -> None:
         self._builder, self._scheduled, self._unjoined = builder, scheduled, unjoined
-        self._shares_sizes, self._unroller, self._stacks = shares_sizes, Unroller(builder), dict[str, Stack]()
+        self._shares_sizes, self._unroller, self._stacks = (
+            shares_sizes,
+            Unroller(builder),
+            dict[str, TileStack](),
+        )
 
     def write(self, region: Region, tiling: Tiling, finished: Callable[[LoopDraft], Graph]) -> None:
         """`finished` gives the body as it goes into the loop."""

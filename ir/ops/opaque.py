@@ -49,6 +49,22 @@ _opaque(
     ZipMap"""),
 )
 
+# Why the other standard operators that have no tiling facts have none.
+UNTILED = {
+    "Shape Size": "it reads no element",
+    "Range": "its result is one line, and each slice would need bounds of its own",
+    "EyeLike": "each slice would have its diagonal elsewhere",
+    "Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike": "slices would draw other numbers",
+    "Compress NonMaxSuppression NonZero Unique": "the data decide the size of its result",
+    "ConcatFromSequence SequenceAt SequenceConstruct": _CONTAINER,
+    "TensorScatter": "it extends a cache in place, which slices would prevent",
+    "DynamicQuantizeLinear": "its scale depends on every element; statistics.egg spells it out as two passes",
+    "MeanVarianceNormalization": "it mixes the batch and the image, and is rare in exported models",
+    "RegexFullMatch StringConcat": "the memory of strings is not in their tensor",
+    "If": "its branches are planned as graphs of their own",
+    "Loop Scan": "their facts follow from those of the nodes in their bodies",
+}
+
 
 @record("DFT", opaque=_RARE, became_operands=("", "axis"), operand_default_changed=True)
 class FourierTransform(Operator):

@@ -15,6 +15,7 @@ from eopt.ir.shapes.dims import Dim
 from eopt.ir.shapes.nodes import Operands, Outcome, guess_bytes
 from eopt.ir.shapes.scope import Scope
 from eopt.ir.shapes.symbols import declared_shape
+from eopt.ir.tiles import TILE_SHELL
 
 # A limit that protects the optimizer: after this many tries, loop-carried shapes count as unknown.
 WIDENINGS = 3
@@ -186,6 +187,9 @@ def _scan(body: Body) -> _Inferred:
         if shape:
             lengths.append(shape.pop(axis % len(shape)))
         rows.append(TensorType(tensor.dtype, tuple(shape) if tensor.shape else None))
+    if graph.shell.name == TILE_SHELL.name and rows[-1] == TensorType(TensorProto.INT64, ()):
+        # A Scan over tiles counts its trips, from which the size of each tile follows.
+        rows[-1] = replace(rows[-1], items=(body.symbols.size(graph.inputs[-1], 0, is_made_up=False),))
     annotated, carried = _iterate(body, [], body.operands[:states], rows, 0)
     count = min(lengths, key=complexity) if lengths else body.site.guess(UNKNOWN_LENGTH)
     # The runtime rejects a Scan of no steps.

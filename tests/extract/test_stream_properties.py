@@ -24,7 +24,9 @@ def drawn(family, opset, seed):
     result = None
     while result is None:
         with suppress(Refused):
-            result = family((draft := Draft(rng, opset, [{"n": 2, "m": 13}, {"n": 1, "m": 17}], exact=False)).main)
+            result = family(
+                (draft := Draft(rng, opset, [{"n": 2, "m": 13}, {"n": 1, "m": 17}], exact=False)).main
+            )
     planned = {"n": 2, "m": 96}
     dims = {dim: planned[dim] for shape in draft.inputs.values() for dim in shape if dim in planned}
     # The runtime aborts on an empty recurrent layer.

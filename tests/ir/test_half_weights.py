@@ -39,7 +39,7 @@ def test_no_trip_converts_a_weight(tmp_path, name):
     parts = list(load(as_loaded(result, tmp_path)).walk())
     matrices = {name for part in parts for name, value in part.constants.items() if len(value.shape) > 1}
     nodes = [node for part in parts for node in part.nodes]
-    assert "Loop" in {node.op.kind for node in nodes}
+    assert {"Loop", "Scan"} & {node.op.kind for node in nodes}
     assert [node.inputs[0] for node in nodes if node.op.kind == "Cast" and node.inputs[0] in matrices] == []
     feeds = {"x": RANDOM.standard_normal((67, 128, 32)).astype(np.float16)}
     wanted, got = (session(one, defaults=True).run(None, feeds)[0] for one in (model, result))

@@ -10,6 +10,7 @@ from onnx import defs
 import eopt
 from eopt.ir.graph import Op
 from eopt.ir.ops import traits
+from eopt.ir.ops.opaque import UNTILED
 from eopt.ir.ops.records import NEWEST_REVIEWED_OPSET, RECORDS
 from eopt.rules.language.rulebook import BUILT_IN
 
@@ -32,6 +33,13 @@ def test_every_operator_of_onnx_has_a_record_or_a_reason_to_be_opaque():
     assert len(kinds) > 200
     assert not kinds - RECORDS.keys()
     assert not [name for name in STANDARD if bool(RECORDS[name].version) == bool(RECORDS[name].opaque)]
+
+
+def test_every_operator_has_tiling_facts_or_a_reason_for_none():
+    words = {word for path in BUILT_IN.glob("tile*.egg") for word in re.findall(r"[\w.-]+", code_of(path))}
+    with_facts = words.union(*(family for family in traits.FAMILIES if family.family in words))
+    without = {name for name in STANDARD if name not in with_facts and not RECORDS[name].opaque}
+    assert without == {name for names in UNTILED for name in names.split()}
 
 
 def test_the_installed_onnx_brings_no_new_version():

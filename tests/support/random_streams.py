@@ -29,7 +29,13 @@ def _image(g):
 
 
 def reduced(g):
-    kind = one(g, *(f"Reduce{name}" for name in ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp"]))
+    kind = one(
+        g,
+        *(
+            f"Reduce{name}"
+            for name in ["Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp"]
+        ),
+    )
     x = _wide(g)
     x = g.op("Add", g.op("Mul", x, 0.01), 1) if kind == "ReduceProd" else x
     if one(g, 0, 0, 1) and kind in ("ReduceSum", "ReduceMax", "ReduceMin") and g.opset >= 13:
