@@ -56,7 +56,7 @@ class Usage:
     resident_bytes: int = 0
     """The same with `paged_bytes`: the process's peak, as `top` shows it."""
     overlaps: bool = False
-    """Whether some of its tiles overlap, so that less memory takes more work."""
+    """Whether some of its tiles overlap, or compute what others have computed before."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "private_bytes", sum(self.private_parts.values()))

@@ -156,7 +156,9 @@ class Extraction:
         stats, settings = self.job.progress.stats, self.job.settings
         with self.job.progress.stage("plan"):
             if settings.fit is not None:
-                fitter = Fitter(settings.fit, self.plan, self.packager, self._measured, self.context.before.work)
+                fitter = Fitter(
+                    settings.fit, self.plan, self.packager, self._measured, self.context.before.work
+                )
                 best, stats.fit = fitter.best()
             elif settings.budget is not None:
                 best = self.packager.plain(self._within(settings.budget))

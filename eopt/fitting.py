@@ -88,7 +88,11 @@ class Fitter:
         if attempt.plan.usage.work <= STEEP_WORK * self._input_work or not aim:
             return attempt
         plan = self._plan_within(int(aim * (1 + _LEEWAY)))
-        other = self._attempt(self._packager.forms(plan)) if plan.usage.work < attempt.plan.usage.work else attempt
+        other = (
+            self._attempt(self._packager.forms(plan))
+            if plan.usage.work < attempt.plan.usage.work
+            else attempt
+        )
         return other if other.bound <= self._size else attempt
 
     def _attempt(self, forms: Sequence[Candidate]) -> _Attempt:

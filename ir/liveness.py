@@ -1,7 +1,7 @@
 """A graph in execution order, with the lifetime of each buffer and the bytes live at each step.
 
 Weights and inputs belong to the caller and are not counted. No operator works in place, but a
-reshaped tensor is a view of its operand, as in ONNX Runtime. So is a Transpose that a product takes in.
+reshaped tensor is a view of its operand, as in ONNX Runtime. So is what its reader's kernel takes in.
 """
 
 from __future__ import annotations
@@ -111,13 +111,13 @@ def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> L
     home: dict[str, Buffer] = {}
     inside: dict[int, int] = {}
     outputs, steps, widening = set(graph.outputs), len(graph.nodes), widening_of(graph, target)
-    read_through = cache(lambda: target.read_through(graph))
+    unwritten = cache(lambda: target.unwritten(graph))
     for step, node in enumerate(graph.nodes):
         for name in node.reads:
             if (buffer := home.get(name)) and buffer.end <= step:
                 buffer.end = step + 1
         is_view = node.op.kind in traits.VIEW or (
-            node.op.kind == "Transpose" and node.outputs[0] in read_through()
+            node.op.kind in ("Transpose", "Sigmoid") and node.outputs[0] in unwritten()
         )
         if is_view and node.outputs[0] not in outputs:
             if node.inputs[0] in home:

@@ -64,7 +64,9 @@ def _copied(branch: Branch, start: Candidate, copies: Sequence[_Copy]) -> Candid
     scheduled = branch.space.scheduled(start, branch.goal)
     copied = branch.space.candidate(start, *_with_copies(scheduled, copies))
     added = _works(branch.space.scheduled(copied, branch.goal)) - _works(scheduled)
-    return replace(copied, usage=with_more_work(replace(start.usage, nodes=copied.usage.nodes), added))
+    return replace(
+        copied, usage=with_more_work(replace(start.usage, nodes=copied.usage.nodes, overlaps=True), added)
+    )
 
 
 def _cheapest_first(copies: Sequence[_Copy], scheduled: ScheduledGraph) -> list[list[_Copy]]:

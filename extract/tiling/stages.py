@@ -80,6 +80,12 @@ class StreamStage:
         own = self.rows(reading.piece, max(self.region.halo, min(self.lead, 1)) - self.lead)
         return maker.rows(reading.piece, maker.lead) + own + reading.before
 
+    def takes_all(self, reading: Reading, maker: StreamStage) -> bool:
+        """Whether its tile always ends with all of the maker's, which then needs no Slice."""
+        piece, unit = reading.piece, maker.rows(reading.piece, 1)
+        is_flush = not maker.region.halo and self.ahead(reading) == maker.rows(piece, maker.lead)
+        return is_flush and self.rows(piece, 1) + reading.before >= unit and self.behind(reading, maker) > 0
+
 
 class Stages:
     """`cuts` are the places among the region's members at which a stage starts. `finish` gives its outputs."""

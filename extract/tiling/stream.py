@@ -41,6 +41,7 @@ class StreamWriter:
         self._outer, self._stages, self._size, self._region = outer, stages, size, stages.region
         self._body = body = TileBody(outer, stages.region, stacks)
         self._kept = dims.minimum(size, self._region.units)
+        self._trips = TripCount.of(self._region.units, size, least=1)
         self._bounds: dict[tuple[int, int, int], _Bounds] = {}
         self._made: dict[Piece, str] = {}
         self._rows: dict[Piece, State] = {}
@@ -59,7 +60,7 @@ class StreamWriter:
     def write(self, body: Graph, results: Sequence[str]) -> dict[str, TileStack]:
         """Appends the loop around this form of its body. The joins that nothing reads are pruned later."""
         outer, region = self._outer, self._region
-        trips = TripCount.of(region.units, self._size, least=1)
+        trips = self._trips
         lasts = {state: outer.names.fresh("last") for state in self._states}
         outer.types |= {name: body.type_of(state.taken) for state, name in lasts.items()}
         tiles = [outer.names.fresh(f"{name}_tiles") for name, _ in region.outputs]
@@ -102,8 +103,9 @@ class StreamWriter:
             if halo:
                 low = body.maximum(plus(begin, ints(-halo)), ints(0))
                 high = body.minimum(plus(end, ints(halo)), body.size(units))
+            mean = dims.floordiv(2 * units + self._trips, 2 * self._trips)
             reach = self._reach(
-                *(dims.minimum(size + more + halo, units) for more in (max(lead, halo), halo))
+                *(dims.minimum(own + halo, units) for own in (size + max(lead, halo), mean + halo))
             )
             self._bounds[key] = _Bounds(
                 begin, end, low, high, body.own_size(reach, body.arithmetic("Sub", high, low))
@@ -165,6 +167,7 @@ class StreamWriter:
         maker, tensor, axis = self._stages.maker[piece], self._region.graph.type_of(piece[0]), piece[1].axis
         made, wanted, zero = self._rows_of(maker, piece), self._rows_of(reader, piece), body.ints(0)
         low, high, front, back = wanted.low, wanted.high, list[str](), list[str]()
+        takes_all = reader.takes_all(reading, maker)
         if before:
             low = body.maximum(start := compute("Sub", low, body.ints(before)), zero)
             front = [self._zeros(piece, compute("Sub", low, start), before)]
@@ -177,10 +180,12 @@ class StreamWriter:
             origin = compute("Sub", made.begin, body.ints(self._stages.carried[piece]))
             origin = origin if self._stages.is_scan else body.maximum(origin, zero)
             some = self._some(behind, wanted.width + before + after)
-            front.append(self._between(self._rows[piece].taken, piece, origin, low, high, some))
+            last = made.low if takes_all else high
+            front.append(self._between(self._rows[piece].taken, piece, origin, low, last, some))
             low, high = made.begin, body.maximum(high, made.begin)
         extent = self._some(self._length(piece)) if front or back else wanted.width
-        name = self._between(self._made[piece], piece, made.low, low, high, extent)
+        name = self._made[piece]
+        name = name if takes_all else self._between(name, piece, made.low, low, high, extent)
         if front or back:
             name = body.add(
                 "Concat",

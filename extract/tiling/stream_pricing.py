@@ -118,9 +118,12 @@ class StreamCost(RegionCost):
             [work.of_tiles(np.maximum(even, 1) * stage.grain, True, trips) for work, stage in pairs], 0
         )
         shares = even / np.maximum(self._units, 1)
-        for stage, (piece, _, _) in self._stages.handed:
+        for stage, reading in self._stages.handed:
+            maker = self._stages.maker[piece := reading.piece]
             # A stage's own work has a copy for each of its inputs, and one for each output that it crops.
-            is_cropped = self._stages.maker[piece].region.halo and stage is not self._stages.finish
+            is_cropped = (
+                maker.region.halo or stage.takes_all(reading, maker)
+            ) and stage is not self._stages.finish
             works += trips * (piece in self._stages.carried and not is_cropped) * copying(piece[0], shares)
         for piece in self._stages.carried:
             works += trips * reordering_copies(piece[0], self._graph) * copying(piece[0], shares)

@@ -99,6 +99,10 @@ class Target:
         """Tensors whose nodes are no work, as a product reads their operands instead."""
         return set()
 
+    def unwritten(self, graph: Graph) -> set[str]:
+        """Tensors that take no buffer, as their one reader's kernel works from their operand."""
+        return set()
+
     def idle(self, graph: Graph) -> set[str]:
         """Those, and all other tensors whose nodes it does without."""
         return set()

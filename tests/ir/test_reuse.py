@@ -14,7 +14,9 @@ def declared_rows(**options):
     inputs = "float[n,8] x0, float[8,512] up, float[512,8] down, float[8] scale"
     text = f"g ({inputs}) => (float[n,8] x3) {{{layers}}}"
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 18]> {text}')
-    graph = eopt.optimize(onnx.shape_inference.infer_shapes(model), dims={"n": 8192}, skip=["statistics"], **options).graph
+    graph = eopt.optimize(
+        onnx.shape_inference.infer_shapes(model), dims={"n": 8192}, skip=["statistics"], **options
+    ).graph
     assert "If" in {node.op_type for node in graph.node}
     return {v.name: v.type.tensor_type.shape.dim[0].dim_param for v in (*graph.value_info, *graph.output)}
 

@@ -119,6 +119,19 @@ def epilogues(graph: Graph) -> set[str]:
     }
 
 
+def gates(graph: Graph) -> set[str]:
+    """The Sigmoid of each x * Sigmoid(x), which becomes one kernel."""
+    return {
+        name
+        for node in graph.nodes
+        if node.op.kind == "Sigmoid" and graph.type_of(name := node.outputs[0]).dtype == TensorProto.FLOAT
+        if name not in graph.outputs and len(readers := graph.consumers.get(name, ())) == 1
+        if readers[0].op.kind == "Mul"
+        and not readers[0].pinned
+        and {*readers[0].inputs} == {name, node.inputs[0]}
+    }
+
+
 def replaced_targets(graph: Graph) -> set[str]:
     """Sizes that are computed only for Reshapes, for which the runtime writes a constant with 0 and -1."""
 

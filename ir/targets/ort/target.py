@@ -17,6 +17,7 @@ from eopt.ir.targets.ort.fusions import (
     computed_scales,
     epilogues,
     fused_tensors,
+    gates,
     half_precision,
     packed_products,
     replaced_targets,
@@ -92,6 +93,10 @@ class OnnxRuntime(UnoptimizedRuntime):
     def read_through(self, graph: Graph) -> set[str]:
         packed = {weight.outputs[0] for weight, _ in packed_products(graph)}
         return packed | taken_into_products(graph)
+
+    def unwritten(self, graph: Graph) -> set[str]:
+        turned = {name for name in taken_into_products(graph) if graph.producers[name].op.kind == "Transpose"}
+        return turned | gates(graph)
 
     def idle(self, graph: Graph) -> set[str]:
         return self.read_through(graph) | replaced_targets(graph) | epilogues(graph)
