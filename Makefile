@@ -20,6 +20,7 @@ conformance: $(VENV)/.installed
 
 fuzz: $(VENV)/.installed
 	$(BIN)/python tests/support/fuzz.py
+	PYTHONPATH=tests/support $(BIN)/python tests/extract/test_stream_properties.py 100
 
 $(VENV)/.bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[bench]'

@@ -10,18 +10,46 @@ from onnx import TensorProto as T
 from benchmarks.layers import LayerBuilder
 
 
-def unet_2d(path: Path) -> None:
+def _unet(path: Path, *axes: str) -> None:
     """A U-Net of three levels, whose skip connections are joined by Concat. Sizes are multiples of 4."""
-    b = LayerBuilder()
-    x, channels, skips = b.input("image", [1, 1, "height", "width"]), 1, []
+    b, halves = LayerBuilder(len(axes)), [2] * len(axes)
+    x, channels, skips = b.input("image", [1, 1, *axes]), 1, []
     for width in (8, 16):
         skips.append(b.Relu(b.conv(b.Relu(b.conv(x, channels, width)), width, width)))
-        x, channels = b.MaxPool(skips[-1], kernel_shape=[2, 2], strides=[2, 2]), width
+        x, channels = b.MaxPool(skips[-1], kernel_shape=halves, strides=halves), width
     x = b.Relu(b.conv(x, channels, channels))
     for width in (16, 8):
         x = b.Concat(b.deconv(x, channels, width), skips.pop(), axis=1)
         x, channels = b.Relu(b.conv(x, 2 * width, width)), width
-    b.finish(path, b.Sigmoid(b.conv(x, channels, 1, kernel=1)), rank=4)
+    b.finish(path, b.Sigmoid(b.conv(x, channels, 1, kernel=1)), rank=2 + len(axes))
+
+
+def unet_2d(path: Path) -> None:
+    _unet(path, "height", "width")
+
+
+def unet_3d(path: Path) -> None:
+    _unet(path, "depth", "height", "width")
+
+
+def deep_denoiser(path: Path) -> None:
+    """Seventeen convolutions at one resolution, with no narrow tensor between them."""
+    b = LayerBuilder()
+    x = b.conv(b.input("image", [1, 1, "height", "width"]), 1, 48)
+    for _ in range(15):
+        x = b.conv(b.Relu(x), 48, 48)
+    b.finish(path, b.conv(b.Relu(x), 48, 1), rank=4)
+
+
+def vocoder(path: Path) -> None:
+    """Transposed convolutions from frames to samples, each followed by dilated residual blocks."""
+    b = LayerBuilder(image_axes=1)
+    x = b.conv(b.input("mel", [1, 40, "frames"]), 40, 128, kernel=7)
+    for ins, outs, factor in ((128, 64, 8), (64, 32, 8), (32, 16, 2)):
+        x = b.deconv(b.LeakyRelu(x), ins, outs, factor)
+        for dilation in (1, 3, 9):
+            x = b.Add(x, b.conv(b.LeakyRelu(x), outs, outs, dilation=dilation))
+    b.finish(path, b.Tanh(b.conv(x, 16, 1, kernel=7)), rank=3)
 
 
 def upscale_pixel_shuffle(path: Path) -> None:

@@ -16,8 +16,9 @@ from benchmarks.synthetic import Builder
 class LayerBuilder(Builder):
     """`b.Mul(x, 0.5)` appends a node. An operand that is not a name becomes a constant."""
 
-    def __init__(self) -> None:
+    def __init__(self, image_axes: int = 2) -> None:
         super().__init__()
+        self.image_axes = image_axes
         self.inputs: list[tuple[str, int, list[int | str]]] = []
 
     def __getattr__(self, op_type: str) -> Callable[..., str]:
@@ -38,16 +39,22 @@ class LayerBuilder(Builder):
     def weight(self, *shape: int, fan_in: float = 100) -> str:
         return self.const(self.rng.standard_normal(shape) / fan_in**0.5)
 
-    def conv(self, x: str, ins: int, outs: int, kernel: int = 3) -> str:
-        """A 2-D convolution that keeps the image's size."""
-        weight = self.weight(outs, ins, kernel, kernel, fan_in=ins * kernel**2)
-        window = {"kernel_shape": [kernel] * 2, "pads": [kernel // 2] * 4}
-        return self.Conv(x, weight, self.weight(outs), strides=[1, 1], dilations=[1, 1], group=1, **window)
+    def conv(self, x: str, ins: int, outs: int, kernel: int = 3, dilation: int = 1) -> str:
+        """It keeps the image's size."""
+        axes = self.image_axes
+        weight = self.weight(outs, ins, *[kernel] * axes, fan_in=ins * kernel**axes)
+        window = {"kernel_shape": [kernel] * axes, "pads": [kernel // 2 * dilation] * 2 * axes}
+        return self.Conv(
+            x, weight, self.weight(outs), strides=[1] * axes, dilations=[dilation] * axes, group=1, **window
+        )
 
-    def deconv(self, x: str, ins: int, outs: int) -> str:
-        """A transposed convolution that doubles the image's size."""
-        weight, bias = self.weight(ins, outs, 2, 2, fan_in=ins), self.weight(outs)
-        return self.ConvTranspose(x, weight, bias, kernel_shape=[2, 2], strides=[2, 2], pads=[0] * 4)
+    def deconv(self, x: str, ins: int, outs: int, factor: int = 2) -> str:
+        """A transposed convolution that enlarges the image."""
+        kernel = [factor] * self.image_axes
+        weight, bias = self.weight(ins, outs, *kernel, fan_in=ins), self.weight(outs)
+        return self.ConvTranspose(
+            x, weight, bias, kernel_shape=kernel, strides=kernel, pads=[0, 0] * len(kernel)
+        )
 
     def upsample(self, x: str) -> str:
         nearest = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}

@@ -213,6 +213,9 @@ SHIPPED = _by_name(
 
 ARCHITECTURES = _by_name(
     _architecture(architectures.unet_2d, "height width", (1280, 1280), (36, 300), (128, 128)),
+    _architecture(architectures.unet_3d, "depth height width", (128, 128, 128), (20, 12, 36), (32, 32, 32)),
+    _architecture(architectures.deep_denoiser, "height width", (640, 640), (301, 207), (64, 64)),
+    _architecture(architectures.vocoder, "frames", (6000,), (1777,), (100,)),
     _architecture(architectures.upscale_pixel_shuffle, "height width", (320, 320), (37, 301), (32, 32)),
     _architecture(architectures.decoder_group_norm, "height width", (128, 128), (17, 43), (16, 16)),
     _workload(

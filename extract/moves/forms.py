@@ -53,13 +53,16 @@ def _barriers(
 ) -> dict[Node, list[tuple[int, ENode]]]:
     """The nodes that mix their longest axis and have another form.
 
-    They count if their operand is left `whole`, or if their workspace alone is about `level` bytes.
+    They count if their operand is left `whole`, or if their workspace or what they pick from is about `level` bytes.
     """
     graph, found = scheduled.graph, {}
     for step, node in enumerate(graph.nodes):
         own, inside = scheduled.own_bytes[node], scheduled.liveness.inside.get(step, 0)
         has_workspace = own > BARRIER_SHARE * level and inside > BARRIER_SHARE * own
-        is_large = node.inputs and not node.op.graphs and (has_workspace or node.inputs[0] in whole)
+        is_pick = own > BARRIER_SHARE * level and node.op.kind in traits.PICK
+        is_large = (
+            node.inputs and not node.op.graphs and (has_workspace or is_pick or node.inputs[0] in whole)
+        )
         if is_large and (ways := _ways_of(node, graph, selection)):
             found[node] = ways
     facts = scheduled.context.tile_facts(graph, list(found))

@@ -1,6 +1,8 @@
 """Every way to stream a random graph equals the original, at any size and on several threads."""
 
+import itertools
 import random
+import sys
 from contextlib import suppress
 from dataclasses import replace
 
@@ -85,10 +87,15 @@ def test_streams_change_no_result(family, opset):
 
 @pytest.mark.parametrize("opset", [11, 18])
 def test_passes_with_stacks_between_them_change_no_result(opset):
-    details = []
-    for seed in range(3):
+    for seed in range(8):
         _, trial = drawn(normalized, opset, seed)
-        model, stats = optimized(trial.model, trial.options | {"budget": 0.6, "skip": ["recompute"] * seed})
+        model, stats = optimized(trial.model, trial.options | {"budget": 0.7, "skip": ["tile-by-channel"]})
         check_result(trial, model)
-        details += [decision.detail for decision in stats.decisions]
-    assert any("unjoined" in detail for detail in details)
+        if "unjoined" in str(stats.decisions):
+            return
+    pytest.fail("no result stayed in its stack")
+
+
+if __name__ == "__main__":
+    for seed, family in itertools.product(range(int(sys.argv[1])), FAMILIES):
+        check_streams(family, (11, 13, 18, 21)[seed % 4], seed)

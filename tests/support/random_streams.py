@@ -49,7 +49,11 @@ def inner_products(g):
         g,
         lambda: g.op("MatMul", g.op("Transpose", rows), g.op("Sigmoid", rows)),
         lambda: g.op("Gemm", rows, rows, g.weight([WIDE], np.float32), transA=1, alpha=0.5),
-        lambda: g.op("Einsum", rows, rows, equation="ra,rb->ab") if g.opset >= 12 else rows,
+        lambda: (
+            g.op("Einsum", rows, rows, equation="ra,rb->ab")
+            if g.opset >= 12
+            else g.op("Gemm", rows, rows, transA=1)
+        ),
     )()
 
 
