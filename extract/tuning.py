@@ -65,6 +65,10 @@ WORTH_MENTIONING = 0.05
 
 # A second version doubles the nodes, and hides the graph from other tools, so it must gain this much.
 WORTH_VERSIONS = 0.05
+# Fusing a quantized model's groups takes copies for each version, which are not predicted.
+WORTH_QUANTIZED_VERSIONS = 0.25
+# Or it must spare small inputs a slowdown that costs this much: by default, one of 14%.
+WORTH_SPARING = 0.3
 # Each round finds the premises for a few more levels of a network's strides.
 PREMISE_ROUNDS = 3
 # It is planned as if inputs under this share of the planned one ran untiled.

@@ -16,8 +16,8 @@ from eopt.ir.graph import Graph, Node, Op
 class Window:
     """A sliding window: operand elements per output element, and outputs that padding reaches.
 
-    If its padding is zeros, it `reaches` so many elements before its stride and after it. Given those, it needs
-    no padding.
+    If its padding is zeros, it `reaches` so many elements before its stride and after it. Given those,
+    it needs no padding.
     """
 
     stride: Fraction

@@ -34,7 +34,11 @@ def open_forms(branch: Branch) -> Sequence[Candidate]:
             untiled = space.scheduled(start, goal)
             barriers = _barriers(untiled, selection, level, set(left_whole(untiled, tiled)))
             kinds.update({} if avoided else dict.fromkeys(node.op.kind for node in barriers))
-            found = frozenset(way for node in barriers if node.op.kind != left_out for way in barriers[node])
+            # A look-up is as far as a barrier can be opened.
+            closed = (
+                node for node in barriers if node.op.kind != left_out and node.op.kind not in traits.LOOKUP
+            )
+            found = frozenset(way for node in closed for way in barriers[node])
             if found <= avoided:
                 break
             selection = space.selection.avoiding(avoided := avoided | found)
@@ -53,7 +57,8 @@ def _barriers(
 ) -> dict[Node, list[tuple[int, ENode]]]:
     """The nodes that mix their longest axis and have another form.
 
-    They count if their operand is left `whole`, or if their workspace or what they pick from is about `level` bytes.
+    They count if their operand is left `whole`, or if their workspace or what they pick from is
+    about `level` bytes.
     """
     graph, found = scheduled.graph, {}
     for step, node in enumerate(graph.nodes):

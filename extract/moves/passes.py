@@ -84,7 +84,7 @@ def _cheapest_first(copies: Sequence[_Copy], scheduled: ScheduledGraph) -> list[
 
 def _works(scheduled: ScheduledGraph) -> Works:
     meter, graph = scheduled.context.meter, scheduled.graph
-    return np.sum([meter.works(meter.workpiece(node, graph)) for node in graph.nodes], 0)
+    return sum((meter.works(meter.workpiece(node, graph)) for node in graph.nodes), np.zeros(meter.columns))
 
 
 def left_whole(untiled: ScheduledGraph, best: ScheduledGraph) -> list[str]:
@@ -113,7 +113,10 @@ def _centred_twice(scheduled: ScheduledGraph, whole: Sequence[str]) -> Iterator[
                 and scheduled.may_copy(centred)
                 and scheduled.may_copy(function)
             ):
-                yield _Copy(function.outputs[0], [second], [centred, function])
+                for own, recipe in ((function, [centred]), (second, [centred, function])):
+                    name = recipe[-1].outputs[0]
+                    if others := [reader for reader in graph.consumers[name] if reader is not own]:
+                        yield _Copy(name, others, recipe)
 
 
 def _made_twice(scheduled: ScheduledGraph, whole: Sequence[str]) -> Iterator[_Copy]:

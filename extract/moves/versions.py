@@ -15,7 +15,13 @@ from eopt.extract.decisions import Candidate, Decision
 from eopt.extract.goals import Goal
 from eopt.extract.moves.branch import Branch
 from eopt.extract.moves.reselect import reselect
-from eopt.extract.tuning import PREMISE_ROUNDS, SMALL_INPUT, WORTH_VERSIONS
+from eopt.extract.tuning import (
+    PREMISE_ROUNDS,
+    SMALL_INPUT,
+    WORTH_QUANTIZED_VERSIONS,
+    WORTH_SPARING,
+    WORTH_VERSIONS,
+)
 from eopt.ir.builder import Sources
 from eopt.ir.graph import Graph, TensorType
 from eopt.ir.shapes import dims
@@ -53,22 +59,25 @@ def specialize(branch: Branch) -> Sequence[Candidate]:
     # Where the model may well run at sizes that fail the test, those keep the tiles that need none.
     may_sink = not any(map(space.scheduled(start, goal).must_stay_packed, start.planned.nodes))
     keeps_tiles = may_sink and premises.sizes != context.premises.sizes
+    margin = WORTH_QUANTIZED_VERSIONS if space.scheduled(start, goal).keep_bits else WORTH_VERSIONS
     for other in dict.fromkeys([best, start] if keeps_tiles else [start]):
         graph = versioned(condition, inputs, special.planned, other.planned, context)
         both = space.candidate(special, graph, [_decision(tests, graph)])
-        if _is_better(both, best, goal, context.meter, points):
+        if _is_better(both, best, goal, context.meter, points, margin):
             return [both]
     return [best]
 
 
-def _is_better(both: Candidate, best: Candidate, goal: Goal, meter: Meter, served: Sequence[int]) -> bool:
+def _is_better(
+    both: Candidate, best: Candidate, goal: Goal, meter: Meter, served: Sequence[int], margin: float
+) -> bool:
     """The objective goes by the worst slowdown, so one at a large size would hide those at the small ones."""
     others = [index for index in range(len(meter.points)) if index not in served]
     on_small = replace(goal, works_before=meter.columns_at(goal.works_before, others))
     small = [replace(u, range_work=meter.columns_at(u.range_work, others)) for u in (best.usage, both.usage)]
-    gain, margin = goal.rank(best.usage) - goal.rank(both.usage), WORTH_VERSIONS * (goal.budget is None)
+    gain, margin = goal.rank(best.usage) - goal.rank(both.usage), margin * (goal.budget is None)
     return gain > margin or (
-        gain > -margin and on_small.rank(small[0]) - on_small.rank(small[1]) > 2 * margin > 0
+        gain > -WORTH_VERSIONS and on_small.rank(small[0]) - on_small.rank(small[1]) > WORTH_SPARING
     )
 
 

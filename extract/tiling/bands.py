@@ -62,7 +62,7 @@ class Grower:
             hopeful.discard(node)
 
     def _drop_dangling_views(self, band: Band, seed: Node) -> None:
-        """Those that only a later pass reads. They would be results beside their operands, and may be merged."""
+        """Those that only a later pass reads. They would be results beside their operands, or merged."""
         consumers = self._graph.consumers
         for node in reversed([node for node in band if node.op.kind in traits.VIEW and node is not seed]):
             is_read = any(reader in band for reader in consumers.get(node.outputs[0], [node]))

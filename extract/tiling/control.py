@@ -106,7 +106,7 @@ def _through(node: Node, graph: Graph, cutter: Cutter, size: Dim) -> BodyAxis | 
 
 
 def _band(cutter: Cutter, cuts: dict[str, Cut | None]) -> dict[Node, Slicing] | None:
-    """Works back from the results' `cuts`, and adds those of all that they need. None is for a whole tensor."""
+    """Works back from the results' `cuts`, and adds those that they need. None is for a whole tensor."""
     band: dict[Node, Slicing] = {}
     for node in reversed(cutter.graph.nodes):
         wanted = [(name, cuts[name]) for name in node.writes if name in cuts]

@@ -1,7 +1,7 @@
 """Cuts a region with windows into stages, which carry rows from trip to trip and repeat less.
 
-A stage needs only the halo of its own windows, and none for those that it starts with. It runs ahead of the later
-stages by what they reach, and the rows that they will still read are carried over to the next trip.
+A stage needs only the halo of its own windows, and none for those that it starts with. It runs ahead of the
+later stages by what they reach, and the rows that they will still read are carried over to the next trip.
 """
 
 from __future__ import annotations
@@ -46,10 +46,10 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class StreamStage:
-    """Its own strides may be smaller than the loop's, so its region has a `grain` of units to each of those.
+    """Its strides may be smaller, so its region has a `grain` of units to each of the loop's.
 
-    After a trip it has made `lead` of its units more than the loop has finished. The `unpadded` windows are given
-    the rows that they reach.
+    After a trip it has made `lead` of its units more than the loop has finished. The `unpadded` windows are
+    given the rows that they reach.
     """
 
     region: Region
@@ -88,7 +88,7 @@ class StreamStage:
 
 
 class Stages:
-    """`cuts` are the places among the region's members at which a stage starts. `finish` gives its outputs."""
+    """A stage starts at each of the `cuts` among the region's members. `finish` gives its outputs."""
 
     def __init__(self, region: Region, cuts: Sequence[int], scheduled: ScheduledGraph) -> None:
         self.region, self._scheduled, self.finish = region, scheduled, StreamStage(replace(region, halo=0))

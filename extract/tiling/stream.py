@@ -25,7 +25,7 @@ from eopt.ir.tile_sizes import Reach, TripCount
 
 
 class _Bounds(NamedTuple):
-    """In its own units, a stage makes those from `begin` to `end`, and runs on `width` from `low` to `high`."""
+    """A stage makes its units from `begin` to `end`, and runs on `width` of them, from `low` to `high`."""
 
     begin: str
     end: str

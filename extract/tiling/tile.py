@@ -76,7 +76,7 @@ def write_tile(
 def _sliced_body(
     outer: Builder, region: Region, node: Node, captured: Mapping[str, str], width: Dim
 ) -> Graph:
-    """The body of one of the model's own loops, for one tile. `captured` has the tile's names for outer tensors."""
+    """The body of a model's own loop, for one tile. `captured` has the tile's names for outer tensors."""
     body, band = node.op.graphs[0], region.members[node].inside
     if band is None:
         return with_fresh_names(body.reading(captured), outer.names)

@@ -54,7 +54,7 @@ UNTILED = {
     "Shape Size": "it reads no element",
     "Range": "its result is one line, and each slice would need bounds of its own",
     "EyeLike": "each slice would have its diagonal elsewhere",
-    "Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike": "slices would draw other numbers",
+    "Bernoulli RandomNormal RandomNormalLike RandomUniform RandomUniformLike": "slices draw other numbers",
     "Compress NonMaxSuppression NonZero Unique": "the data decide the size of its result",
     "ConcatFromSequence SequenceAt SequenceConstruct": _CONTAINER,
     "TensorScatter": "it extends a cache in place, which slices would prevent",

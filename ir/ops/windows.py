@@ -160,7 +160,7 @@ class Conv(Windowed):
         return _patches(inputs[1], result, result.dtype) if is_whole else 0
 
     def overhead(self, op: Op, inputs: Types, result: TensorType, has_stored_weight: bool) -> float:
-        """Only a stored weight gets the direct kernel, and no volume. Others take patches, a row at a time."""
+        """Only a stored weight gets the direct kernel, and no volume. Others take patches, by rows."""
         weight = inputs[self.weight_slot].sizes
         if has_stored_weight and len(weight) <= 4:
             return 0

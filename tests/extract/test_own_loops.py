@@ -15,14 +15,16 @@ WEIGHTS = {
 STEP = "p = MatMul(h, w)  s = Add(p, row)  new = Tanh(s)  out = Identity(new)"
 SCAN = f"""last, all = Scan<num_scan_inputs = 1, {{}} body = b (float[n,64] h, float[n,64] row)
     => (float[n,64] new, float[n,64] out) {{{{ {STEP} }}}}>(start, wide)"""
-LOOP = f"""last, all = Loop<body = b (int64 i, bool go, float[n,64] h) => (bool on, float[n,64] new, float[n,64] out)
+LOOP = f"""last, all = Loop<body = b (int64 i, bool go, float[n,64] h)
+    => (bool on, float[n,64] new, float[n,64] out)
     {{ on = Identity(go)  row = Gather(wide, i)  {STEP} }}>(steps, "", start)"""
 
 
 def recurrence(loop, steps="t"):
     return model_of(
-        f"""g (float[{steps},n,2] x, float[n,2] first) => (float[{steps},n,1] y, float[n,1] z) <int64 steps = {{50}}> {{
-            wide = MatMul(x, up)  start = MatMul(first, up)  {loop}  y = MatMul(all, down)  z = MatMul(last, down) }}""",
+        f"""g (float[{steps},n,2] x, float[n,2] first) => (float[{steps},n,1] y, float[n,1] z)
+            <int64 steps = {{50}}> {{ wide = MatMul(x, up)  start = MatMul(first, up)  {loop}
+            y = MatMul(all, down)  z = MatMul(last, down) }}""",
         **WEIGHTS,
     )
 

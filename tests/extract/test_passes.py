@@ -45,7 +45,8 @@ def normalized(nodes, opset=18):
     """The first Softmax rules out tiles by column."""
     weights = {"up": (64, 256), "down": (256, 2)}
     return model_of(
-        f"g (float[n,64] x) => (float[n,2] y) {{ p = MatMul(x, up)  wide = Softmax(p)  {nodes}  y = MatMul(normed, down) }}",
+        f"""g (float[n,64] x) => (float[n,2] y) {{
+            p = MatMul(x, up)  wide = Softmax(p)  {nodes}  y = MatMul(normed, down) }}""",
         opset,
         **{name: np.random.default_rng(0).standard_normal(shape, "f") / 8 for name, shape in weights.items()},
     )
@@ -70,7 +71,8 @@ def test_two_statistics_take_one_pass(nodes):
 def test_a_running_maximum_gets_past_tiles_that_are_all_masked():
     model = model_of(
         """g (float[n,1] x, float[1,256] w) => (float[1,256] y) <int64[1] axes = {0}> { wide = Add(x, w)
-        most = ReduceMax(wide, axes)  less = Sub(wide, most)  powers = Exp(less)  y = ReduceSum(powers, axes) }""",
+        most = ReduceMax(wide, axes)  less = Sub(wide, most)  powers = Exp(less)
+        y = ReduceSum(powers, axes) }""",
         18,
     )
     result, stats = eopt.optimize_with_stats(model, dims={"n": 8192}, budget="24KiB")

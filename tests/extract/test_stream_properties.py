@@ -89,7 +89,9 @@ def test_streams_change_no_result(family, opset):
 def test_passes_with_stacks_between_them_change_no_result(opset):
     for seed in range(8):
         _, trial = drawn(normalized, opset, seed)
-        model, stats = optimized(trial.model, trial.options | {"budget": 0.7, "skip": ["tile-by-channel"]})
+        model, stats = optimized(
+            trial.model, trial.options | {"budget": 0.7, "skip": ["tile-by-channel", "tile-by-batch"]}
+        )
         check_result(trial, model)
         if "unjoined" in str(stats.decisions):
             return

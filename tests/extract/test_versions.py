@@ -13,7 +13,8 @@ RANDOM = np.random.default_rng(0)
 FILTERS = {"up": (32, 1, 3, 3), "same": (32, 32, 3, 3), "down": (1, 32, 1, 1)}
 PYRAMID = model_of(
     """g (float[1,1,h,w] x) => (float[1,1,a,b] y) <float[4] twice = {1, 1, 2, 2}> {
-        fine = Conv<pads = [1, 1, 1, 1]>(x, up)  coarse = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(fine, same)
+        fine = Conv<pads = [1, 1, 1, 1]>(x, up)
+        coarse = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(fine, same)
         again = Resize(coarse, "", twice)  both = Add(fine, again)  y = Conv(both, down) }""",
     **{name: RANDOM.standard_normal(shape, np.float32) / 8 for name, shape in FILTERS.items()},
 )
@@ -41,8 +42,10 @@ def test_a_sum_that_may_broadcast_proves_nothing_and_is_tested():
 @pytest.mark.parametrize("rows", [3, 9000, 9001, 12_000])
 def test_a_slice_that_may_clamp_falls_back_to_the_untiled_nodes(rows):
     model = model_of(
-        """g (float[n,4] x, float[4,1] a) => (float[m,1] y) <int64[2] zero = {0, 0}, int64[2] end = {9000, 9999}> {
-        wide = MatMul(x, up)  some = Slice(wide, zero, end)  soft = Softmax(some)  y = MatMul(soft, down) }""",
+        """g (float[n,4] x, float[4,1] a) => (float[m,1] y)
+        <int64[2] zero = {0, 0}, int64[2] end = {9000, 9999}> {
+        wide = MatMul(x, up)  some = Slice(wide, zero, end)  soft = Softmax(some)
+        y = MatMul(soft, down) }""",
         up=RANDOM.standard_normal((4, 2048), np.float32),
         down=RANDOM.standard_normal((2048, 1), np.float32),
     )

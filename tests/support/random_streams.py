@@ -1,4 +1,4 @@
-"""Random graphs whose tiles must hand something on: totals, rows, or a recurrent state. Their long axis is `m`."""
+"""Random graphs whose tiles must hand something on: totals, rows, or a recurrent state."""
 
 import numpy as np
 from random_steps import one

@@ -107,7 +107,7 @@ def taken_into_products(graph: Graph) -> set[str]:
 
 
 def epilogues(graph: Graph) -> set[str]:
-    """The results of activations that a convolution applies as it writes, which takes no pass of their own."""
+    """The results of activations that a convolution applies as it writes, in no pass of their own."""
     return {
         reader.outputs[0]
         for node in graph.nodes
@@ -125,10 +125,9 @@ def gates(graph: Graph) -> set[str]:
         name
         for node in graph.nodes
         if node.op.kind == "Sigmoid" and graph.type_of(name := node.outputs[0]).dtype == TensorProto.FLOAT
-        if name not in graph.outputs and len(readers := graph.consumers.get(name, ())) == 1
-        if readers[0].op.kind == "Mul"
-        and not readers[0].pinned
-        and {*readers[0].inputs} == {name, node.inputs[0]}
+        if name not in graph.outputs and len(graph.consumers.get(name, ())) == 1
+        for reader in graph.consumers[name]
+        if reader.op.kind == "Mul" and not reader.pinned and {*reader.inputs} == {name, node.inputs[0]}
     }
 
 
