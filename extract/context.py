@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from eopt.cost_models import Usage
 from eopt.cost_models.meter import Meter
@@ -29,6 +30,7 @@ class PlanningContext(GraphTools):
 
     `fragile` has the origins of nodes that lost a fusion in an earlier plan, and must keep their operands.
     Plans may rely on the `premises` about the inputs' sizes. With `is_in_branch` they go into an If.
+    `shared` has what a move worked out for one plan and may use for others.
     """
 
     meter: Meter
@@ -46,6 +48,7 @@ class PlanningContext(GraphTools):
     recomputable: set[str] = field(default_factory=set)
     narrowed: dict[Constant, Constant] = field(default_factory=dict)
     fragile: frozenset[str] = frozenset()
+    shared: dict[Hashable, Any] = field(default_factory=dict)
     may_specialize: bool = True
     is_in_branch: bool = False
     timed_out: bool = False

@@ -125,6 +125,8 @@ BOUND_NODES = 3
 GLUE_NODES = 8
 # The nodes that it takes to find a stage's bounds and hand its rows on, on every trip.
 STAGE_NODES = 32
+# Stages could gain little on tiles whose halo adds no more than this share to their region's work.
+CHEAP_HALO = 0.04
 # Stages are sought for tiles of so many times the region's halo, and among so many places to cut it.
 STAGED_HALOS, MAX_STAGES = (1 / 8, 1 / 2, 2), 32
 # A tile with a halo that has tiles along another axis inside it is this many halos wide.

@@ -134,6 +134,7 @@ class Span:
                 n in scheduled.read_through,
                 n in scheduled.protected,
                 n in scheduled.keep_bits,
+                n in scheduled.absent,
             )
             for n in local
         )

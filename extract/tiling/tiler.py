@@ -67,7 +67,9 @@ class Tiler:
         )
         self._grown: set[tuple[str, int]] = set()
         self.spans: list[Span] = []
-        self._ways: dict[Hashable, Ways | None] = {}
+        # Other plans for the same graph have many of the same regions.
+        alike = Ways, self._context.meter, scheduled.with_outputs, graph.inputs, graph.captures
+        self._ways: dict[Hashable, Ways | None] = {} if depth else self._context.shared.setdefault(alike, {})
         self._inside: dict[tuple[RegionCost, int], Tiler] = {}
         self._nested: dict[tuple[RegionCost, float | None], Tiling | None] = {}
         self._proposals: dict[float, Proposal | None] = {}
@@ -125,11 +127,16 @@ class Tiler:
         self._explore(np.flatnonzero(is_hot).tolist(), level)
         hot_before = [0, *np.cumsum(is_hot).tolist()]
         while cover := self._spanning(level, hot_before, unjoined):
-            nested = (tiling for _, tiling in cover.tiled if tiling.inner_level is not None)
-            if not (unpriced := [t for t in nested if (t.cost, t.inner_level) not in self._nested]):
+            nested = ((span, tiling) for span, tiling in cover.tiled if tiling.inner_level is not None)
+            if not (
+                unpriced := {
+                    (t.cost, t.inner_level): (span, t)
+                    for span, t in nested
+                    if (t.cost, t.inner_level) not in self._nested
+                }
+            ):
                 break
-            for tiling in unpriced:
-                self._nested[tiling.cost, tiling.inner_level] = self._with_inner_tiles(tiling)
+            self._nested |= {key: self._with_inner_tiles(*way) for key, way in unpriced.items()}
         return cover
 
     def _spanning(self, level: float, hot_before: Sequence[int], unjoined: Unjoined) -> Cover | None:
@@ -182,13 +189,15 @@ class Tiler:
         nested = self._nested.get((outer.cost, inner_level), replace(outer, inner_level=inner_level))
         return min(filter(None, (flat, nested)), key=price, default=None)
 
-    def _with_inner_tiles(self, outer: Tiling) -> Tiling | None:
+    def _with_inner_tiles(self, span: Span, outer: Tiling) -> Tiling | None:
         cost = outer.cost
         if (key := (cost, outer.level)) not in self._inside:
+            if (region := self.region(span)) is None:
+                return None
             scratch = self.scheduled.builder()
-            scratch.ask(cost.region.sources)
-            draft = draft_loop(scratch, cost.region, outer, self.scheduled, {})
-            self._inside[key] = self._tiler_inside(draft, cost.region)
+            scratch.ask(region.sources)
+            draft = draft_loop(scratch, region, outer, self.scheduled, {})
+            self._inside[key] = self._tiler_inside(draft, region)
         if (inner := self._inside[key].at(outer.inner_level or 0)) is None:
             return None
         assert inner.works_added is not None

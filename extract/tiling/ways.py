@@ -9,6 +9,7 @@ from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.pricing import RegionCost, Tiling
 from eopt.extract.tiling.region import Region
 from eopt.extract.tiling.stream_pricing import streams_of
+from eopt.extract.tuning import CHEAP_HALO
 
 
 class Ways:
@@ -28,7 +29,7 @@ class Ways:
             return [tiling for tiling in tilings if may_unroll or not tiling.unrolled]
 
         found = fitting(self._plain)
-        if self.region.halo or not found:
+        if all(self.region.halo and tiling.cost.slowdown(tiling) > CHEAP_HALO for tiling in found):
             found += fitting(cost for cost in self._streams if cost.cuts or not found)
         return min(found, key=price, default=None)
 
