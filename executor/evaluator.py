@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,13 @@ _FATAL_ONLY = 4
 class RuntimeEvaluator:
     """Runs single operators at one model's opsets. See `eopt.ir.graph.Evaluator`."""
 
-    def __init__(self, opsets: Mapping[str, int]) -> None:
+    def __init__(self, opsets: Mapping[str, int], threads: int = 1) -> None:
         self._opsets = dict(opsets)
-        self._session = lru_cache(MAX_SESSIONS)(open_session)
+        self._session = lru_cache(MAX_SESSIONS)(partial(open_session, threads=threads))
         self._supported: dict[tuple[Op, tuple[int, ...], tuple[int, ...]], bool] = {}
+
+    def on_threads(self, threads: int) -> RuntimeEvaluator:
+        return RuntimeEvaluator(self._opsets, threads)
 
     def supports(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         key = op, tuple(inputs), tuple(outputs)
@@ -109,12 +112,13 @@ class RuntimeEvaluator:
         return model.SerializeToString()
 
 
-def open_session(model: bytes) -> Any:
+def open_session(model: bytes, threads: int = 1) -> Any:
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = options.inter_op_num_threads = 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.log_severity_level = _FATAL_ONLY
     return ort.InferenceSession(model, options, providers=[PROVIDER], enable_fallback=False)

@@ -384,6 +384,8 @@ class Names:
 class Evaluator(Protocol):
     """Computes constants as the runtime would, at one model's opsets."""
 
+    def on_threads(self, threads: int) -> Evaluator: ...
+
     def supports(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         """Whether there is a kernel for these element types; 0 marks an omitted operand."""
 

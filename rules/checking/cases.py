@@ -161,6 +161,9 @@ class _Wary:
     def __init__(self, evaluator: Evaluator) -> None:
         self._evaluator = evaluator
 
+    def on_threads(self, threads: int) -> Evaluator:
+        return _Wary(self._evaluator.on_threads(threads))
+
     def supports(self, op: Op, inputs: Sequence[int], outputs: Sequence[int]) -> bool:
         return self._evaluator.supports(op, inputs, outputs)
 
@@ -180,6 +183,7 @@ class Bench:
         self.opset = opset
         self.opsets = {"": opset} | book.opsets
         self.evaluator = _Wary(evaluator_for(self.opsets))
+        self.threaded = self.evaluator.on_threads(2)
         self._like = book.like
         self.inference = self.typed([])[1].inference
 

@@ -142,9 +142,9 @@ class TilingCheck:
             operands = [values[name] if name else None for name in node.inputs]
             results = [values[name] if name else None for name in node.outputs]
             outcomes: dict[int | None, Mismatch | bool] = {
-                axis: (compare_carried if tiled.has_state else compare_slices)(
-                    bench.evaluator, node, operands, results, axis, tiled
-                )
+                axis: compare_carried(bench.threaded, node, operands, results, axis, tiled)
+                if tiled.has_state
+                else compare_slices(bench.evaluator, node, operands, results, axis, tiled)
                 for axis, tiled in facts.tiled_axes.items()
             }
             if facts.regroups:
