@@ -83,7 +83,7 @@ class PlanningContext(GraphTools):
         self.narrowed |= selection.egraph.narrowed
 
     def may_recompute(self, node: Node) -> bool:
-        return not self.recomputable.isdisjoint(node.writes)
+        return node.origin in self.recomputable or not self.recomputable.isdisjoint(node.writes)
 
     def has_time(self) -> bool:
         self.timed_out = self.timed_out or time.monotonic() > self.deadline

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from eopt.extract.decisions import Candidate
 from eopt.extract.goals import Goal
-from eopt.extract.moves.bodies import plan_bodies
+from eopt.extract.moves.bodies import plan_bodies, recompute_inside_tiles
 from eopt.extract.moves.branch import Move, search
 from eopt.extract.moves.forms import open_forms
 from eopt.extract.moves.holding import hold_weights, start_unpacked
@@ -35,6 +35,7 @@ MOVES: tuple[Move, ...] = (
     reorder,
     recompute,
     tile,
+    recompute_inside_tiles,
     recompute_after_tiles,
     reschedule,
 )

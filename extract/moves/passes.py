@@ -132,7 +132,9 @@ def _passes(name: str, scheduled: ScheduledGraph) -> list[list[Node]]:
     readers = [node for node in graph.consumers.get(name, ()) if node.op.kind not in traits.READS_SHAPE]
     size, passes, is_narrowed = graph.type_of(name).nbytes, [list[Node]()], dict[str, bool]()
     for node in graph.nodes[position[readers[0]] : position[readers[-1]] + 1] if readers else ():
-        waits = any(is_narrowed.get(read) for read in node.reads)
+        is_view = node in readers and node.op.kind in traits.VIEW  # which waits if its own readers do
+        users = graph.consumers.get(node.outputs[0], ()) if is_view else [node]
+        waits = any(is_narrowed.get(read) for user in users for read in user.reads)
         if node in readers:
             if waits and not any(pairs_at(node, graph)):
                 passes, is_narrowed = [*passes, []], {}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from case_checks import model_of
+from case_checks import model_of, session
 from planning import assert_same_results, planning
 
 import eopt
@@ -99,3 +99,22 @@ def test_a_product_two_loops_down_is_priced_without_a_packed_weight():
         return sum(eopt.inspect(model).timeline.work)
 
     assert work(2) > 1.3 * work(0)
+
+
+def test_a_training_step_accumulates_its_gradients_and_recomputes_inside_each_tile():
+    layers = range(6)
+    forward = " ".join(f"p{i} = MatMul(h{i}, w)  h{i + 1} = Relu(p{i})" for i in layers)
+    backward = " ".join(
+        f"s{i} = Sign(h{i + 1})  e{i} = Mul(d{i + 1}, s{i})  d{i} = MatMul(e{i}, w)" for i in layers[::-1]
+    )
+    model = model_of(
+        f"""g (float[2,2048,64] h0, float[64,64] w) => (float[64] slope) <int64[2] axes = {{0, 1}}> {{
+            {forward}  d6 = Softmax<axis = 1>(h6)  {backward}  slope = ReduceSum<keepdims = 0>(d0, axes) }}"""
+    )
+    result, stats = eopt.optimize_with_stats(model, budget="3600KiB", skip=["statistics"])
+    assert {"tiled", "recomputed"} <= {decision.kind for decision in stats.decisions}
+    feeds = {
+        "h0": RANDOM.standard_normal((2, 2048, 64), np.float32),
+        "w": RANDOM.standard_normal((64, 64), np.float32) / 8,
+    }
+    np.testing.assert_allclose(*(session(one).run(None, feeds)[0] for one in (result, model)), atol=1e-4)

@@ -27,13 +27,13 @@ WRONG = {
     "one of a family": "(rewrite (Op (Op x)) (Op x) :for (Op Relu Abs Neg))",
     "mixed axis": "(rule ((= e (Softmax x _)) (has-axis e i)) ((carries e i x i)))",
     "global scale": "(rule ((= e (DynamicQuantizeLinear x)) (has-axis e i)) ((carries e i x i)))",
-    "mean as a sum": '''(rule ((= e (ReduceMean x ...)) (= (size e) 1))
-                              ((carries e -9 x 0) (eopt/combines e -9 "sum")))''',
-    "bias on every trip": '''(rule ((= e (Gemm a b c)) (>= (rank c) 0))
+    "mean as a sum": """(rule ((= e (ReduceMean x ...)) (= (size e) 1))
+                              ((carries e -9 x 0) (eopt/combines e -9 "sum")))""",
+    "bias on every trip": """(rule ((= e (Gemm a b c)) (>= (rank c) 0))
                                    ((carries e -9 a 1) (carries e -9 b 0) (shares e -9 c)
-                                    (eopt/combines e -9 "sum")))''',
-    "backwards in time": '''(rule ((= e (GRU x _ _ _ none :direction "reverse" ...)))
-                                  ((carries e 0 x 0) (eopt/resumes e 0 1 5) (rounds e 0)))''',
+                                    (eopt/combines e -9 "sum")))""",
+    "backwards in time": """(rule ((= e (GRU x _ _ _ none :direction "reverse" ...)))
+                                  ((carries e 0 x 0) (eopt/resumes e 0 1 5) (rounds e 0)))""",
 }
 UNTRIED = {
     "rare guard": "(rewrite (Sign x) x :when ((= (dim x 0) 1234)))",
