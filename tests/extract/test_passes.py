@@ -101,3 +101,23 @@ def test_a_dynamic_quantizer_keeps_its_bits_in_two_passes():
             *(session(one, defaults=True).run(None, feeds) for one in (model, result)), strict=True
         ):
             np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+@pytest.mark.parametrize(("opset", "width"), [(11, "w"), (18, "w"), (18, "3")])
+def test_a_tensor_stays_in_its_stack_from_one_pass_to_the_next(opset, width):
+    random = np.random.default_rng(0)
+    shapes = {"up": (32, 1, 3, 3), "down": (1, 32, 3, 3), "scale": (32,)}
+    model = model_of(
+        f"""g (float[1,1,h,{width}] x) => (float[1,1,h,{width}] y) {{
+        raw = Conv<pads = [1, 1, 1, 1]>(x, up)  wide = Tanh(raw)
+        normed = InstanceNormalization(wide, scale, scale)
+        y = Conv<pads = [1, 1, 1, 1]>(normed, down) }}""",
+        opset,
+        **{name: random.standard_normal(shape, "f") / 8 for name, shape in shapes.items()},
+    )
+    dims = {"h": 1024, "w": 64} if width == "w" else {"h": 1024}
+    budget, skip = int(0.7 * eopt.inspect(model, dims=dims).peak_bytes), ["recompute", "tile-by-channel"]
+    result, stats = eopt.optimize_with_stats(model, dims=dims, budget=budget, skip=[*skip, "tile-by-filter"])
+    assert "leaving 1 result unjoined" in str(stats.decisions)
+    for rows in (1, 1024, 1301):
+        assert_same_results(model, result, x=(1, 1, rows, 70 if width == "w" else 3))

@@ -86,16 +86,11 @@ def test_streams_change_no_result(family, opset):
 
 
 @pytest.mark.parametrize("opset", [11, 18])
-def test_passes_with_stacks_between_them_change_no_result(opset):
-    for seed in range(8):
-        _, trial = drawn(normalized, opset, seed)
-        model, stats = optimized(
-            trial.model, trial.options | {"budget": 0.7, "skip": ["tile-by-channel", "tile-by-batch"]}
-        )
-        check_result(trial, model)
-        if "unjoined" in str(stats.decisions):
-            return
-    pytest.fail("no result stayed in its stack")
+def test_passes_change_no_result(opset):
+    _, trial = drawn(normalized, opset, 0)
+    model, stats = optimized(trial.model, trial.options | {"budget": 0.6, "skip": ["tile-by-batch"]})
+    assert "tiled" in {decision.kind for decision in stats.decisions}
+    check_result(trial, model)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,14 @@ def declared_rows(**options):
     graph = eopt.optimize(
         onnx.shape_inference.infer_shapes(model), dims={"n": 8192}, skip=["statistics"], **options
     ).graph
-    assert "If" in {node.op_type for node in graph.node}
-    return {v.name: v.type.tensor_type.shape.dim[0].dim_param for v in (*graph.value_info, *graph.output)}
+    branches = [attribute.g for node in graph.node if node.op_type == "If" for attribute in node.attribute]
+    assert branches
+    declared = [*(value for part in (graph, *branches) for value in part.value_info), *graph.output]
+    return {
+        value.name: value.type.tensor_type.shape.dim[0].dim_param
+        for value in declared
+        if value.name[1:].isdigit()
+    }
 
 
 def test_sizes_get_names_of_their_own_except_in_outputs_and_residual_sums():
