@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from eopt.ir.graph import Graph, Node
+from eopt.ir.onnx.schemas import ODD
 from eopt.ir.ops import traits
 from eopt.ir.ops.records import UNFIT_OPERANDS, record_of
 from eopt.ir.ops.site import IllTypedError, Site, UnprovenError
@@ -115,7 +116,7 @@ def _needed_equal(node: Node, graph: Graph) -> list[tuple[Dim, Dim]]:
     operands = [graph.type_of(name) if name else None for name in node.inputs]
     if len(
         {tensor.shape for tensor in operands if tensor and tensor.static_shape is None}
-    ) < 2 or node.op.get("odd"):
+    ) < 2 or node.op.get(ODD):
         return []
     site = Site(node.op, operands, tuple(map(bool, node.outputs)))
     with suppress(IllTypedError, UnprovenError, *UNFIT_OPERANDS):

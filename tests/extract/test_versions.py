@@ -60,3 +60,17 @@ def test_both_versions_share_each_stored_weight():
     assert session(eopt.optimize(model, dims={"h": 768, "w": 768})).run(
         None, {"x": np.ones((1, 1, 2, 2), "f")}
     )
+
+
+@pytest.mark.parametrize(("allowzero", "is_wrapped"), [(0, True), (2, False)])
+def test_an_odd_node_stays_out_of_branches(allowzero, is_wrapped):
+    """The runtime infers an empty result for it, and a branch would refuse the one that it computes."""
+    model = model_of(
+        f"""g (float[n,8] x) => (float[m] y) <int64[2] same = {{0, 0}}, int64[1] axes = {{0}}> {{
+        wide = MatMul(x, up)  view = Reshape<allowzero = {allowzero}>(wide, same)  soft = Softmax(view)
+        y = ReduceMax<keepdims = 0>(soft, axes) }}""",
+        up=RANDOM.standard_normal((8, 512), np.float32),
+    )
+    result = eopt.optimize(model, dims={"n": 65536}, skip=["tile", "views", "shapes", "layout"])
+    assert ("If" in {node.op_type for node in result.graph.node}) == is_wrapped
+    assert_same_results(model, result, x=(5, 8))

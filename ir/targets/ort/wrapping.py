@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from eopt.ir.builder import Builder, declaration
 from eopt.ir.graph import UNKNOWN, Graph, Names, Node, Op, TensorType
-from eopt.ir.onnx.schemas import canonical
+from eopt.ir.onnx.schemas import ODD, canonical
 from eopt.ir.ops.records import is_reviewed
 from eopt.ir.packaging import WRAPPER_SHELL
 from eopt.ir.targets.ort.half_weights import converted_weights
@@ -39,6 +39,8 @@ def can_wrap(graph: Graph, tools: GraphTools) -> bool:
         and 0 < len(graph.producers.keys() & graph.outputs) == len(graph.outputs)
         and all(map(has_stand_in, {tensor.dtype for tensor in graph.types_of(graph.outputs)}))
         and not (graph.shell.quantization_annotation or graph.shell.sparse_initializer)
+        # A branch holds its results to their inferred shapes, which are wrong after some odd nodes.
+        and not any(node.op.get(ODD) for node in graph.nodes)
         # In a branch the runtime would convert these on every run.
         and not any(converted_weights(node, graph.constants) for node in graph.nodes)
     )
