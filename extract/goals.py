@@ -116,15 +116,11 @@ class Goal:
 
     def is_too_slow(self, usage: Usage) -> bool:
         """For repeated work, of which there can always be less. The objective's charge stops growing here."""
-        as_quick = (
-            replace(usage, work=self.works_before[0], range_work=self.works_before)
-            if self.works_before
-            else usage
-        )
-        return (
-            self.budget is None
-            and self.rank(replace(usage, overlaps=False)) > self.rank(as_quick) + DEAREST_REPEATS
-        )
+        if self.budget is not None:
+            return False
+        before = self.works_before
+        as_quick = replace(usage, work=before[0], range_work=before) if before else usage
+        return self.rank(replace(usage, overlaps=False)) > self.rank(as_quick) + DEAREST_REPEATS
 
     def time_lost(self, slowdowns: Works) -> float:
         """One figure for the shares of work that a change adds at each size."""

@@ -10,16 +10,11 @@ from onnx import TensorProto
 
 from eopt.ir.builder import Builder, Computed, declaration
 from eopt.ir.graph import Graph, Names, Node, Op, TensorType
-from eopt.ir.onnx.schemas import ODD
-from eopt.ir.ops.records import is_reviewed
 from eopt.ir.renaming import renamed
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.targets.tools import GraphTools
 from eopt.ir.tiles import TILE_SHELL
-
-# Before that, both branches must give the same shapes.
-_VERSIONS_SINCE = 11
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,15 +48,7 @@ class Condition(Computed):
 
 
 def can_version(graph: Graph, tools: GraphTools) -> bool:
-    """The graph's own notes name its tensors, and a branch would trust an odd node's inferred shape."""
-    return (
-        tools.opset >= _VERSIONS_SINCE
-        and is_reviewed("If", tools.opset)
-        and 0 < len(graph.producers.keys() & graph.outputs) == len(graph.outputs)
-        and all(tensor.dtype for tensor in graph.types_of(graph.outputs))
-        and not (graph.shell.quantization_annotation or graph.shell.sparse_initializer)
-        and not any(node.op.graphs or node.op.get(ODD) for node in graph.nodes)
-    )
+    return tools.can_branch(graph) and not any(node.op.graphs for node in graph.nodes)
 
 
 def versioned(

@@ -72,16 +72,14 @@ class Sweep:
             if settled or tried > context.effort * (4 if goal.budget else 1) or not context.has_time():
                 break
             if key not in self._built:
-                parent = replace(
-                    self._start,
-                    usage=replace(
-                        self._start.usage, overlaps=distinct[key].overlap or self._start.usage.overlaps
-                    ),
-                )
-                self._built[key] = self._space.candidate(parent, *distinct[key].build())
+                self._built[key] = self._build(distinct[key])
             if not (distinct[key].overlap and goal.is_too_slow(self._built[key].usage)):
                 best = goal.best_of(best, self._built[key])
         return best
+
+    def _build(self, proposal: Proposal) -> Candidate:
+        usage = replace(self._start.usage, overlaps=proposal.overlap or self._start.usage.overlaps)
+        return self._space.candidate(replace(self._start, usage=usage), *proposal.build())
 
     def _is_offered(self, proposal: Proposal, goal: Goal) -> bool:
         return not (proposal.overlap and goal.is_too_slow(self._estimate(proposal)))

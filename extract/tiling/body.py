@@ -13,20 +13,15 @@ from eopt.extract.tiling.stacks import TileStack
 from eopt.ir.builder import COUNTER, SIZE, Builder
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.shapes.dims import Dim
-from eopt.ir.tiles import TILE_SHELL
 
 
 class TileBody(Builder):
     """It holds every weight that it reads. The region's inputs in `stacks` were never joined."""
 
     def __init__(self, outer: Builder, region: Region, stacks: Mapping[str, TileStack]) -> None:
-        graph, self.trip = region.graph, outer.names.fresh("trip")
-        read = [name for node in (*region.companions, *region.members) for name in node.reads]
-        types = {**region.sources, **{name: graph.type_of(name) for name in read}, self.trip: COUNTER}
-        constants = {name: graph.constants[name] for name in read if name in graph.constants}
-        super().__init__(
-            Graph((), (), (), constants, types, shell=TILE_SHELL), outer.names, outer.opset, outer
-        )
+        super().__init__(region.empty_subgraph(), outer.names, outer.opset, outer)
+        self.trip = outer.names.fresh("trip")
+        self.types[self.trip] = COUNTER
         self._stacks = stacks
 
     def cut(self, region: Region, source: str, piece: Piece, unit: str, units: Dim) -> str:

@@ -16,7 +16,7 @@ from eopt.ir.builder import Sources, resized
 from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
-from eopt.ir.tiles import Hiding
+from eopt.ir.tiles import TILE_SHELL, Hiding
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,14 @@ class Region:
     @cached_property
     def with_state(self) -> list[Node]:
         return [node for node, slicing in self.members.items() if slicing.has_state]
+
+    def empty_subgraph(self) -> Graph:
+        """What a body or a branch starts from: the nodes' types, and every weight that they read."""
+        graph = self.graph
+        used = [name for node in (*self.companions, *self.members) for name in (*node.reads, *node.writes)]
+        types = {**self.sources, **{name: graph.type_of(name) for name in used}}
+        constants = {name: graph.constants[name] for name in used if name in graph.constants}
+        return Graph((), (), (), constants, types, shell=TILE_SHELL)
 
     def overhang(self, piece: Piece) -> Dim:
         """The elements that a tensor has beyond its units, as the operand of an unpadded window does."""

@@ -12,7 +12,6 @@ from eopt.ir.builder import Builder
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
-from eopt.ir.tiles import TILE_SHELL
 
 
 def write_skipping(
@@ -56,13 +55,7 @@ def _untiled(outer: Builder, region: Region) -> Graph:
 
 
 def _branch(outer: Builder, region: Region, shares_sizes: bool = True) -> Builder:
-    """Like a Loop's body, it holds every weight that it reads."""
-    graph = region.graph
-    used = [name for node in (*region.companions, *region.members) for name in (*node.reads, *node.writes)]
-    types = {**region.sources, **{name: graph.type_of(name) for name in used}}
-    constants = {name: graph.constants[name] for name in used if name in graph.constants}
-    graph = Graph((), (), (), constants, types, shell=TILE_SHELL)
-    branch = Builder(graph, outer.names, outer.opset, outer if shares_sizes else None)
+    branch = Builder(region.empty_subgraph(), outer.names, outer.opset, outer if shares_sizes else None)
     branch.ask(region.sources)
     return branch
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from eopt.extract.scheduled import ScheduledGraph
@@ -49,7 +49,7 @@ class Span:
     def held(self) -> int:
         """What is live from before the first tile until after the last."""
         scheduled, liveness, moved = self._scheduled, self._scheduled.liveness, {*self.part, *self.later}
-        read = {liveness.home[name].name for node in moved for name in node.reads if name in liveness.home}
+        read = self._buffers_read(moved)
         return sum(
             buffer.size
             for buffer in liveness.during(self.first, self.last)
@@ -57,6 +57,10 @@ class Span:
             and (buffer.end > self.last + 1 or buffer.name in read)
             and (scheduled.with_outputs or not buffer.is_output)
         )
+
+    def _buffers_read(self, nodes: Iterable[Node]) -> set[str]:
+        home = self._scheduled.liveness.home
+        return {home[name].name for node in nodes for name in node.reads if name in home}
 
     @cached_property
     def _results(self) -> list[str]:
@@ -103,14 +107,9 @@ class Span:
     def _held_after(self) -> int:
         liveness = self._scheduled.liveness
         done = (buffer for buffer in liveness.during(self.first, self.first) if buffer.start < self.first)
-        later = {
-            liveness.home[name].name for node in self.later for name in node.reads if name in liveness.home
-        }
-        read = {
-            liveness.home[name].name for node in self.part for name in node.reads if name in liveness.home
-        }
+        freed = self._buffers_read(self.part) - self._buffers_read(self.later)
         return self.held - sum(
-            b.size for b in done if b.end <= self.last + 1 and b.name in read - later and not b.is_output
+            b.size for b in done if b.end <= self.last + 1 and b.name in freed and not b.is_output
         )
 
     @cached_property

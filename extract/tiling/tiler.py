@@ -127,16 +127,15 @@ class Tiler:
         self._explore(np.flatnonzero(is_hot).tolist(), level)
         hot_before = [0, *np.cumsum(is_hot).tolist()]
         while cover := self._spanning(level, hot_before, unjoined):
-            nested = ((span, tiling) for span, tiling in cover.tiled if tiling.inner_level is not None)
-            if not (
-                unpriced := {
-                    (t.cost, t.inner_level): (span, t)
-                    for span, t in nested
-                    if (t.cost, t.inner_level) not in self._nested
-                }
-            ):
+            unpriced = {
+                key: (span, tiling)
+                for span, tiling in cover.tiled
+                if tiling.inner_level is not None
+                and (key := (tiling.cost, tiling.inner_level)) not in self._nested
+            }
+            if not unpriced:
                 break
-            self._nested |= {key: self._with_inner_tiles(*way) for key, way in unpriced.items()}
+            self._nested |= {own: self._with_inner_tiles(*way) for own, way in unpriced.items()}
         return cover
 
     def _spanning(self, level: float, hot_before: Sequence[int], unjoined: Unjoined) -> Cover | None:

@@ -52,16 +52,16 @@ class Unjoined:
         graph, staying, unmet = self._scheduled.graph, set[str](), list[Piece]()
         looped = {node: span for span, tiling in tiled if not tiling.unrolled for node in span.part}
         for span in (span for span, tiling in tiled if tiling.is_stream):
-            for piece in span.sliced_results:
+            for piece in self.too_large(span):
                 readers = {looped.get(reader) for reader in graph.consumers.get(piece[0], ())} - {span}
                 names = {piece[0], *staying}
-                can_stay = piece in span.stackable and all(
+                if piece in span.stackable and all(
                     other and self._takes(other, piece) and self._can_do_without(other, names)
                     for other in readers
-                )
-                if piece in self.too_large(span):
-                    staying.update([piece[0]] * can_stay)
-                    unmet += [piece] * (not can_stay)
+                ):
+                    staying.add(piece[0])
+                else:
+                    unmet.append(piece)
         return staying, unmet
 
     def insist_on(self, unmet: Sequence[Piece]) -> None:

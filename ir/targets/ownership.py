@@ -46,8 +46,8 @@ def _wanted(graph: Graph) -> set[str]:
 def stored_bytes(graph: Graph) -> int:
     """In the file, which has a weight once however many tile bodies hold it."""
     held = [value for part in _tree(graph) for value in part.constants.values() if not value.is_small]
-    once = {id(value): value.nbytes for value in held} if has_tiles(graph) else {}
-    repeated = sum(value.nbytes for value in held) - sum(once.values()) if once else 0
+    once = {id(value): value.nbytes for value in held}
+    repeated = sum(value.nbytes for value in held) - sum(once.values()) if has_tiles(graph) else 0
     return sum(part.weight_bytes for part in graph.walk()) - repeated
 
 

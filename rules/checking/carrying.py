@@ -12,7 +12,7 @@ from eopt.ir.constants import Array
 from eopt.ir.graph import Evaluator, Node
 from eopt.ir.tiles import TiledAxis
 from eopt.rules.checking import agreement
-from eopt.rules.checking.slices import Mismatch, cut, impossible_axis
+from eopt.rules.checking.slices import Mismatch, cut
 from eopt.rules.checking.undefined import is_undefined
 
 _JOINS: dict[str, Callable[[Array, Array], Array]] = {
@@ -35,8 +35,6 @@ def compare_carried(
     tiled: TiledAxis,
 ) -> Mismatch | bool:
     """A mismatch, or else whether the axis was long enough to cut. The tiles differ in length."""
-    if wrong := impossible_axis(operands, results, axis, tiled):
-        return wrong
     first, present = next(r for r in results if r is not None), [x for x in operands if x is not None]
     pairs = list(zip(operands, tiled.axes, strict=True))
     length, *others = {x.shape[a] for x, a in pairs if x is not None and a is not None}

@@ -45,8 +45,6 @@ def compare_slices(
     tiled: TiledAxis,
 ) -> Mismatch | bool:
     """A mismatch, or else whether the axis was long enough to cut."""
-    if wrong := impossible_axis(operands, results, axis, tiled):
-        return wrong
     made = [(i, r, a) for i, (r, a) in enumerate(zip(results, tiled.results, strict=True)) if r is not None]
     sliced = [(index, result, own) for index, result, own in made if own is not None]
     (_, first, first_axis), tried = sliced[0], False

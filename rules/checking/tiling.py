@@ -9,15 +9,22 @@ from dataclasses import replace
 
 import numpy as np
 
+from eopt.ir.constants import Array
 from eopt.ir.errors import LimitError
 from eopt.ir.graph import Graph, Node
 from eopt.ir.ops.random_data import Data, type_of
-from eopt.ir.tiles import TileFacts
+from eopt.ir.tiles import TiledAxis, TileFacts
 from eopt.rules.checking.carrying import compare_carried
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.claims import EXPLODED, strict_watchdog
 from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, RuleVerdict, missed_operators
-from eopt.rules.checking.slices import Mismatch, compare_order, compare_slices, compare_unhidden
+from eopt.rules.checking.slices import (
+    Mismatch,
+    compare_order,
+    compare_slices,
+    compare_unhidden,
+    impossible_axis,
+)
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.mirror import Services
 from eopt.rules.engine.program import TILING, needed_for
@@ -142,9 +149,7 @@ class TilingCheck:
             operands = [values[name] if name else None for name in node.inputs]
             results = [values[name] if name else None for name in node.outputs]
             outcomes: dict[int | None, Mismatch | bool] = {
-                axis: compare_carried(bench.threaded, node, operands, results, axis, tiled)
-                if tiled.has_state
-                else compare_slices(bench.evaluator, node, operands, results, axis, tiled)
+                axis: _compare_axis(bench, node, operands, results, axis, tiled)
                 for axis, tiled in facts.tiled_axes.items()
             }
             if facts.regroups:
@@ -180,3 +185,18 @@ class TilingCheck:
         needed = [name for name in suspects if fact(without(name)) != fact(facts)] or suspects
         naming = {i.rule.name for i in self._instances if f"op.{node.op.kind}" in i.reads}
         return [name for name in needed if name in naming] or needed
+
+
+def _compare_axis(
+    bench: Bench,
+    node: Node,
+    operands: Sequence[Array | None],
+    results: Sequence[Array | None],
+    axis: int,
+    tiled: TiledAxis,
+) -> Mismatch | bool:
+    if wrong := impossible_axis(operands, results, axis, tiled):
+        return wrong
+    if tiled.has_state:
+        return compare_carried(bench.threaded, node, operands, results, axis, tiled)
+    return compare_slices(bench.evaluator, node, operands, results, axis, tiled)

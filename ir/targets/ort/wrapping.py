@@ -13,34 +13,26 @@ from onnx import TensorProto
 
 from eopt.ir.builder import Builder, declaration
 from eopt.ir.graph import UNKNOWN, Graph, Names, Node, Op, TensorType
-from eopt.ir.onnx.schemas import ODD, canonical
-from eopt.ir.ops.records import is_reviewed
+from eopt.ir.onnx.schemas import canonical
 from eopt.ir.packaging import WRAPPER_SHELL
 from eopt.ir.targets.ort.half_weights import converted_weights
 from eopt.ir.targets.ort.pins import first_anchor, nothing_of
 from eopt.ir.targets.ort.weights import read_in_place
 from eopt.ir.targets.tools import GraphTools
 
-# Before that there are no sequences, and both branches must give the same shapes.
-_WRAPS_SINCE = 11
 _BOOL = TensorProto.BOOL
 
 
 def can_wrap(graph: Graph, tools: GraphTools) -> bool:
-    """The branch that never runs must give every output too, and the graph's own notes name its tensors."""
+    """The branch that never runs must give every output too."""
 
     def has_stand_in(dtype: int) -> bool:
-        return bool(dtype) and tools.evaluator.supports(canonical(Op.of("Cast", to=dtype)), [_BOOL], [dtype])
+        return tools.evaluator.supports(canonical(Op.of("Cast", to=dtype)), [_BOOL], [dtype])
 
     return (
-        tools.opset >= _WRAPS_SINCE
-        and is_reviewed("If", tools.opset)
+        tools.can_branch(graph)
         and first_anchor(graph, tools) is not None
-        and 0 < len(graph.producers.keys() & graph.outputs) == len(graph.outputs)
         and all(map(has_stand_in, {tensor.dtype for tensor in graph.types_of(graph.outputs)}))
-        and not (graph.shell.quantization_annotation or graph.shell.sparse_initializer)
-        # A branch holds its results to their inferred shapes, which are wrong after some odd nodes.
-        and not any(node.op.get(ODD) for node in graph.nodes)
         # In a branch the runtime would convert these on every run.
         and not any(converted_weights(node, graph.constants) for node in graph.nodes)
     )
