@@ -25,11 +25,12 @@ def _hidden_size(op: Op, inputs: Types) -> int:
 
 @record(
     "GRU-22 LSTM-22 RNN-22",
+    traits.LAYER,
     attributes="""activation_alpha activation_beta activations clip direction hidden_size input_forget layout
         linear_before_reset""",
     length_slot=4,
 )
-@record(microsoft("DynamicQuantizeLSTM"), traits.QUANTIZES_INSIDE, length_slot=4)
+@record(microsoft("DynamicQuantizeLSTM"), traits.LAYER, traits.QUANTIZES_INSIDE, length_slot=4)
 class Recurrent(Operator):
     def read(self, values: Values) -> Values:
         """Some exporters spell out the default activations, a list of strings that no rule could match."""

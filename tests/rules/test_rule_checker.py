@@ -2,11 +2,14 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from eopt.commands.rules import check_rules
+from eopt.ir.graph import Op
 from eopt.ir.ops import traits
 from eopt.rules.checking.results import RuleVerdict
+from eopt.rules.checking.undefined import is_hazardous
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.reader import read_rulebook
 from eopt.rules.language.rulebook import BUILT_IN, VOCABULARY
@@ -114,6 +117,19 @@ def test_an_example_shows_the_checker_how_to_run_a_tiling_rule(tmp_path, facts, 
     (tmp_path / "own.txt").write_text(PACKED_EXAMPLE)
     (result,) = checked(tmp_path, PACKED % facts).results
     assert (result.verdict, detail in result.detail) == (verdict, True), result.detail
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_recurrent_layer_is_not_tried_on_steps_without_features(kind, gates):
+    """There the runtime's LSTM gives what an earlier run left behind, and its GRU aborts the process."""
+
+    def operands(features):
+        return [
+            np.ones(shape, np.float32) for shape in ((4, 1, features), (1, gates, features), (1, gates, 1))
+        ]
+
+    assert is_hazardous(Op.of(kind, hidden_size=1), operands(0))
+    assert not is_hazardous(Op.of(kind, hidden_size=1), operands(2))
 
 
 def test_the_rules_and_examples_in_the_guide_pass(tmp_path):
