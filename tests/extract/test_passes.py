@@ -121,3 +121,14 @@ def test_a_tensor_stays_in_its_stack_from_one_pass_to_the_next(opset, width):
     assert "leaving 1 result unjoined" in str(stats.decisions)
     for rows in (1, 1024, 1301):
         assert_same_results(model, result, x=(1, 1, rows, 70 if width == "w" else 3))
+
+
+@pytest.mark.parametrize(("dtype", "accumulates"), [("float", True), ("int64", False)])
+def test_only_a_product_of_floats_accumulates(dtype, accumulates):
+    """The runtime saturates a product of integers that overflows, and a Mul of the tiles' would wrap."""
+    model = model_of(
+        f"""g ({dtype}[n,1] x, {dtype}[1,256] w) => ({dtype}[1,1] y) {{
+            wide = Add(x, w)  y = ReduceProd(wide) }}"""
+    )
+    _, stats = eopt.optimize_with_stats(model, dims={"n": 1 << 16})
+    assert any("with the state of" in decision.detail for decision in stats.decisions) == accumulates
