@@ -42,13 +42,17 @@ class Workpiece(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Meter:
-    """Memory is measured at the sizes that types are estimated at, and work also at the other `points`."""
+    """Memory is measured at the sizes that types are estimated at, and work also at the other `points`.
+
+    If it `unrolls`, the back end has no control flow, and a plan may add no Loop, Scan or If.
+    """
 
     cost: CostModel
     target: Target
     points: tuple[SizePoint, ...] = ()
     threads: tuple[int, ...] = (1,)
     packaging: Packaging = Packaging()  # noqa: RUF009 (it is frozen)
+    unrolls: bool = False
 
     def packaged(self, packaging: Packaging) -> Meter:
         return self if packaging == self.packaging else replace(self, packaging=packaging)

@@ -101,9 +101,8 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
         model = replace(model, graph=with_slices(model, settings.slices, inference))
     _warn_of_misfits(model, book, progress)
     points = tuple(map(ranges.point, ranges.priced))
-    meter = Meter(
-        settings.cost, settings.target, points, settings.threads, _planned_packaging(model, settings)
-    )
+    packaging = _planned_packaging(model, settings)
+    meter = Meter(settings.cost, settings.target, points, settings.threads, packaging, settings.unroll)
     given_meter = meter.packaged(packaging_of(loaded))
     return Job(model, whole, given, ranges, settings, book, services, meter, given_meter, watchdog, progress)
 

@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     enable: Iterable[str]
     exact: bool
     runtime: str
+    unroll: bool
     effort: int
     max_nodes: int | None
     max_iterations: int | None
@@ -68,6 +69,7 @@ class Settings:
     enable: tuple[str, ...]
     exact: bool
     target: Target
+    unroll: bool
     effort: int
     limits: Limits
     strict: bool
@@ -117,6 +119,7 @@ class Settings:
             enable=_several(options.get("enable", ())),
             exact=options.get("exact", False),
             target=_target_named(options.get("runtime", "onnxruntime")),
+            unroll=options.get("unroll", False),
             effort=whole_number(options.get("effort", 1), "the effort"),
             limits=Limits(
                 options.get("max_nodes"),

@@ -50,6 +50,7 @@ _FLAGS = {
     "runtime": _flag(
         "--runtime", _TEXT, "onnxruntime|plain", "What will run the model. Default: onnxruntime."
     ),
+    "unroll": _flag("--unroll", bool | None, None, "Write no Loop, Scan or If that the model lacks."),
     "effort": _flag("--effort", int | None, "N", "How far to search; 0 is greedy. Default: 1."),
     "max_nodes": _flag("--max-nodes", int | None, "N", "Limit on the e-graph's size."),
     "max_iterations": _flag("--max-iterations", int | None, "N", "Limit on rounds of rules."),

@@ -14,6 +14,7 @@ from eopt.ir.ops import traits
 from eopt.rules.language.expand import require_valid
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE
+from eopt.rules.language.newer import NEWER_FILES, NEWER_RULES
 from eopt.rules.language.operators import Kind, Parameter, Signature, standard_names
 from eopt.rules.language.rulebook import BUILT_IN, VOCABULARY, Contract, Macro, Rule, Rulebook, Table
 from eopt.rules.language.syntax import (
@@ -53,13 +54,6 @@ _OPTIONS = {
 }
 _RESERVED = "list ints none union set subsume let min max abs neg to-f64 to-i64 Cons Out Value"
 _MERGES = "old", "new", "(min old new)", "(max old new)"
-# The first release had no rules of these names, so a user's file may have them, and keeps them.
-_NEWER_RULES = frozenset({
-    "narrow-weights", "share-transposed-tables", "tile-reversal", "tile-whole-slice", "tile-scatter",
-    "tile-one-hot", "split-group-norm", "split-layer-norm", "split-softmax", "split-dynamic-quantizer",
-})  # fmt: skip
-# All the rules in these files are newer too.
-_NEWER_FILES = "attention-forms", "tile.attention", "tile.contributed", "tile.images", "tile.state", "indices"
 
 
 def rule_files(paths: Iterable[Path]) -> list[Path]:
@@ -94,7 +88,7 @@ def _read(paths: Sequence[Path]) -> Rulebook:
             with errors.gathered(), in_rule(given_name(form.items)):
                 _add(book, form)
     errors.report()
-    newer = _NEWER_RULES.union(r.name for r in book.rules if r.built_in and r.place.path.stem in _NEWER_FILES)
+    newer = NEWER_RULES.union(r.name for r in book.rules if r.built_in and r.place.path.stem in NEWER_FILES)
     taken = newer.intersection(rule.name for rule in book.rules if not rule.built_in)
     book.rules = [
         replace(rule, name=f"eopt/{rule.name}") if rule.built_in and rule.name in taken else rule

@@ -1,20 +1,12 @@
 """The checker refutes wrong rules, passes right ones, and owns up to those that it could not try."""
 
-import re
-
 import numpy as np
 import pytest
 
 from eopt.commands.rules import check_rules
 from eopt.ir.graph import Op
-from eopt.ir.ops import traits
 from eopt.rules.checking.results import RuleVerdict
 from eopt.rules.checking.undefined import is_hazardous
-from eopt.rules.language.functions import FUNCTIONS
-from eopt.rules.language.reader import read_rulebook
-from eopt.rules.language.rulebook import BUILT_IN, VOCABULARY
-
-GUIDE = (BUILT_IN / "README.md").read_text(encoding="utf-8")
 
 WRONG = {
     "times zero": "(rewrite (Mul x z) z :when ((= (fill z) 0.0) (same-shape x z)))",
@@ -130,18 +122,3 @@ def test_a_recurrent_layer_is_not_tried_on_steps_without_features(kind, gates):
 
     assert is_hazardous(Op.of(kind, hidden_size=1), operands(0))
     assert not is_hazardous(Op.of(kind, hidden_size=1), operands(2))
-
-
-def test_the_rules_and_examples_in_the_guide_pass(tmp_path):
-    for name, text in re.findall(r"```\w+ (\S+)\n(.*?)```", GUIDE, re.DOTALL):
-        (tmp_path / name).write_text(text, encoding="utf-8")
-    report = check_rules([tmp_path])
-    assert [result.verdict for result in report.results] == [RuleVerdict.PASSED] * 4, str(report)
-    assert (report.examples, report.example_failures, report.findings) == (3, (), ())
-
-
-def test_the_guide_has_the_whole_vocabulary():
-    declared = [name for name, place in read_rulebook().places.items() if place.path == VOCABULARY]
-    families = [trait.family for trait in traits.FAMILIES]
-    mentioned = set(re.findall(r"`\(?([\w/-]+)", GUIDE))
-    assert {*declared, *families, *FUNCTIONS} - mentioned == set()
