@@ -10,6 +10,7 @@ from onnx import TensorProto
 from eopt.ir.graph import MOST_COUNTED, UNKNOWN, Op, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.ops import traits
+from eopt.ir.ops.formulas import declared_amount
 from eopt.ir.ops.records import MANY_LANES, UNFIT_OPERANDS, record_of, workspace_of
 
 
@@ -57,6 +58,9 @@ def load_of(
     read = written if op.kind in traits.PICK else sum(tensor.nbytes for tensor in inputs)
     moved: float = read + written + 2 * workspace_of(op, inputs, outputs)
     moved *= ROW_COPY_SHARE if op.kind in traits.COPIES_ROWS else 1
+    formula = op.declaration.work if op.declaration else None
+    if formula is not None and (work := declared_amount(formula, op, inputs, outputs)) is not None:
+        return Load(work, work, moved)
     known, elements = record_of(op.kind), max((tensor.elements for tensor in outputs), default=0)
     effort, is_copy = known.effort, op.kind in traits.COPY
     with suppress(*UNFIT_OPERANDS):

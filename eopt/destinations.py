@@ -49,8 +49,8 @@ def claim_model(outputs: Outputs, source: Source, target: Path, external_data: b
 def _files_read(source: Source, options: Options) -> Iterator[Path]:
     from eopt.ir.onnx.load import data_files
     from eopt.options import files_named
-    from eopt.rules.language.reader import rule_files
     from eopt.rules.language.rulebook import BUILT_IN
+    from eopt.rules.language.sources import rule_files
 
     if isinstance(source, str | os.PathLike):
         yield from (Path(source), *data_files(Path(source)))

@@ -33,6 +33,7 @@ def warn_of_guesses(job: Job, at_peak: list[str], bounded: Graph | None = None) 
         advice = "" if job.settings.inputs else "; --inputs may reveal it"
         job.progress.warn(f"{doubt}, as the size of {names[0]!r} is a guess{advice}")
     calls = (node.op for graph in job.model.graph.walk() for node in graph.nodes)
+    calls = (op for op in calls if not op.declaration or op.declaration.workspace is None)
     if opaque := next(filter(job.model.called_by, calls), None):
         job.progress.warn(
             f"{doubt}, as {opaque.kind} is not inlined, and the tensors inside it are not counted"

@@ -21,7 +21,7 @@ from eopt.ir.host.units import dim_flags
 from eopt.ir.onnx.load import Source, load
 from eopt.ir.onnx.opsets import with_opset
 from eopt.ir.onnx.wire import MAX_MESSAGE_BYTES
-from eopt.ir.ops.records import is_reviewed
+from eopt.ir.ops import traits
 from eopt.ir.packaging import Packaging, packaging_of, unwrapped
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import Sizes
@@ -29,8 +29,8 @@ from eopt.ir.slicing import with_slices
 from eopt.ir.targets.declarations import corrected
 from eopt.ir.targets.ownership import with_weights_given_back
 from eopt.ir.tiles import has_tiles
+from eopt.misfits import misfits
 from eopt.options import Settings
-from eopt.rules.engine.codec import misfit
 from eopt.rules.engine.mirror import Services
 from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Rulebook
@@ -91,6 +91,8 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
             typed, services = _typed(model, replace(sizes, dims=planned), book, watchdog)
         model, ranges, inference = typed, replace(ranges, graph=typed.graph), services.inference
     _note_sizes(ranges, inference, settings, progress)
+    for problem in misfits(model, book):
+        progress.warn(problem)
     whole = graph = corrected(model.graph, inference.input_dims)
     if settings.input_shapes:
         graph = interface.with_static_outputs(graph)
@@ -99,10 +101,10 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     model = replace(model, graph=graph)
     if settings.slices:
         model = replace(model, graph=with_slices(model, settings.slices, inference))
-    _warn_of_misfits(model, book, progress)
     points = tuple(map(ranges.point, ranges.priced))
     packaging = _planned_packaging(model, settings)
-    meter = Meter(settings.cost, settings.target, points, settings.threads, packaging, settings.unroll)
+    unrolls = settings.unroll or not all(map(settings.cost.allows_operator, sorted(traits.CONTROL_FLOW)))
+    meter = Meter(settings.cost, settings.target, points, settings.threads, packaging, unrolls)
     given_meter = meter.packaged(packaging_of(loaded))
     return Job(model, whole, given, ranges, settings, book, services, meter, given_meter, watchdog, progress)
 
@@ -136,7 +138,7 @@ def _weight(node: Node) -> int:
 
 def _typed(model: Model, sizes: Sizes, book: Rulebook, watchdog: Watchdog) -> tuple[Model, Services]:
     evaluator, pool = RuntimeEvaluator(model.opsets), Pool()
-    inference = Inference(model, evaluator, pool, sizes, book.like)
+    inference = Inference(model, evaluator, pool, sizes, book.records)
     typed = inference.annotate(watchdog.deadline)
     if inference.timed_out:
         watchdog.reached("time", "while inferring shapes, so some are unknown")
@@ -145,21 +147,6 @@ def _typed(model: Model, sizes: Sizes, book: Rulebook, watchdog: Watchdog) -> tu
 
 def title_of(source: Source) -> str:
     return source.graph.name if isinstance(source, onnx.ModelProto) else Path(source).name
-
-
-def _warn_of_misfits(model: Model, book: Rulebook, progress: Progress) -> None:
-    problems: dict[str, str] = {}
-    opset = model.opsets.get("", 0)
-    kinds = {node.op.kind for part in model.walk() for node in part.nodes}
-    if unreviewed := sorted(kind for kind in kinds if not is_reviewed(kind, opset)):
-        progress.warn(
-            f"the built-in rules are not known to hold at opset {opset} for {', '.join(unreviewed)}"
-        )
-    for node in (node for part in model.walk() for node in part.nodes):
-        if (signature := book.operators.get(node.op.kind)) and (problem := misfit(node, signature)):
-            problems.setdefault(node.op.kind, problem)
-    for kind, problem in problems.items():
-        progress.warn(f"rules leave a {kind} alone: it {problem}")
 
 
 def _fitted(inputs: Sequence[GivenFeeds], graph: Graph) -> list[Mapping[str, Any]]:

@@ -16,6 +16,7 @@ from typing import Any, Protocol, TypeAlias
 import onnx
 
 from eopt.ir.constants import Array, Constant
+from eopt.ir.declared import Declaration
 from eopt.ir.elements import byte_size
 from eopt.ir.host.files import InputFile
 from eopt.ir.shapes.dims import Dim, estimate, symbols
@@ -110,6 +111,7 @@ class Op:
     attributes: tuple[tuple[str, Attribute], ...] = ()
     domain: str = ""
     overload: str = ""
+    declaration: Declaration | None = None
 
     @staticmethod
     def of(name: str, /, **attributes: Attribute) -> Op:

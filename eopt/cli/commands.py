@@ -142,7 +142,7 @@ def frontier(model: ModelPath, options: Options, json: Json = False, report: Rep
 
 
 @app.command()
-@with_flags(SIZING)
+@with_flags((*SIZING, "rules"))
 def inspect(model: ModelPath, options: Options, json: Json = False, report: Report = None) -> None:
     """Show a model's peak and the tensors live at it, without optimizing."""
     from eopt.commands.inspect import inspected

@@ -26,8 +26,9 @@ from eopt.ir.onnx.save import to_proto
 from eopt.job import open_job
 from eopt.options import Settings
 from eopt.rules.engine.program import REWRITING, needed_for
-from eopt.rules.language.reader import read_rulebook, rule_files
+from eopt.rules.language.reader import read_rulebook
 from eopt.rules.language.rulebook import Contract, Rule, Rulebook, Table
+from eopt.rules.language.sources import rule_files
 from eopt.rules.language.syntax import Atom, Form, Place, suggestion
 from eopt.simplify import Simplifier
 from eopt.stats import Progress

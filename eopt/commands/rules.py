@@ -18,8 +18,9 @@ from eopt.rules.checking.checker import check
 from eopt.rules.checking.lint import Finding, lint
 from eopt.rules.checking.results import RuleResult, RuleVerdict
 from eopt.rules.engine.process import warm_up
-from eopt.rules.language.reader import read_rulebook, rule_files
+from eopt.rules.language.reader import read_rulebook
 from eopt.rules.language.rulebook import BUILT_IN
+from eopt.rules.language.sources import rule_files
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from eopt.ir.ops import traits
 from eopt.ir.ops.contents import SmallResult
 from eopt.ir.ops.conversion import Crossing
 from eopt.ir.ops.drafts import Draft, Request
+from eopt.ir.ops.formulas import declared_amount
 from eopt.ir.ops.site import Site, UnprovenError
 from eopt.ir.ops.traits import Trait
 from eopt.ir.shapes.dims import Dim
@@ -238,6 +239,9 @@ def is_reviewed(kind: str, opset: int) -> bool:
 
 @memoized
 def workspace_of(op: Op, inputs: Types, outputs: Types) -> int:
+    formula = op.declaration.workspace if op.declaration else None
+    if formula is not None and (size := declared_amount(formula, op, inputs, outputs)) is not None:
+        return math.ceil(size)
     with suppress(*UNFIT_OPERANDS):
         return min(max(int(record_of(op.kind).workspace_for(op, inputs, outputs)), 0), MOST_COUNTED)
     return 0

@@ -8,7 +8,9 @@ from copy import copy, deepcopy
 from dataclasses import replace
 
 from eopt.ir.constants import Constant, Pool
+from eopt.ir.declared import Declaration
 from eopt.ir.graph import UNKNOWN, Evaluator, Graph, Model, Op, TensorType
+from eopt.ir.ops.formulas import with_declarations
 from eopt.ir.shapes.calls import Calls
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.shapes.facts import SizeFacts, is_plain
@@ -30,14 +32,15 @@ class Inference:
         evaluator: Evaluator,
         pool: Pool,
         sizes: Sizes,
-        like: Mapping[str, int] | None = None,
+        declarations: Mapping[str, Declaration] | None = None,
     ) -> None:
-        """`like` gives, for users' own operators, the operand whose type the result has."""
-        self._model = model
+        """`declarations` are those of users' own operators, by kind."""
+        self._declarations = declarations or {}
+        self._model = with_declarations(model, self._declarations)
         self._observed = sizes.observed
         self._assumed = sizes.observed if sizes.assume_observed else {}
         self.inputs = InputSizes(model.graph, sizes)
-        self._typer = NodeTyper(evaluator, pool, like or {}, model.opsets.get("", 0))
+        self._typer = NodeTyper(evaluator, pool, model.opsets.get("", 0))
         self._calls, self._premises = Calls(model), Premises()
         self._context = self._new_context(SizeFacts(), math.inf)
         self.timed_out = False
@@ -108,6 +111,8 @@ class Inference:
     ) -> tuple[TensorType, ...] | None:
         """The result types of a node without subgraphs, or None if it is provably ill-typed."""
         operands, wanted, context = tuple(inputs), tuple(outputs), self._context
+        if own := self._declarations.get(op.kind):
+            op = replace(op, declaration=own)
         if self._model.called_by(op):
             found = self._calls(Scope(context, Graph((), (), ()), self._calls), op, operands, wanted)
             if found is None or (outcome := found[1]) is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,6 +17,7 @@ from eopt.ir.onnx.attributes import has_reference
 from eopt.ir.onnx.schemas import LEGACY, ODD
 from eopt.ir.ops import traits
 from eopt.ir.ops.contents import ITEM_RANGES, SIZE_TYPES
+from eopt.ir.ops.formulas import declared_types
 from eopt.ir.ops.records import is_reviewed, record_of
 from eopt.ir.ops.site import (
     LARGEST_SIZE,
@@ -60,9 +61,8 @@ class Outcome:
 
 
 class NodeTyper:
-    def __init__(self, evaluator: Evaluator, pool: Pool, like: Mapping[str, int], opset: int) -> None:
+    def __init__(self, evaluator: Evaluator, pool: Pool, opset: int) -> None:
         self._opset = opset
-        self._like = like
         self._evaluator = evaluator
         self._pool = pool
         self._outcomes: dict[tuple[Op, Operands, tuple[bool, ...]], Outcome | None] = {}
@@ -107,7 +107,7 @@ class NodeTyper:
         return self._types.setdefault(tensor, tensor)
 
     def _outcome(self, site: Site) -> Outcome:
-        if site.op.kind in self._like and (model := site.inputs[self._like[site.op.kind]]):
+        if (own := site.op.declaration) and own.like is not None and (model := site.inputs[own.like]):
             result = replace(model, items=None, constant=None)
             return Outcome((result, *[UNKNOWN] * (len(site.outputs) - 1)))
         if site.op.get(LEGACY) and has_reference(site.op):
@@ -198,6 +198,8 @@ def _bounded(site: Site, sizes: tuple[Dim, ...]) -> tuple[Dim, ...]:
 
 
 def _dtypes_and_shapes(site: Site) -> list[tuple[int, Shape | None]]:
+    if (own := site.op.declaration) and own.results:
+        return declared_types(site, own.results)
     dtypes, count = result_dtypes(site), len(site.outputs)
     try:
         if (shapes := record_of(site.op.kind).shape(site)) is None:

@@ -184,7 +184,7 @@ class Bench:
         self.opsets = {"": opset} | book.opsets
         self.evaluator = _Wary(evaluator_for(self.opsets))
         self.threaded = self.evaluator.on_threads(2)
-        self._like = book.like
+        self._records = book.records
         self.inference = self.typed([])[1].inference
 
     def model(self, graph: Graph) -> Model:
@@ -194,7 +194,7 @@ class Bench:
         """One graph of cases that share no name."""
         pool = Pool()
         inference = Inference(
-            self.model(Case.joined(cases).graph()), self.evaluator, pool, Sizes(), self._like
+            self.model(Case.joined(cases).graph()), self.evaluator, pool, Sizes(), self._records
         )
         return inference.annotate().graph, Services(inference, self.evaluator, pool, self.opsets)
 

@@ -91,7 +91,8 @@ def decode(
     if signature.kind in traits.CONTRIBUTED and not signature.is_declared:  # older runtimes may lack some
         defaults = {parameter.name: parameter.default for parameter in signature.parameters}
         attributes = {name: value for name, value in attributes.items() if value != defaults[name]}
-    return Op(signature.name, tuple(sorted(attributes.items())), signature.domain), tuple(operands)
+    op = Op(signature.name, tuple(sorted(attributes.items())), signature.domain, "", signature.declaration)
+    return op, tuple(operands)
 
 
 def as_int_list(tensor: TensorType) -> tuple[int, ...] | None:

@@ -177,7 +177,8 @@ class Mirror:
             is_declared or is_contributed or is_pure(node.op, node.inputs, node.outputs)
         )
         outputs = tuple(map(bool, node.outputs))
-        if pure and is_declared and not is_contributed and not any(results_read(node, graph)[1:]):
+        has_one = is_declared and not (is_contributed or (signature and signature.needs_all_results))
+        if pure and has_one and not any(results_read(node, graph)[1:]):
             outputs = outputs[:1]
         cells = self._arguments(node, operands, signature) if pure and signature else None
         row: tuple[str, tuple[Cell, ...]]
@@ -341,7 +342,10 @@ class Mirror:
             return None
         inputs = self.operand_types(operands)
         wanted = (True,) * (codec.results_of_term(signature, op, inputs) or 0)
-        is_enough = signature.is_declared or kept_results(op, inputs, wanted) == wanted
+        if signature.is_declared:
+            is_enough = len(wanted) == signature.results
+        else:
+            is_enough = kept_results(op, inputs, wanted) == wanted
         results = inference.node(op, inputs, wanted) if wanted and is_enough else None
         return (Apply(op, operands, (True,) * len(results)), results) if results else None
 

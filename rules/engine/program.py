@@ -10,7 +10,7 @@ from eopt.ir.ops.records import is_reviewed
 from eopt.rules.engine.database import Database
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.operators import kinds_in
-from eopt.rules.language.rulebook import Instance, Rule, Rulebook
+from eopt.rules.language.rulebook import Instance, Rule, Rulebook, in_library
 
 REWRITING = frozenset({"union", "subsume", "foldable", "recomputable"})
 TILING = frozenset({
@@ -71,6 +71,8 @@ class Program:
 
     def _suits_the_opset(self, instance: Instance) -> bool:
         matched, built = kinds_in(instance.reads), kinds_in(instance.writes)
-        if instance.rule.built_in and not all(is_reviewed(kind, self._opset) for kind in (*matched, *built)):
+        if in_library(instance.rule.place) and not all(
+            is_reviewed(kind, self._opset) for kind in (*matched, *built)
+        ):
             return False
         return all("." in kind or defs.has(kind, self._opset) for kind in built)

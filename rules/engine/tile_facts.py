@@ -25,7 +25,7 @@ from eopt.rules.engine.program import TILING, Program
 from eopt.rules.engine.stated_facts import Results, facts_from
 from eopt.rules.engine.trace import Trace
 from eopt.rules.engine.watchdog import Watchdog
-from eopt.rules.language.rulebook import Instance, Rule, Rulebook, Table
+from eopt.rules.language.rulebook import Instance, Rule, Rulebook, Table, in_library
 from eopt.rules.language.terms import OUT, Call, EgglogRule, table_name
 
 _APPLIED = Table("_applied", ("Tensor", "i64"))  # no rule file can declare this name
@@ -36,7 +36,7 @@ class TileRules:
 
     def __init__(self, book: Rulebook, rules: Sequence[Rule], services: Services, watchdog: Watchdog) -> None:
         self._book, self._rules, self._services, self._watchdog = book, rules, services, watchdog
-        self._built_in = book.as_built_in(), [rule for rule in rules if rule.built_in]
+        self._built_in = book.as_built_in(), [rule for rule in rules if in_library(rule.place)]
         self._known: dict[Hashable, TileFacts] = {}
 
     def __call__(self, graph: Graph, nodes: Sequence[Node]) -> dict[Node, TileFacts]:

@@ -13,7 +13,7 @@ from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE, DTYPES, misspelled_value
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
 from eopt.rules.language.parameters import default_term, require_kind
-from eopt.rules.language.rulebook import BUILT_IN, Contract, Instance, Rule, Rulebook
+from eopt.rules.language.rulebook import BUILT_IN, Contract, Instance, Rule, Rulebook, in_library
 from eopt.rules.language.sorts import PRIMITIVES, validate
 from eopt.rules.language.syntax import (
     MAX_NESTING,
@@ -54,7 +54,11 @@ def bindings(book: Rulebook, rule: Rule, present: Collection[str] | None = None)
     families = {name: list(dict.fromkeys(book.members(members))) for name, members in rule.families}
     if math.prod(map(len, families.values())) > MAX_BINDINGS:
         raise rule.place.error(f"its families make more than {MAX_BINDINGS:,} rules of this one")
-    if rule.built_in and book.redeclared and not book.redeclared.isdisjoint(book.heads(rule.expressions)):
+    if (
+        in_library(rule.place)
+        and book.redeclared
+        and not book.redeclared.isdisjoint(book.heads(rule.expressions))
+    ):
         return
     if present is not None:
         for head in book.matched_heads(rule):
@@ -96,12 +100,16 @@ def require_valid(book: Rulebook) -> None:
         with errors.gathered():
             added.update(book.members(name for name in members if name.place.path.parent != BUILT_IN))
     errors.report()
+    has_copies = not set(book.files).issuperset(
+        BUILT_IN.glob("*.egg")
+    )  # other files may use what they define
     for rule in book.rules:
         with errors.gathered():
+            is_trusted = rule.built_in and not has_copies
             with in_rule(rule.name):
-                choices = list(bindings(book, rule)) if added or not rule.built_in else []
+                choices = list(bindings(book, rule)) if added or not is_trusted else []
             for operators in choices:
-                if not rule.built_in or not added.isdisjoint(operators.values()):
+                if not is_trusted or not added.isdisjoint(operators.values()):
                     expand(book, rule, operators, checked=True)
     errors.report()
 
@@ -253,7 +261,7 @@ class _Expander:
                 raise atom.place.error("this integer does not fit in 64 bits")
             return float(value) if sort == "f64" else value
         if atom.text == "none":
-            return NO_INT if sort == "i64" else Call(ABSENT)
+            return {"i64": NO_INT, "f64": float(NO_INT)}.get(sort or "", Call(ABSENT))
         if atom.text in self.named:
             return self.named[atom.text]
         if mistake := misspelled_value(atom.text):
@@ -280,18 +288,25 @@ class _Expander:
                 raise form.place.error(f"{head} builds a tensor: use it on the right side or in :let")
             head, sorts = f"f.{head}", FUNCTIONS[head].sorts
         elif head not in ADVICE and (signature := self.book.signature(head)):
-            return self.operator(form, signature)
+            node = self.operator(form, signature)
+            return self.result(node, 0) if signature.needs_all_results else node
         else:
             raise (form.items[0] if form.items else form).place.error(self.unknown(head))
         return Call(head, tuple(map(self.term, self.arguments(form, len(sorts)), sorts)))
 
     def result(self, node: Term, index: Term) -> Call:
+        if isinstance(node, Call) and node.head == OUT and self._needs_all_results(node.arguments[0]):
+            node = node.arguments[0]
         signature = self.book.signature_of_table(node.head) if isinstance(node, Call) else None
         if isinstance(node, Call) and signature and signature.with_all_results:
-            if index == 0 and self.bound is None:
+            if index == 0 and self.bound is None and not signature.needs_all_results:
                 return node
             node = Call(signature.with_all_results.table, node.arguments)
         return Call(OUT, (node, index))
+
+    def _needs_all_results(self, node: Term) -> bool:
+        signature = self.book.signature_of_table(node.head) if isinstance(node, Call) else None
+        return bool(signature and signature.needs_all_results)
 
     def unknown(self, head: str) -> str:
         book = self.book
@@ -355,7 +370,7 @@ class _Expander:
                 term = self.term(given[parameter.name], parameter.kind.sort)
                 return single(term) if isinstance(term, float) else term
             is_open = parameter.is_operand or record_of(signature.kind).passes_over(parameter.name)
-            if not (is_open or signature.is_declared) and form.place.path.parent == BUILT_IN:
+            if not (is_open or signature.is_declared) and in_library(form.place):
                 return default_term(parameter)
             if rest is not None:
                 carried = "_" if rest.text == "..." else f"{rest.text[3:]}.{parameter.name}"

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 
 from onnx import AttributeProto, defs
 
+from eopt.ir.declared import Declaration
 from eopt.ir.graph import Attribute, Op
 from eopt.ir.onnx.attributes import read_attribute
 from eopt.ir.onnx.schemas import canonical, runtime_schemas
@@ -56,7 +57,7 @@ class Parameter:
 class Signature:
     """A term of an operator that `bundles` stands for all its results, and any other for the first.
 
-    `like` is the operand whose type the result of a user's operator has, and `version` that of its domain.
+    A user's operator has a `declaration`, and the `version` of its domain.
     `results` counts the optional ones too.
     """
 
@@ -65,10 +66,18 @@ class Signature:
     parameters: tuple[Parameter, ...]
     positional: tuple[str, ...]
     bundles: bool = False
-    like: int | None = None
     version: int = 1
     results: int = 1
-    is_declared: bool = False
+    declaration: Declaration | None = None
+
+    @property
+    def is_declared(self) -> bool:
+        return self.declaration is not None
+
+    @property
+    def needs_all_results(self) -> bool:
+        """A new node of a user's operator gets every declared result, as its kernel may write them all."""
+        return self.is_declared and self.results > 1
 
     @cached_property
     def kind(self) -> str:

@@ -10,7 +10,10 @@ from eopt.rules.language.terms import ABSENT, Call, Term
 
 def require_kind(signature: Signature, parameter: Parameter, given: Expression) -> None:
     """Tells apart what shares a sort: a list from a tensor, and a string from an integer."""
-    if parameter.required and isinstance(given, Atom) and given.text == "none":
+    is_needed = (
+        parameter.required and not signature.is_declared
+    )  # a declaration does not say what is optional
+    if is_needed and isinstance(given, Atom) and given.text == "none":
         raise given.place.error(f"{signature.kind} needs its {parameter.name}; write {signature}")
     if isinstance(given, Form):
         is_tensor = given.head in standard_names() or given.head == "ints"

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from eopt.ir.errors import RuleError
-from eopt.ir.graph import Attribute
 from eopt.ir.ops import traits
+from eopt.rules.language.declarations import read_operator
 from eopt.rules.language.expand import require_valid
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE
 from eopt.rules.language.newer import NEWER_FILES, NEWER_RULES
-from eopt.rules.language.operators import Kind, Parameter, Signature, standard_names
-from eopt.rules.language.rulebook import BUILT_IN, VOCABULARY, Contract, Macro, Rule, Rulebook, Table
+from eopt.rules.language.operators import standard_names
+from eopt.rules.language.rulebook import (
+    BUILT_IN,
+    VOCABULARY,
+    Contract,
+    Macro,
+    Rule,
+    Rulebook,
+    Table,
+    in_library,
+)
+from eopt.rules.language.sources import REPLACES, built_in_forms, forms_by_file
 from eopt.rules.language.syntax import (
     Atom,
     Errors,
@@ -27,7 +36,6 @@ from eopt.rules.language.syntax import (
     as_form,
     given_name,
     in_rule,
-    read_forms,
     split_options,
     suggestion,
     walk,
@@ -41,8 +49,9 @@ _FORMS = {
     "relation": "(relation NAME (SORT...))",
     "function": "(function NAME (SORT...) SORT :merge old)",
     "define": "(define (NAME PARAMETER...) BODY...)",
+    REPLACES: '(replaces "FILE.egg")',
     "family": "(family NAME OPERATOR...)",
-    "operator": "(operator DOMAIN.NAME (OPERAND...) (ATTRIBUTE KIND DEFAULT)... :like OPERAND :opset N)",
+    "operator": "(operator DOMAIN.NAME (OPERAND...) (ATTRIBUTE KIND DEFAULT)... :result (NAME TYPE SIZE...))",
 }
 _OPTIONS = {
     ":name": ':name "some-name"',
@@ -54,16 +63,6 @@ _OPTIONS = {
 }
 _RESERVED = "list ints none union set subsume let min max abs neg to-f64 to-i64 Cons Out Value"
 _MERGES = "old", "new", "(min old new)", "(max old new)"
-
-
-def rule_files(paths: Iterable[Path]) -> list[Path]:
-    files = []
-    for path in paths:
-        found = sorted(path.glob("[!.]*.egg")) if path.is_dir() else [path]
-        if not found:
-            raise RuleError(f"the folder {path} holds no .egg file")
-        files += found
-    return files
 
 
 def read_rulebook(paths: Sequence[Path] = ()) -> Rulebook:
@@ -78,31 +77,36 @@ def _read_built_in() -> Rulebook:
 
 def _read(paths: Sequence[Path]) -> Rulebook:
     book, errors = Rulebook(families=_families_of_traits()), Errors()
-    built_in = [VOCABULARY, *rule_files([BUILT_IN])]
-    files: dict[Path, Path] = {}
-    for path in (*built_in, *rule_files(paths)):
-        files.setdefault(path.resolve(), path)
-    book.files = list(files.values())
-    for path in book.files:
-        for form in (_read_once if path in built_in else read_forms)(path):
+    for path, forms in forms_by_file(paths).items():
+        book.files.append(path)
+        replaced = forms[0].place.replaced if forms else None
+        unchanged = set(map(str, built_in_forms(replaced))) if replaced else set()
+        for form in forms:
             with errors.gathered(), in_rule(given_name(form.items)):
+                count = len(book.rules)
                 _add(book, form)
+                if replaced and str(form) not in unchanged:
+                    book.rules[count:] = [replace(rule, is_edited=True) for rule in book.rules[count:]]
     errors.report()
-    newer = NEWER_RULES.union(r.name for r in book.rules if r.built_in and r.place.path.stem in NEWER_FILES)
-    taken = newer.intersection(rule.name for rule in book.rules if not rule.built_in)
+    library = [rule for rule in book.rules if in_library(rule.place)]
+    newer = NEWER_RULES.union(rule.name for rule in library if not rule.labels.isdisjoint(NEWER_FILES))
+    taken = newer.intersection(rule.name for rule in book.rules if not in_library(rule.place))
     book.rules = [
-        replace(rule, name=f"eopt/{rule.name}") if rule.built_in and rule.name in taken else rule
+        replace(rule, name=f"eopt/{rule.name}") if in_library(rule.place) and rule.name in taken else rule
         for rule in book.rules
     ]
     first: dict[str, Place] = {}
     for rule in book.rules:
         if (other := first.setdefault(rule.name, rule.place)).path != rule.place.path:
-            raise rule.place.error(f'the name "{rule.name}" is taken at {other.path}:{other.line}')
+            raise rule.place.error(f'the name "{rule.name}" is taken at {_elsewhere(other, rule.place)}')
     require_valid(book)
     return book
 
 
-_read_once = cache(read_forms)
+def _elsewhere(first: Place, second: Place) -> str:
+    is_copy = first.path.parent == BUILT_IN and first.path != VOCABULARY and not second.replaced
+    hint = f'; to use your copy instead, add ({REPLACES} "{first.path.name}") to it'
+    return f"{first.path}:{first.line}{hint * is_copy}"
 
 
 def _families_of_traits() -> dict[str, list[Atom]]:
@@ -138,7 +142,7 @@ def _add(book: Rulebook, form: Form) -> None:
         case "family", [Atom(name), *members] if not options:
             book.families.setdefault(name, []).extend(as_atom(member, "an operator") for member in members)
         case "operator", [Atom() as name, Form(operands), *attributes]:
-            book.operators[_new_name(book, name)] = _operator(name, operands, attributes, options)
+            book.operators[_new_name(book, name)] = read_operator(name, operands, attributes, options)
         case "ruleset", [Atom()]:
             pass  # every rule runs, and --skip takes rule names and file stems
         case head, _ if head in ADVICE:
@@ -196,11 +200,11 @@ def _binding(expression: Expression) -> tuple[Atom, Expression]:
 
 
 def _new_name(book: Rulebook, name: Atom) -> str:
-    own = name.text.removeprefix("eopt/") if name.place.path.parent == BUILT_IN else name.text
+    own = name.text.removeprefix("eopt/") if in_library(name.place) else name.text
     if not re.fullmatch(r"[A-Za-z][\w.?!-]*", own, re.ASCII):
         raise name.place.error("a name is made of letters, digits and . _ - ? !")
     if other := book.places.get(name.text):
-        raise name.place.error(f"{name} is already declared at {other.path}:{other.line}")
+        raise name.place.error(f"{name} is already declared at {_elsewhere(other, name.place)}")
     if name.text in _RESERVED.split() or name.text in FUNCTIONS or name.text in standard_names():
         raise name.place.error(f"the name {name} is reserved; choose another")
     book.places[name.text] = name.place
@@ -220,49 +224,3 @@ def _merge(form: Form, result: Expression, options: Sequence[tuple[Atom, Express
         case [(Atom(":no-merge"), _)] if str(result) != "Tensor":
             return "old"
     raise form.place.error(f"a function gives a number or a string, and has :merge {' | '.join(_MERGES)}")
-
-
-def _operator(
-    name: Atom,
-    operands: Sequence[Expression],
-    attributes: Sequence[Expression],
-    options: Sequence[tuple[Atom, Expression]],
-) -> Signature:
-    domain, _, short = name.text.rpartition(".")
-    if domain in ("", "ai.onnx") or not short:
-        raise name.place.error(f"name the domain too, as in com.example.{short}")
-    names = [as_atom(operand, "an operand's name").text for operand in operands]
-    like, version = None, 1
-    for key, value in options:
-        if key.text == ":like" and str(value) in names:
-            like = names.index(str(value))
-        elif key.text == ":opset" and re.fullmatch("[1-9][0-9]{0,8}", str(value)):
-            version = int(str(value))
-        else:
-            raise key.place.error(
-                "the options are :like OPERAND, the operand whose type the result has, and :opset VERSION"
-            )
-    parameters = [Parameter(operand, Kind.OPERAND, True) for operand in names] + [
-        *map(_attribute, attributes)
-    ]
-    if len({parameter.name for parameter in parameters}) < len(parameters):
-        raise name.place.error(f"{name} has two operands or attributes of one name")
-    positional = tuple(parameter.name for parameter in parameters)
-    return Signature(
-        short, domain, tuple(parameters), positional, like=like, version=version, is_declared=True
-    )
-
-
-def _attribute(expression: Expression) -> Parameter:
-    match as_form(expression, "an attribute").items:
-        case (Atom(name), Atom("int" | "float" | "string" | "ints" | "tensor" as kind)):
-            return Parameter(name, Kind(kind), True)
-        case (Atom(name), Atom("int" | "float" | "string" as kind), Atom() as given):
-            default: Attribute | None = given.string if kind == "string" else given.number
-            if kind == "float" and isinstance(default, int):
-                default = float(default)
-            if isinstance(default, {"int": int, "float": float, "string": str}[kind]):
-                return Parameter(name, Kind(kind), default=default)
-    raise expression.place.error(
-        "write (NAME int|float|string|ints|tensor), or add a default to the first three"
-    )

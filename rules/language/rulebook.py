@@ -8,8 +8,10 @@ from enum import Enum
 from functools import cached_property
 from pathlib import Path
 
+from eopt.ir.declared import Declaration
 from eopt.ir.errors import OptionError
 from eopt.ir.ops import traits
+from eopt.ir.ops.records import RECORDS
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.operators import (
     ALL_RESULTS,
@@ -31,6 +33,11 @@ from eopt.rules.language.terms import STRUCTURES, EgglogRule, heads
 
 BUILT_IN = Path(__file__).parent.parent
 VOCABULARY = BUILT_IN / "vocabulary.egg"
+
+
+def in_library(place: Place) -> bool:
+    """Whether it is read as the built-in files are, which a user's copy of one is too."""
+    return (place.replaced or place.path).parent == BUILT_IN
 
 
 class Contract(Enum):
@@ -56,16 +63,22 @@ class Rule:
     lets: tuple[tuple[Atom, Expression], ...] = ()
     families: tuple[tuple[str, tuple[Atom, ...]], ...] = ()
     subsumes: bool = False
+    is_edited: bool = False  # in a user's copy of a built-in file
 
     @property
     def built_in(self) -> bool:
-        return self.place.path.parent == BUILT_IN
+        return in_library(self.place) and not self.is_edited
 
     @property
     def labels(self) -> set[str]:
         """What turns it on or off. A built-in file such as tile.attention.egg is also part of `tile`."""
-        stem = self.place.path.stem
-        return {self.name, stem, stem.partition(".")[0] if self.built_in else stem}
+        stem = (self.place.replaced or self.place.path).stem
+        return {
+            self.name,
+            self.place.path.stem,
+            stem,
+            stem.partition(".")[0] if in_library(self.place) else stem,
+        }
 
     @property
     def expressions(self) -> tuple[Expression, ...]:
@@ -163,9 +176,9 @@ class Rulebook:
         return {"com.microsoft": 1} | {signature.domain: signature.version for signature in ordered}
 
     @property
-    def like(self) -> dict[str, int]:
-        """For the declared operators that say so, the operand whose type the result has."""
-        return {kind: own.like for kind, own in self.operators.items() if own.like is not None}
+    def records(self) -> dict[str, Declaration]:
+        """What the files state of each declared operator."""
+        return {kind: own.declaration for kind, own in self.operators.items() if own.declaration}
 
     def matched_heads(self, rule: Rule) -> set[str]:
         """What a match of the rule needs before any :let term is built."""
@@ -192,11 +205,13 @@ class Rulebook:
                 raise name.place.error(f"the family {name} contains itself")
             if name.text in self.families:
                 yield from self.members(self.families[name.text], (*within, name.text))
-            elif name.text in self.places and name.place.path.parent == BUILT_IN:
+            elif name.text in self.places and in_library(name.place):
                 continue  # see `redeclared`
             elif self.signature(name.text):
                 yield name.text
-            elif name.place.path.parent != BUILT_IN:  # those may name operators newer than onnx
+            elif not (
+                in_library(name.place) and name.text in RECORDS
+            ):  # those may name operators newer than onnx
                 close = suggestion(name.text, [*standard_names(), *self.operators, *self.families])
                 raise name.place.error(f"unknown operator or family {name}{close}")
 

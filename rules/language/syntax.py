@@ -23,10 +23,13 @@ _REAL = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|inf)")
 
 
 class Place(NamedTuple):
+    """`replaced` is the built-in file for which a user's copy stands in."""
+
     path: Path
     line: int
     column: int
     text: str
+    replaced: Path | None = None
 
     def error(self, problem: str) -> RuleError:
         pointer = re.sub(r"\S", " ", self.text[: self.column - 1]) + "^"
@@ -100,11 +103,11 @@ class Form:
 Expression: TypeAlias = Atom | Form
 
 
-def read_forms(path: Path) -> list[Form]:
-    return parse(read_text(path, RuleError), path)
+def read_forms(path: Path, replaced: Path | None = None) -> list[Form]:
+    return parse(read_text(path, RuleError), path, replaced)
 
 
-def parse(text: str, path: Path) -> list[Form]:
+def parse(text: str, path: Path, replaced: Path | None = None) -> list[Form]:
     forms: list[Form] = []
     open_lists: list[tuple[Place, list[Expression]]] = []
     comment: list[str] = []
@@ -112,7 +115,7 @@ def parse(text: str, path: Path) -> list[Form]:
         if not open_lists and not line.strip():
             comment = []
         for token in _TOKEN.finditer(line):
-            place = Place(path, number, token.start() + 1, line)
+            place = Place(path, number, token.start() + 1, line, replaced)
             if token["comment"]:
                 if not open_lists and line.lstrip().startswith(";"):
                     comment.append(token["comment"].lstrip(";").strip())

@@ -1,8 +1,8 @@
 import pytest
 
 from eopt.commands.rule_examples import read_examples, run_example
-from eopt.rules.language.reader import rule_files
 from eopt.rules.language.rulebook import BUILT_IN
+from eopt.rules.language.sources import rule_files
 
 EXAMPLES = [example for path in rule_files([BUILT_IN]) for example in read_examples(path)]
 
