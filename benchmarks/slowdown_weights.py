@@ -28,7 +28,9 @@ COLUMNS = "workload", *_VARIANTS
 def _row(workload: Workload, target: Path) -> Iterator[str]:
     measured: dict[bytes, str] = {}  # variants often write the same file
     for weights in _VARIANTS.values():
-        eopt.optimize_file(workload.path(), target, cost=eopt.MemoryCost(**weights), dims=workload.dims)
+        eopt.optimize_file(
+            workload.path(), target, cost=eopt.MemoryCost.model_validate(weights), dims=workload.dims
+        )
         if (digest := hashlib.sha256(target.read_bytes()).digest()) not in measured:
             private, worst = footprint(workload, target).private, max(slower(workload, target))
             measured[digest] = f"{private:.0f}, {worst:.2f}×, {target.stat().st_size / 1e6:.0f} MB"

@@ -105,12 +105,12 @@ def fitted(measured: Sequence[Timing]) -> CostModel:
     """Least squares of the logarithms, by coordinate descent."""
 
     def loss(weights: Mapping[str, float]) -> float:
-        return sum(math.log(miss) ** 2 for miss in misses(FlopsCost(**weights), measured))
+        return sum(math.log(miss) ** 2 for miss in misses(FlopsCost.model_validate(weights), measured))
 
     best = FlopsCost().model_dump(include=set(_WEIGHTS))
     for step, name in itertools.product([2] * 5 + [1.2] * 5 + [1.02] * 10, _WEIGHTS):
         best = min(({**best, name: best[name] * factor} for factor in (1, step, 1 / step)), key=loss)
-    return FlopsCost(**best)
+    return FlopsCost.model_validate(best)
 
 
 COLUMNS = "weights", *_WEIGHTS, "median error", "90th percentile"

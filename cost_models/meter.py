@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, cached_property, reduce
+from numbers import Real
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from eopt.cost_models.back_end import NodeInfo
 from eopt.cost_models.objectives import CostModel, Usage
 from eopt.cost_models.operators import ROW_COPY_SHARE, Load, load_of
+from eopt.ir.errors import OptionError
 from eopt.ir.graph import MOST_COUNTED, Graph, Node, Op, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.liveness import Liveness, as_run, branch_taken, stacked_results
@@ -102,6 +106,8 @@ class Meter:
 
         def load(typed: Callable[[tuple[TensorType, ...]], tuple[TensorType, ...]]) -> Load:
             own = load_of(piece.op, typed(inputs), typed(outputs), piece.has_stored_weight)
+            if self._prices_nodes:
+                own = self._repriced(own, NodeInfo.of(piece.op, typed(inputs), typed(outputs), own.flops))
             conversions = sum(tensor.elements for tensor in typed(piece.converted))
             return own._replace(effort=own.effort + _CONVERSION_EFFORT * conversions) if conversions else own
 
@@ -109,6 +115,31 @@ class Meter:
         if all(tensor.static_shape is not None for tensor in (*piece.inputs, *piece.outputs)):
             return np.array([first] * (1 + len(self.points)), np.float64).T
         return np.array([first, *(load(point.types) for point in self.points)], np.float64).T
+
+    @cached_property
+    def _prices_nodes(self) -> bool:
+        return bool(self.cost.operator_prices) or type(self.cost).node_time is not CostModel.node_time
+
+    def _repriced(self, load: Load, node: NodeInfo) -> Load:
+        """A load that takes the cost model's own time for the node, so that tiles and threads share that."""
+        estimate = self.cost.work(load) - self.cost.ns_per_node
+        time: object = self.cost.node_time(node, estimate)
+        if time == estimate:
+            return load
+        if not (isinstance(time, Real) and 0 <= float(time) < math.inf):
+            raise OptionError(
+                f"node_time gave {time!r} for a {node.operator}, which is no time in nanoseconds"
+            )
+        effort = min(float(time) * self.cost.flops_per_ns, MOST_COUNTED)
+        return Load(load.flops, effort, 0, load.lanes if load.effort else 1)
+
+    @cached_property
+    def allows(self) -> Callable[[str], bool]:
+        """Whether the back end has an operator."""
+        return cache(self.cost.allows_operator)
+
+    def forbidden(self, graph: Graph) -> list[Node]:
+        return [node for part in graph.walk() for node in part.nodes if not self.allows(node.op.kind)]
 
     @memoized
     def works(self, piece: Workpiece) -> Works:
@@ -177,6 +208,7 @@ class Meter:
             folding_bytes=sum(self.folding_bytes(part) for part in parts),
             range_work=tuple(works.tolist()),
             session_bytes=self.target.session_bytes,
+            forbidden_nodes=len(self.forbidden(graph)),
         )
         return graph, self._with_weight_memory(usage, graph)
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, ConfigDict, Field
 
+from eopt.cost_models.back_end import NodeInfo, OperatorName, OperatorPrice, is_named
 from eopt.cost_models.operators import Load
 
 
@@ -57,6 +58,8 @@ class Usage:
     """The same with `paged_bytes`: the process's peak, as `top` shows it."""
     overlaps: bool = False
     """Whether some of its tiles overlap, or compute what others have computed before."""
+    forbidden_nodes: int = 0
+    """The nodes whose operators the cost model does not allow."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "private_bytes", sum(self.private_parts.values()))
@@ -100,9 +103,23 @@ class CostModel(BaseModel):
     file_bytes_per_node: float = Field(
         default=100, ge=0, description="What a node and its names take in the file"
     )
+    forbidden_operators: tuple[OperatorName, ...] = Field(default=(), description="What the back end lacks")
+    supported_operators: tuple[OperatorName, ...] | None = Field(default=None, description="All that it has")
+    operator_prices: tuple[OperatorPrice, ...] = Field(default=(), description="The first that fits counts")
 
     def score(self, usage: Usage) -> float:
         raise NotImplementedError
+
+    def allows_operator(self, operator: str) -> bool:
+        """Whether a result may have nodes of it. It is named as `Relu` or `com.example.Swirl`."""
+        listed = (operator,) if self.supported_operators is None else self.supported_operators
+        is_listed = any(is_named(operator, name) for name in listed)
+        return is_listed and not any(is_named(operator, name) for name in self.forbidden_operators)
+
+    def node_time(self, node: NodeInfo, estimate: float) -> float:
+        """Its nanoseconds on one thread, without `ns_per_node`. `estimate` is eopt's own figure for that."""
+        price = next((price for price in self.operator_prices if price.covers(node)), None)
+        return price.time(node, estimate) if price else estimate
 
     def work(self, load: Load) -> float:
         return float(self.times(float(load.effort), float(load.bytes_moved), 1))

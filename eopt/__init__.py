@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from eopt.commands.rules import check_rules, list_rules
     from eopt.commands.run import run
     from eopt.cost_models import CostModel, FlopsCost, MemoryCost, SizeCost, Usage
+    from eopt.cost_models.back_end import NodeInfo
     from eopt.executor.verify.compare import verify
     from eopt.ir.errors import (
         BudgetError,
@@ -34,6 +35,7 @@ __all__ = [
     "LimitError",
     "MemoryCost",
     "ModelError",
+    "NodeInfo",
     "OptionError",
     "OutputError",
     "RuleError",
@@ -56,6 +58,7 @@ __all__ = [
 _MODULES = {
     "commands.extract": "optimize optimize_file optimize_with_stats",
     "cost_models": "CostModel FlopsCost MemoryCost SizeCost Usage",
+    "cost_models.back_end": "NodeInfo",
     "executor.verify.compare": "verify",
     "commands.explain": "explain",
     "commands.inspect": "inspect",

@@ -19,10 +19,11 @@ from eopt.extract.tuning import SURE_OF_ARENA
 from eopt.fidelity import Fidelity
 from eopt.fitting import Fitter
 from eopt.guesses import setting_the_peak, warn_of_guesses
-from eopt.ir.errors import OptionError
+from eopt.ir.errors import CheckError, OptionError
 from eopt.ir.graph import Graph, Model
 from eopt.ir.liveness import as_run
 from eopt.ir.onnx.references import with_true_references
+from eopt.ir.ops.records import RECORDS
 from eopt.ir.shapes.premises import proven
 from eopt.ir.targets.ownership import with_weights_at_top
 from eopt.job import Job
@@ -82,6 +83,7 @@ class Extraction:
             return plan(SearchSpace(self.context, job.model.graph, graph), goal)
 
         best = plan_from(self.simplified.graph)
+        self._require_allowed(best.graph)
         if self.fidelity is None:
             return best
         cautious: dict[str, Callable[[], Candidate]] = {
@@ -116,6 +118,13 @@ class Extraction:
             job.progress.warn(f"{first}, so {outcome}")
         return checked
 
+    def _require_allowed(self, *graphs: Graph) -> None:
+        if left := {node.op.kind: node for graph in graphs for node in self.job.meter.forbidden(graph)[::-1]}:
+            listed = ", ".join(f"{kind} (for {node.origin!r})" for kind, node in sorted(left.items()))
+            raise CheckError(
+                f"the cost model forbids {listed}, and no rule gives a form without; add one with --rules"
+            )
+
     def _surely_no_worse(self) -> Candidate:
         """Copies of weights are certain, and a saving in the arena is not. So it must cover them amply."""
         best, before = self.plan(None), self.context.before
@@ -146,6 +155,9 @@ class Extraction:
     def _may_wrap(self, graph: Graph) -> bool:
         """Not if the runtime would then fuse otherwise, where that matters."""
         if not self.context.target.can_wrap(graph, self.context):
+            return False
+        meter = self.job.meter
+        if not all(map(meter.allows, RECORDS)) and meter.forbidden(self._written(graph, wrapped=True).graph):
             return False
         with suppress(UnansweredError):
             return self.fidelity is None or not self.fidelity.deviation(self._written(graph, wrapped=True))
@@ -196,6 +208,7 @@ class Extraction:
     def model(self, plan: Candidate) -> Model:
         original = replace(self.job.model, graph=self.job.whole)
         written = self._written(plan.graph, plan.packaging.wrapped)
+        self._require_allowed(*written.roots)
         return with_true_references(written, original, self.job.progress.warn)
 
     def _written(self, planned: Graph, wrapped: bool = False) -> Model:

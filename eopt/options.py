@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeAlias, TypedDict, TypeVar
 
 from eopt.cost_models import CostModel
-from eopt.cost_models.files import MODELS, cost_model
+from eopt.cost_models.files import MODELS, cost_model, python_class
 from eopt.ir.arguments import Bounds, GivenDims, GivenFeeds, several_feeds, size_bounds, whole_number
 from eopt.ir.errors import OptionError
 from eopt.ir.host.units import parse_bytes
@@ -75,6 +75,7 @@ class Settings:
     strict: bool
     external_data: bool = False
     fit: int | None = None
+    cost_source: Path | None = None  # the Python file that defines `cost`
 
     def for_files(self, external_data: bool, fit: str | int | None) -> Settings:
         """With the options that only a result in files can have."""
@@ -128,14 +129,19 @@ class Settings:
                 None if memory is None else parse_bytes(memory, "the memory limit"),
             ),
             strict=options.get("strict", False),
+            cost_source=_cost_source(options),
         )
 
 
 def files_named(options: Options) -> list[Path]:
     """The files and folders that these options have eopt read, whether or not they are valid."""
     inputs = given if isinstance(given := options.get("inputs"), list | tuple) else [given]
-    named = *inputs, options.get("cost"), *_several(options.get("rules", ()))
+    named = *inputs, _cost_source(options) or options.get("cost"), *_several(options.get("rules", ()))
     return [Path(name) for name in named if isinstance(name, str | os.PathLike) and name not in MODELS]
+
+
+def _cost_source(options: Options) -> Path | None:
+    return named[0] if (named := python_class(options.get("cost"))) else None
 
 
 def _target_named(name: str) -> Target:

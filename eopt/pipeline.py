@@ -8,6 +8,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
+from eopt.cost_models.files import blaming
 from eopt.destinations import claim_model
 from eopt.extraction import Extraction
 from eopt.fidelity import fidelity_check
@@ -30,7 +31,7 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
     """Everything ahead of planning. Folded weights last as long as the `with` block."""
     warm_up()
     book = read_rulebook(settings.rules).chosen(settings.skip, settings.enable, settings.exact)
-    with scratch_folder() as scratch:
+    with scratch_folder() as scratch, blaming(settings.cost_source):
         job = open_job(source, settings, book, progress)  # load, and infer shapes
         with fidelity_check(job, Path(scratch)) as fidelity:
             simplifier = Simplifier(job, needed_for(book, REWRITING), Path(scratch))

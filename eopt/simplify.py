@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from numbers import Real
 from pathlib import Path
 
 from eopt.cost_models import FlopsCost
@@ -12,6 +14,7 @@ from eopt.cost_models.operators import load_of
 from eopt.extract.prices import Prices
 from eopt.extract.select.choose import Chooser, Selection
 from eopt.ir.amplifiers import ahead_of_amplifiers, weights_to_leave_computed
+from eopt.ir.errors import OptionError
 from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import Function, Graph, Model, Node
 from eopt.job import Job
@@ -28,6 +31,9 @@ class Simplifier:
     def __init__(self, job: Job, rules: Sequence[Rule], scratch: Path) -> None:
         """Folded weights wait in the `scratch` folder."""
         self.before = job.progress.stats.before = job.meter.usage(job.whole)
+        score: object = job.meter.cost.score(self.before)
+        if not isinstance(score, Real) or math.isnan(score):
+            raise OptionError(f"{type(job.meter.cost).__name__}.score gave {score!r}, which is no number")
         if job.given_meter is not job.meter:
             job.progress.stats.before = job.given_meter.repriced(self.before, job.whole, job.meter)
         self._job, self.names, prices = job, job.model.names(), Prices.around(self.before, job.meter)

@@ -17,6 +17,7 @@ from eopt.ir.liveness import as_run
 from eopt.ir.targets.target import Target
 
 _OVER_BUDGET = 1e3  # above the logarithm of any work
+_FORBIDDEN = 1e30  # above any score
 _OF_WEIGHTS = "stored_bytes", "loaded_bytes", "mapped_bytes", "copied_bytes"
 
 
@@ -103,7 +104,11 @@ class Goal:
         return min(candidates, key=lambda candidate: self.rank(candidate.usage))
 
     def rank(self, usage: Usage) -> float:
-        """Lower is better."""
+        """Lower is better. A plan that the back end can run beats any that it cannot."""
+        own = self._rank_if_allowed(usage)
+        return own + _FORBIDDEN * math.log1p(usage.forbidden_nodes) if usage.forbidden_nodes else own
+
+    def _rank_if_allowed(self, usage: Usage) -> float:
         if self.budget is None:
             usage = self.doubt.at_worst(usage) if self.doubt else usage
             return self.cost.score(self.beside_input(self._with_outside(usage)))

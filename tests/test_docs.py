@@ -76,4 +76,6 @@ def test_every_flag_of_extract_is_described():
 
 def test_the_weights_are_documented_with_their_defaults():
     documented = re.findall(r"^\| `(\w+)` \| ([0-9.]+) \|", text_of("docs/cost-models.md"), re.MULTILINE)
-    assert {name: float(value) for name, value in documented} == eopt.MemoryCost().model_dump()
+    assert {name: float(value) for name, value in documented} == {
+        name: value for name, value in eopt.MemoryCost() if isinstance(value, int | float)
+    }

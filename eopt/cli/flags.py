@@ -28,7 +28,9 @@ def _flag(name: str, kind: Any, metavar: str | None, text: str) -> Any:
 _MANY, _TEXT = list[str] | None, str | None
 # Each option of the Python API, by its keyword.
 _FLAGS = {
-    "cost": _flag("--cost", _TEXT, "memory|flops|size|FILE.toml", "What to minimize. Default: memory."),
+    "cost": _flag(
+        "--cost", _TEXT, "memory|flops|size|FILE.toml|FILE.py:CLASS", "What to minimize. Default: memory."
+    ),
     "budget": _flag("--budget", _TEXT, "SIZE", "The least work whose peak fits, as in 200MiB."),
     "dims": _flag("--dim", _MANY, "NAME=N|NAME=LOW..HIGH", "The size of a dynamic dimension. Repeatable."),
     "inputs": _flag("--inputs", _MANY, "FILE.npz", "Real inputs, which also reveal sizes. Repeatable."),

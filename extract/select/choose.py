@@ -72,10 +72,21 @@ class Chooser:
                 choices[number] = [
                     Choice(offer.cost, offer.node.children if offer.node else ()) for offer in some
                 ]
-            fine = sum(offer.cost for some in offers.values() for offer in some) if avoided else 0
+            forbidden = [
+                (number, index)
+                for number, some in offers.items()
+                for index, offer in enumerate(some)
+                if isinstance(offer.node, Apply) and not self.meter.allows(offer.node.op.kind)
+            ]
+            fine = (
+                sum(offer.cost for some in offers.values() for offer in some) if avoided or forbidden else 0
+            )
+            for number, index in forbidden:  # dearer than all that is merely avoided
+                cost, children = choices[number][index]
+                choices[number][index] = Choice(cost + (2 + len(avoided)) * fine, children)
             for number, unwanted in avoided:
                 index = [offer.node for offer in offers[number]].index(unwanted)
-                choices[number][index] = Choice(offers[number][index].cost + fine, unwanted.children)
+                choices[number][index] = Choice(choices[number][index].cost + fine, unwanted.children)
             start = dict.fromkeys(offers, 0) if egraph.keeps_input else None
             taken = select(
                 Problem(choices, roots),
