@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 
-class Slot(NamedTuple):
+class TensorAt(NamedTuple):
     """One of a node's operands, or of its results."""
 
     number: int
@@ -25,7 +25,7 @@ class Applied(NamedTuple):
     arguments: tuple[Formula, ...]
 
 
-Formula: TypeAlias = int | float | str | Slot | AttributeOf | Applied
+Formula: TypeAlias = int | float | str | TensorAt | AttributeOf | Applied
 
 
 class ResultFormula(NamedTuple):

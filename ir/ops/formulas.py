@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from eopt.ir.declared import Applied, AttributeOf, Declaration, Formula, ResultFormula, Slot
+from eopt.ir.declared import Applied, AttributeOf, Declaration, Formula, ResultFormula, TensorAt
 from eopt.ir.elements import BITS
 from eopt.ir.graph import MOST_COUNTED, UNKNOWN, Graph, Model, Node, Op, Shape, TensorType
 from eopt.ir.ops.site import (
@@ -72,9 +72,9 @@ class _FormulaScope:
 
     def of(self, formula: Formula) -> Any:
         match formula:
-            case Slot(slot, True):
+            case TensorAt(slot, True):
                 return next(iter((self.results or ())[slot : slot + 1]), None)
-            case Slot(slot):
+            case TensorAt(slot):
                 return self.site.inputs[slot] if self.site.has(slot) else None
             case AttributeOf(name, default):
                 require((value := self.site.op.get(name, default)) is not None)

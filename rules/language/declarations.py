@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
 
-from eopt.ir.declared import Applied, AttributeOf, Declaration, Formula, ResultFormula, Slot
+from eopt.ir.declared import Applied, AttributeOf, Declaration, Formula, ResultFormula, TensorAt
 from eopt.ir.graph import Attribute
 from eopt.ir.ops.formulas import COMPARISONS
 from eopt.rules.language.habits import DTYPES, misspelled_value
@@ -98,7 +98,7 @@ def _declaration(parameters: Sequence[Parameter], given: Mapping[str, Sequence[E
     scope: dict[str, tuple[Formula, _Gives]] = {}
     for slot, parameter in enumerate(parameters):
         if parameter.is_operand:
-            scope[parameter.name] = Slot(slot), _TENSOR
+            scope[parameter.name] = TensorAt(slot), _TENSOR
         elif parameter.kind in _ATTRIBUTES:
             assert isinstance(parameter.default, int | float | str | None)
             scope[parameter.name] = (
@@ -111,7 +111,7 @@ def _declaration(parameters: Sequence[Parameter], given: Mapping[str, Sequence[E
             case (Atom() as name, dtype, *sizes) if name.text not in DTYPES:
                 if name.text in scope:
                     raise name.place.error(f"the name {name} is taken in this declaration")
-                scope[name.text] = Slot(len(results), is_result=True), _TENSOR
+                scope[name.text] = TensorAt(len(results), is_result=True), _TENSOR
                 axes = tuple(of_operands.read(size, _WHOLE | _RUN)[0] for size in sizes)
                 results.append(ResultFormula(of_operands.dtype(dtype), axes))
             case _:
