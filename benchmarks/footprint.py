@@ -21,7 +21,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,7 +33,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 THREADS = 1, 2
 _UNNOTICED_SECONDS = 3e-4
-_LEAST_TURNS, _LEAST_SECONDS = 4, 1.5  # of timing, at each size
+_LEAST_TURNS, _LEAST_SECONDS = 4, 1.5  # of timing two models, at each size
 _POLL_SECONDS = 0.002
 # A script, so that the process imports only what a user's would.
 _CHILD = r"""import ctypes, pickle, re, sys, onnxruntime as ort
@@ -73,28 +73,38 @@ def footprint(workload: Workload, path: Path) -> ProcessMemory:
     return ProcessMemory(peak, max(float(start), private, last) - float(start))
 
 
-def slower(workload: Workload, path: Path, threads: int = 1) -> list[float]:
-    """The time ratio at the measured sizes, and then at each everyday one."""
-    pair = session(workload.path(), threads), session(path, threads)
-    ratios = []
+def best_seconds(workload: Workload, paths: Sequence[Path], threads: int = 1) -> list[list[float]]:
+    """For the original and then each of `paths`, taken in turns: at the measured and the everyday sizes."""
+    models, best = [session(path, threads) for path in (workload.path(), *paths)], []
+    least_seconds = _LEAST_SECONDS * len(models) / 2
     for dims in (workload.dims, *workload.everyday):
         turns: list[list[float]] = []
         feeds, began = workload.feeds(dims), time.perf_counter()
-        while len(turns) < _LEAST_TURNS or time.perf_counter() - began < _LEAST_SECONDS:
-            turns.append([seconds(one, feeds) for one in pair])
-        before, after = np.min(turns, axis=0)
-        ratios.append(1.0 if abs(after - before) < _UNNOTICED_SECONDS else float(after / before))
-    return ratios
+        while len(turns) < _LEAST_TURNS or time.perf_counter() - began < least_seconds:
+            turns.append([seconds(model, feeds) for model in models])
+        best.append(np.min(turns, axis=0))
+    return [list(map(float, column)) for column in zip(*best, strict=True)]
 
 
-def error(workload: Workload, path: Path, last_token: bool = False) -> float:
+def slower(before: Iterable[float], after: Iterable[float]) -> list[float]:
+    pairs = zip(before, after, strict=True)
+    return [1.0 if abs(new - old) < _UNNOTICED_SECONDS else new / old for old, new in pairs]
+
+
+def outputs(workload: Workload, path: Path) -> list[Feeds]:
+    """At each of the workload's sizes."""
+    model = session(path)
+    names = [output.name for output in model.get_outputs()]
+    sizes = workload.dims, workload.other_dims, *workload.everyday
+    return [dict(zip(names, model.run(names, workload.feeds(dims)), strict=True)) for dims in sizes]
+
+
+def error(before: Sequence[Feeds], after: Sequence[Feeds], last_token: bool = False) -> float:
     """Compares the outputs that the result has; a changed shape or a value not finite gives infinity."""
-    before, after, worst = session(workload.path()), session(path), 0.0
-    names = [output.name for output in after.get_outputs()]
-    for dims in (workload.dims, workload.other_dims, *workload.everyday):
-        feeds = workload.feeds(dims)
-        for name, whole, got in zip(names, before.run(names, feeds), after.run(names, feeds), strict=True):
-            wanted = whole[:, -1:] if last_token and name == "logits" else whole
+    worst = 0.0
+    for old, new in zip(before, after, strict=True):
+        for name, got in new.items():
+            wanted = old[name][:, -1:] if last_token and name == "logits" else old[name]
             if got.shape != wanted.shape or not np.isfinite(got).all():
                 return float("inf")
             if got.size:
@@ -104,20 +114,6 @@ def error(workload: Workload, path: Path, last_token: bool = False) -> float:
 
 def format_ratios(ratios: list[float]) -> str:
     return " ".join(f"{ratio:.2f}" for ratio in ratios)
-
-
-def error_and_times(workload: Workload, path: Path, last_token: bool = False) -> list[str]:
-    worst = error(workload, path, last_token)
-    return [f"{worst:.0e}" if worst else "0", *(format_ratios(slower(workload, path, n)) for n in THREADS)]
-
-
-def print_table(
-    columns: Sequence[str], rows: Callable[[Sequence[str]], Iterable[list[str]]], names: Sequence[str]
-) -> None:
-    """With rows for the workloads on the command line, or else for `names`."""
-    print(*columns, sep=" | ", flush=True)
-    for row in rows(sys.argv[1:] or names):
-        print(*row, sep=" | ", flush=True)
 
 
 def _highest_private(child: subprocess.Popen[str]) -> float:
@@ -147,6 +143,8 @@ if __name__ == "__main__":
     chosen = WORKLOADS[sys.argv[1]]
     print(f"original:  {footprint(chosen, chosen.path())}")
     for other in map(Path, sys.argv[2:]):
-        times = "; ".join(f"{format_ratios(slower(chosen, other, n))} on {n}" for n in THREADS)
-        memory, worst = footprint(chosen, other), error(chosen, other)
+        ratios = {n: format_ratios(slower(*best_seconds(chosen, [other], n))) for n in THREADS}
+        times = "; ".join(f"{text} on {n}" for n, text in ratios.items())
+        memory = footprint(chosen, other)
+        worst = error(outputs(chosen, chosen.path()), outputs(chosen, other))
         print(f"optimized: {memory}, error {worst:.0e}, slower {times} threads")

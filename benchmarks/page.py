@@ -1,168 +1,91 @@
-"""Writes the benchmark's results between the markers in docs/benchmarks.md, and draws its plot."""
+"""Writes the suite's records between the markers in docs/benchmarks.md and the README, and draws the plot.
+
+Only records of the source that the suite last ran on are shown. A dash stands for any that is missing.
+"""
 
 from __future__ import annotations
 
-import os
-import platform
+import argparse
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import peers, yardstick
-from benchmarks.workloads import HELD_OUT, REFERENCE
+from benchmarks.peers import EOPT, ORIGINAL, PACKAGES, PEERS, Invocation
+from benchmarks.records import RESULTS, WorkloadRecords, machine, read_record, source_digest
+from benchmarks.tables import MISSING, TABLES, PageTable, is_right
+from benchmarks.workloads import WORKLOADS
 
-PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-REAL = "minilm", "minilm_q8", "piper", "whisper_encoder", "resnet50", "gpt2", "smollm2_int4"
-SYNTHETIC = "int4_merged", "int4_unpack", "merged_dims", "expand_norm_matmul", "folding_chain"
-ABLATED = "int4_merged", "int4_unpack", "minilm", "whisper_encoder"
-ABLATIONS = {
-    "no recomputation": ("--skip", "recompute"),
-    "no tiling": ("--skip", "tile"),
-    "no pins": ("--runtime", "plain"),
-    "no pins or tiling": ("--runtime", "plain", "--skip", "tile"),
-}
+ROOT = Path(__file__).parent.parent
+PAGE = ROOT / "docs" / "benchmarks.md"
+LAST_RUN = "last_run.json"
+BLOCK = re.compile(r"^<!-- (\w+) -->\n.*?^<!-- end -->", re.DOTALL | re.MULTILINE)
+_COLOURS = {"original": "#9aa0a6", "best peer": "#e3a008", "eopt": "#1a63c9"}
 
-
-@dataclass(frozen=True)
-class Outcome:
-    """A model's figures, and those of the tool that wrote it."""
-
-    nodes: int
-    loaded: float
-    working: float
-    seconds: float
-    megabytes: float
-    error: float | None
-    tool_seconds: float
-    tool_mib: float
-
-    @staticmethod
-    def of(
-        found: yardstick.Figures,
-        original: yardstick.Figures | None,
-        size: int,
-        run: peers.Run | None = None,
-    ) -> Outcome:
-        error = yardstick.error(original, found) if original else None
-        seconds, mib = (run.seconds, run.mib) if run else (0.0, 0.0)
-        return Outcome(
-            found.nodes, found.loaded, found.working, found.seconds, size / 1e6, error, seconds, mib
-        )
+RecordsByName = Callable[[str], WorkloadRecords]
 
 
-Found = Mapping[str, Outcome]
-Results = Mapping[str, Found]
-Rows = Iterable[Sequence[str]]
+def markdown(table: PageTable, records: RecordsByName) -> str:
+    width = len(table.columns)
+    body = (row for name in table.workloads for row in table.rows(name, records(name)))
+    rows = table.columns, ["---"] * width, *([*row, *[MISSING] * (width - len(row))] for row in body)
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _cell(found: Found, variant: str, show: Callable[[Outcome], str]) -> str:
-    return show(found[variant]) if variant in found else "–"
+def _bars(records: WorkloadRecords) -> list[float]:
+    """A peer whose result is wrong does not compete."""
+
+    def least(*tools: Invocation) -> float:
+        found = (records.get("memory", how) for how in tools)
+        return float(min((memory["private"] for memory in found if "private" in memory), default=math.nan))
+
+    return [least(ORIGINAL), least(*(peer for peer in PEERS if is_right(records, peer))), least(EOPT)]
 
 
-def _ratio(found: Found, outcome: Outcome) -> str:
-    return (
-        f"{outcome.seconds / found['original'].seconds:.2f}×"
-        if "original" in found
-        else f"{outcome.seconds:.0f} s"
-    )
-
-
-def _held(outcome: Outcome) -> str:
-    return f"{outcome.loaded:.0f} + {outcome.working:.0f}"
-
-
-def _error(outcome: Outcome) -> str:
-    return "–" if outcome.error is None else f"{outcome.error:.0e}" if outcome.error else "0"
-
-
-def _each(results: Results, names: Iterable[str]) -> Iterator[tuple[str, Found]]:
-    return ((name, results[name]) for name in names if name in results)
-
-
-def _memory(results: Results, names: Iterable[str]) -> Rows:
-    yield "workload", "original", "eopt", "time", "error", "nodes", "file MB"
-    for name, found in _each(results, names):
-        old, new = found.get("original"), found["eopt"]
-        sizes = f"{old.nodes} → {new.nodes}" if old else f"{new.nodes}"
-        file = f"{old.megabytes:.1f} → {new.megabytes:.1f}" if old else f"{new.megabytes:.0f}"
-        yield name, _cell(found, "original", _held), _held(new), _ratio(found, new), _error(new), sizes, file
-
-
-def _by_variant(
-    results: Results, names: Iterable[str], variants: Sequence[str], show: Callable[[Found, Outcome], str]
-) -> Rows:
-    yield "workload", *({"size": "eopt --cost size"}.get(variant, variant) for variant in variants)
-    for name, found in _each(results, names):
-        yield name, *(show(found, found[variant]) if variant in found else "–" for variant in variants)
-
-
-def _tables(results: Results) -> dict[str, Rows]:
-    def run(found: Found, outcome: Outcome) -> str:
-        wrong = f", error {_error(outcome)}" if (outcome.error or 0) > 1e-4 else ""
-        return f"{_held(outcome)}, {_ratio(found, outcome)}{wrong}"
-
-    def size(_: Found, outcome: Outcome) -> str:
-        return f"{outcome.nodes}, {outcome.megabytes:.1f} MB"
-
-    def tool(_: Found, outcome: Outcome) -> str:
-        return f"{outcome.tool_seconds:.1f} s, {outcome.tool_mib:.0f} MiB"
-
-    others = list(peers.SCRIPTS)
-    return {
-        "memory": _memory(results, REFERENCE),
-        "held_out": _memory(results, HELD_OUT),
-        "peers": _by_variant(results, (*REAL, *SYNTHETIC), ["eopt", *others], run),
-        "size": _by_variant(results, REAL, ["original", "size", *others], size),
-        "optimizer": _by_variant(results, REFERENCE, ["eopt", *others], tool),
-        "ablation": _by_variant(results, ABLATED, ["eopt", *ABLATIONS], run),
-    }
-
-
-def _markdown(rows: Rows) -> str:
-    header, *body = rows
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
-
-
-def _setup() -> str:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    packages = ", ".join(
-        f"{name} {version(name)}" for name in ("onnxruntime", "onnx", "egglog", *peers.PACKAGES)
-    )
-    return f"{os.cpu_count()} cores of {processor[0]}, Python {platform.python_version()}, {packages}."
-
-
-def _plot(results: Results) -> None:
+def plot(bars: Mapping[str, list[float]], target: Path) -> None:
+    """Each workload's bars are scaled to its original, since the workloads are far apart in size."""
     from matplotlib.figure import Figure
 
-    shown = dict(_each(results, (*REAL, *SYNTHETIC[:4])))
-    figure = Figure((8, 6), layout="constrained")
-    axes = figure.subplots()
-    series = (
-        ("original", ["original"], "#9aa0a6"),
-        ("best peer", list(peers.SCRIPTS), "#e3a008"),
-        ("eopt", ["eopt"], "#1a63c9"),
-    )
-    for index, (label, variants, colour) in enumerate(series):
-        totals = [min(f[v].loaded + f[v].working for v in variants if v in f) for f in shown.values()]
-        bars = axes.barh(
-            [row + (index - 1) * 0.28 for row in range(len(shown))], totals, 0.28, label=label, color=colour
-        )
-        axes.bar_label(bars, fmt="%.0f", padding=2, fontsize=8)
-    axes.set_yticks(range(len(shown)), list(shown))
-    axes.set_xlabel("MiB in ONNX Runtime at default settings: loaded + working")
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(PAGE.with_suffix(".png"), dpi=100)
+    figure, half = Figure((11, 7), layout="constrained"), math.ceil(len(bars) / 2)
+    for axes, names in zip(figure.subplots(1, 2, sharex=True), ([*bars][:half], [*bars][half:]), strict=True):
+        for index, (label, colour) in enumerate(_COLOURS.items()):
+            rows = [row + (index - 1) * 0.29 for row in range(len(names))]
+            shares = [100 * bars[name][index] / bars[name][0] for name in names]
+            drawn = axes.barh(rows, shares, 0.29, label=label, color=colour)
+            axes.bar_label(drawn, [f"{bars[name][index]:.0f}" for name in names], padding=2, fontsize=7)
+        axes.set_yticks(range(len(names)), names, fontsize=9)
+        axes.set_ylim(half - 0.4, -0.6)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("Private memory of the whole process: % of the original's, labelled in MiB", fontsize=10)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
+    figure.savefig(target, dpi=100)
 
 
-def write(results: Results, others: Mapping[str, Rows]) -> None:
-    text = PAGE.read_text(encoding="utf-8")
-    blocks = {name: _markdown(rows) for name, rows in {**_tables(results), **others}.items()}
-    for name, block in {"setup": _setup(), **blocks}.items():
-        before, opening, rest = text.partition(f"<!-- {name} -->\n")
-        text = f"{before}{opening}{block}\n{rest[rest.index('<!-- end -->') :]}"
-    PAGE.write_text(text, encoding="utf-8")
-    _plot(results)
+def write(folder: Path) -> None:
+    if not (run := read_record(folder / LAST_RUN)):
+        sys.exit(f"{folder} has no results; run `python -m benchmarks.suite` first")
+    if run["source"] != source_digest():
+        print(f"eopt's source has changed since these results of commit {run['commit']}", file=sys.stderr)
+
+    def records(name: str) -> WorkloadRecords:
+        return WorkloadRecords(folder, run["source"], WORKLOADS.get(name))
+
+    peers = ", ".join(f"{name} {version(name)}" for name in PACKAGES)
+    blocks = {name: markdown(table, records) for name, table in TABLES.items()}
+    blocks["setup"] = f"eopt at commit {run['commit']}, on {machine()}, {peers}."
+    for name, block in blocks.items():
+        if MISSING in block or "failed" in block:
+            print(f"{name}: {block.count(MISSING)} missing, {block.count('failed')} failed", file=sys.stderr)
+    for page in PAGE, ROOT / "README.md":
+        text = page.read_text(encoding="utf-8")
+        text = BLOCK.sub(lambda found: f"<!-- {found[1]} -->\n{blocks[found[1]]}\n<!-- end -->", text)
+        page.write_text(text, encoding="utf-8")
+    plot({name: _bars(records(name)) for name in TABLES["whole_process"].workloads}, PAGE.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=RESULTS, help="default: %(default)s")
+    write(parser.parse_args().results)

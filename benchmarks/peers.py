@@ -1,25 +1,15 @@
-"""Runs optimizers as whole processes, at their default settings, and measures what they write.
-
-    python -m benchmarks.peers WORKLOAD... [--tools eopt,onnxslim]
-
-Needs the `bench` extra.
-"""
+"""Runs eopt or one of its peers on a workload, as a whole process. The peers need the `bench` extra."""
 
 from __future__ import annotations
 
-import argparse
-import resource
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.workloads import WORKLOADS, Workload
-from benchmarks.yardstick import error, measure
+from benchmarks.workloads import Workload
 
-SECONDS, ADDRESS_SPACE = 120, 12 << 30
 SCRIPTS = {
     "onnxslim": "import onnxslim; onnxslim.slim(source, target)",
     "onnxsim": "import onnx, onnxsim; onnx.save(onnxsim.simplify(source)[0], target)",
@@ -31,60 +21,44 @@ SCRIPTS = {
 }
 PACKAGES = "onnxslim", "onnxsim", "onnxscript"
 # A small launcher, so that the peak it reports is the tool's and not inherited from this process.
-LAUNCHER = """import resource, subprocess, sys
-status = subprocess.call(sys.argv[1:], stdout=sys.stderr)
+# The tight limit is on CPU time, so that a busy machine fails no tool.
+_LAUNCHER = """import resource, subprocess, sys
+resource.setrlimit(resource.RLIMIT_AS, (12 << 30, 12 << 30))
+resource.setrlimit(resource.RLIMIT_CPU, (120, 120))
+status = subprocess.call(sys.argv[1:], stdout=sys.stderr, timeout=1800)
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
-sys.exit(status != 0)"""
+sys.exit(f"exit status {status}" if status else 0)"""
 
 
 @dataclass(frozen=True)
-class Run:
-    ok: bool
-    seconds: float
-    mib: float  # peak resident set of the largest single process
-    log: str
+class Invocation:
+    """A tool with its flags. `weights` are lines of a cost file for eopt."""
+
+    tool: str = "eopt"
+    flags: tuple[str, ...] = ()
+    with_dims: bool = True
+    weights: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return " ".join([self.tool, *self.flags, *self.weights, *([] if self.with_dims else ["(no --dim)"])])
 
 
-def run(command: list[str]) -> Run:
-    began = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, "-c", LAUNCHER, "timeout", "-k", "5", str(SECONDS), *command],
-        capture_output=True,
-        text=True,
-        check=False,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE)),
-    )
-    return Run(done.returncode == 0, time.perf_counter() - began, float(done.stdout or "nan"), done.stderr)
+ORIGINAL, EOPT = Invocation("original"), Invocation()
+PEERS = tuple(map(Invocation, SCRIPTS))
 
 
-def optimize(tool: str, workload: Workload, target: Path, *options: str, with_dims: bool = True) -> Run:
+def optimize(workload: Workload, how: Invocation, target: Path, *more_flags: str) -> tuple[float, float]:
+    """The wall time, and the peak MiB of the largest single process."""
     source = str(workload.path())
-    if tool == "eopt":
-        command = [sys.executable, "-P", "-m", "eopt", "extract", source, "-o", str(target)]
-        return run([*command, *(workload.flags() if with_dims else ()), *options])
-    script = f"import sys; source, target = sys.argv[1:]; {SCRIPTS[tool]}"
-    return run([sys.executable, "-c", script, source, str(target)])
-
-
-def compare(workload: Workload, tools: list[str]) -> None:
-    original = measure(workload, workload.path())
-    print(f"{workload.name}: {original}, file {workload.path().stat().st_size / 1e6:.0f} MB", flush=True)
-    for tool in tools:
-        with tempfile.TemporaryDirectory() as scratch:
-            target = Path(scratch) / "optimized.onnx"
-            done = optimize(tool, workload, target)
-            result = "failed"
-            if done.ok:
-                figures = measure(workload, target)
-                stored = sum(file.stat().st_size for file in Path(scratch).iterdir())
-                result = f"{figures}, file {stored / 1e6:.0f} MB, error {error(original, figures):.0e}"
-            print(f"  {tool:13} {done.seconds:5.1f} s {done.mib:5.0f} MiB -> {result}", flush=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="+", choices=WORKLOADS)
-    parser.add_argument("--tools", default=",".join(["eopt", *SCRIPTS]))
-    arguments = parser.parse_args()
-    for name in arguments.workloads:
-        compare(WORKLOADS[name], arguments.tools.split(","))
+    if how.tool == EOPT.tool:
+        dims = workload.flags() if how.with_dims else ()
+        arguments = ["-P", "-m", "eopt", "extract", source, "-o", str(target), *dims, *how.flags, *more_flags]
+    else:
+        script = f"import sys; source, target = sys.argv[1:]; {SCRIPTS[how.tool]}"
+        arguments = ["-c", script, source, str(target)]
+    began = time.perf_counter()
+    command = [sys.executable, "-c", _LAUNCHER, sys.executable, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise RuntimeError(done.stderr.strip())
+    return time.perf_counter() - began, float(done.stdout)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.workloads import REFERENCE, WORKLOADS, Workload
@@ -28,7 +27,7 @@ from eopt.stats import Progress
 
 MIB = 1 << 20
 COLUMNS = "workload", "before", "predicted", "arena", "after", "planned", "reloaded", "arena"
-_RUNNABLE = [name for name in REFERENCE if name not in ("int4_external", "chain_10k", "chain_100k")]
+RUNNABLE = [name for name in REFERENCE if name not in ("int4_external", "chain_10k", "chain_100k")]
 
 
 def predicted(graph: Graph) -> int:
@@ -59,11 +58,7 @@ def row(workload: Workload) -> list[str]:
         return [workload.name, *before, *figures(path, settings, best.graph)]
 
 
-def rows(names: Sequence[str] = _RUNNABLE) -> Iterator[list[str]]:
-    return (row(WORKLOADS[name]) for name in names)
-
-
 if __name__ == "__main__":
     print(*COLUMNS, sep=" | ")
-    for found in rows(sys.argv[1:] or _RUNNABLE):
-        print(*found, sep=" | ", flush=True)
+    for name in sys.argv[1:] or RUNNABLE:
+        print(*row(WORKLOADS[name]), sep=" | ", flush=True)

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +37,12 @@ class Workload:
     fixed: Fixed = feeds.none
     everyday: tuple[Dims, ...] = ()  # more sizes that its users run, at which it must not be slower
 
+    def is_built(self) -> bool:
+        return (CACHE / f"{self.name}.onnx").exists()
+
     def path(self) -> Path:
         path = CACHE / f"{self.name}.onnx"
-        if not path.exists():
+        if not self.is_built():
             CACHE.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
                 self.build(Path(scratch) / path.name)
@@ -51,7 +54,12 @@ class Workload:
         return [word for name, size in self.dims.items() for word in ("--dim", f"{name}={size}")]
 
     def feeds(self, dims: Dims) -> Feeds:
-        return feeds.draw(onnx.load(self.path(), load_external_data=False).graph, dims, self.fixed(dims))
+        return feeds.draw(self._inputs, dims, self.fixed(dims))
+
+    @cached_property
+    def _inputs(self) -> onnx.GraphProto:
+        """A graph of them alone, so that the weights are read once and not kept."""
+        return onnx.GraphProto(input=onnx.load(self.path(), load_external_data=False).graph.input)
 
 
 def _sizes(names: str, *rows: tuple[int, ...]) -> Sizes:
@@ -121,6 +129,9 @@ REFERENCE = _by_name(
     _workload("gpt2", partial(pretrained.language_model, repo="openai-community/gpt2"), _PROMPT),
     _workload("smollm2_int4", partial(pretrained.language_model, repo=_SMOLLM2, int4=True), _PROMPT),
 )
+PUBLISHED = "minilm", "minilm_q8", "piper", "whisper_encoder", "resnet50", "gpt2", "smollm2_int4"
+WITH_PEERS = *PUBLISHED, "int4_merged", "int4_unpack", "merged_dims", "expand_norm_matmul", "folding_chain"
+TOO_LARGE_TO_RUN_AS_GIVEN = "int4_external"
 
 _PARAGRAPHS = _sizes("batch seq", (4, 512), (3, 37), (1, 8), (1, 128), (32, 16))
 _PICTURES = _sizes("batch", (12,), (3,), (1,))
