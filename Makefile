@@ -21,6 +21,7 @@ conformance: $(VENV)/.installed
 fuzz: $(VENV)/.installed
 	$(BIN)/python tests/support/fuzz.py
 	PYTHONPATH=tests/support $(BIN)/python tests/extract/test_stream_properties.py 100
+	PYTHONPATH=tests/support $(BIN)/python tests/extract/test_unrolling.py 0 50
 
 $(VENV)/.bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[bench]'

@@ -102,17 +102,17 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     if settings.slices:
         model = replace(model, graph=with_slices(model, settings.slices, inference))
     points = tuple(map(ranges.point, ranges.priced))
-    packaging = _planned_packaging(model, settings)
     unrolls = settings.unroll or not all(map(settings.cost.allows_operator, sorted(traits.CONTROL_FLOW)))
+    packaging = _planned_packaging(model, settings, unrolls)
     meter = Meter(settings.cost, settings.target, points, settings.threads, packaging, unrolls)
     given_meter = meter.packaged(packaging_of(loaded))
     return Job(model, whole, given, ranges, settings, book, services, meter, given_meter, watchdog, progress)
 
 
-def _planned_packaging(model: Model, settings: Settings) -> Packaging:
+def _planned_packaging(model: Model, settings: Settings, unrolls: bool) -> Packaging:
     """A fit plans for the leanest, and takes a plainer one afterwards if that will do."""
     if settings.fit is not None:
-        return Packaging(external=True, wrapped=True)
+        return Packaging(external=True, wrapped=not unrolls)
     is_too_large = sum(part.weight_bytes for part in model.walk()) > MAX_MESSAGE_BYTES
     return Packaging(external=settings.external_data or is_too_large)
 

@@ -34,12 +34,12 @@ class Packager:
         pays = goal.rank(wrapped.usage) < goal.rank(plain.usage) - WORTH_WRAPPING
         at_worst = Doubt(plain.usage.working_bytes, SURE_OF_WRAPPING).at_worst(wrapped.usage)
         is_safe = goal.rank(at_worst) < goal.rank(plain.usage)
-        return wrapped if pays and is_safe and self.may_wrap(plan.graph) else plain
+        return wrapped if pays and is_safe and self._can_wrap(plan.graph) else plain
 
     def forms(self, plan: Candidate) -> list[Candidate]:
         """From the plainest to the leanest."""
         plain = [self._packaged(plan, Packaging(e)) for e in sorted({self._needs_data_file(plan), True})]
-        may_wrap = self.may_wrap(plan.graph)
+        may_wrap = self._can_wrap(plan.graph)
         return [each for form in plain for each in ([form, self._wrapped(form)] if may_wrap else [form])]
 
     def savings(self, plan: Candidate) -> dict[str, int]:
@@ -67,6 +67,9 @@ class Packager:
         summary += ", and wrapped the graph in an If that spares the arena a block" * plan.packaging.wrapped
         explained = before.private_bytes + sum(step.private_change_bytes for step in plan.steps)
         return [*plan.steps, Step("packaged", summary, 0, 0, 0, plan.usage.private_bytes - explained)]
+
+    def _can_wrap(self, graph: Graph) -> bool:
+        return not self.meter.unrolls and self.may_wrap(graph)
 
     def _needs_data_file(self, plan: Candidate) -> bool:
         return self.external or plan.usage.stored_bytes > MAX_MESSAGE_BYTES

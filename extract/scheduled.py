@@ -53,6 +53,7 @@ class ScheduledGraph:
     @cached_property
     def tile_facts(self) -> dict[Node, TileFacts]:
         kept = self.context.target.untileable(self.graph, self.context.exact)
+        kept |= set(filter(self._stays_single, self.graph.nodes))
         nodes, oracle = [node for node in self.graph.nodes if node not in kept], self.context.tile_facts
         derived = ((node, control_facts(node, self.graph, oracle)) for node in nodes if node.op.graphs)
         return oracle(self.graph, nodes) | {node: facts for node, facts in derived if facts}
@@ -67,7 +68,12 @@ class ScheduledGraph:
         return Builder(self.graph, self.context.names_beside(self.graph), self.context.opset)
 
     def may_copy(self, node: Node) -> bool:
-        return self.context.may_recompute(node) and self.protected.isdisjoint((*node.reads, *node.writes))
+        is_allowed = self.context.may_recompute(node) and not self._stays_single(node)
+        return is_allowed and self.protected.isdisjoint((*node.reads, *node.writes))
+
+    def _stays_single(self, node: Node) -> bool:
+        """A copy of the model's own Loop, Scan or If would be one more."""
+        return self.context.meter.unrolls and bool(node.op.graphs)
 
     @cached_property
     def copy_works(self) -> Callable[[Node], Works]:

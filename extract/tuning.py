@@ -108,6 +108,8 @@ AWKWARD_EDGE = 4
 TRIP_COUNTS = 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 4096
 # Beyond this, copies of the nodes take the runtime longer to load than a Loop takes to run.
 MAX_UNROLLED = 64
+# Without control flow, all the tiles of a graph may add this many nodes. The later moves go over each.
+MAX_UNROLLED_NODES = 10_000
 # Loops inside a Loop: enough for batch, heads and queries.
 MAX_NESTING = 2
 # A tile with Loops inside it is priced as if they left this share of its bytes.

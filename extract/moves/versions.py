@@ -84,13 +84,14 @@ def _is_better(
 def _may_pay(branch: Branch, best: Candidate) -> bool:
     """Each version gets its own packed copies of weights."""
     space, goal, graph = branch.space, branch.goal, branch.start.planned
-    if not (space.context.may_specialize and can_version(graph, space.context)):
+    context = space.context
+    if context.meter.unrolls or not (context.may_specialize and can_version(graph, context)):
         return False
     packed = {
         name
         for node in graph.nodes
         for slot, name in enumerate(node.inputs)
-        if name in graph.constants and space.context.target.prepacks(node, slot, graph.type_of(name))
+        if name in graph.constants and context.target.prepacks(node, slot, graph.type_of(name))
     }
     copies = best.usage.copied_bytes + sum(graph.constants[name].nbytes for name in packed)
     twice = replace(best, usage=replace(best.usage, copied_bytes=copies))

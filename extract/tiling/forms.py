@@ -1,4 +1,7 @@
-"""The forms in which a region's tiles can be written: as a Loop, with a branch that skips it, or unrolled."""
+"""The forms in which a region's tiles can be written: as a Loop, with a branch that skips it, or unrolled.
+
+For a back end without control flow, each finished loop is unrolled, so it needs a static count of trips.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +21,13 @@ LOOP_SINCE = 11
 class Forms:
     def __init__(self, region: Region, scheduled: ScheduledGraph) -> None:
         self.region, self._scheduled, self._graph = region, scheduled, scheduled.graph
+        self._unrolls = scheduled.context.meter.unrolls
 
     @cached_property
     def can_loop(self) -> bool:
         opset = self._scheduled.context.opset
-        has_loop = opset >= LOOP_SINCE and is_reviewed("Loop", opset) and not self._loses_packing
+        is_possible = isinstance(self.region.units, int) if self._unrolls else not self._loses_packing
+        has_loop = opset >= LOOP_SINCE and is_reviewed("Loop", opset) and is_possible
         return has_loop and not any(self.is_split(name) for name, _ in self.region.inputs)
 
     @cached_property
@@ -33,6 +38,9 @@ class Forms:
         has_stacks = is_reviewed("Scan", context.opset) and all(
             map(partial(context.can_run, "Gather"), stacked)
         )
+        if self._unrolls:  # the tiles stay apart, and each must have a static size
+            spans = (cut.span(self._graph.type_of(name)) for name, cut in region.steps)
+            has_stacks = all(isinstance(span, int) for span in spans)
         has_totals = all(can_total(node, region, context) for node in region.with_state)
         return self.can_loop and has_stacks and has_totals and not self.has_single_rows
 
@@ -70,7 +78,7 @@ class Forms:
         stored = (graph.constants.get(name) or context.whole.constants.get(name) for name in operands)
         has_weight = any(weight and not weight.is_small for weight in stored)
         is_folded = not self._scheduled.absent.isdisjoint(operands)
-        return is_reviewed("If", context.opset) and not has_weight and not is_folded
+        return is_reviewed("If", context.opset) and not (self._unrolls or has_weight or is_folded)
 
     @cached_property
     def has_single_rows(self) -> bool:
@@ -90,8 +98,10 @@ class Forms:
 
     @property
     def depth(self) -> int:
-        """How far a Loop's body would be below the main graph: 1, or 2 for any more."""
+        """How far a Loop's body would be below the main graph: 1, or 2 for any more. 0 if it is unrolled."""
         context = self._scheduled.context
+        if self._unrolls:
+            return 0
         return 1 + (context.is_in_branch or self._graph.inputs != context.whole.inputs)
 
     @property

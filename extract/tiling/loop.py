@@ -13,6 +13,7 @@ from eopt.extract.tiling.body import TileBody
 from eopt.extract.tiling.region import Region
 from eopt.extract.tiling.stacks import TileStack, has_long_rows
 from eopt.extract.tiling.tile import write_tile
+from eopt.extract.tiling.trips import TripUnroller
 from eopt.ir.builder import ALLOWZERO_SINCE, SIZE, Builder, resized
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.shapes import dims
@@ -81,6 +82,20 @@ def write_loop(builder: Builder, region: Region, size: Dim, body: Graph, results
             _trim(builder, padded, axis, (trips - 1) * size * step, whole, name)
         if name not in builder.declared:
             builder.declare(name)
+
+
+def write_trips(
+    builder: Builder, region: Region, size: int, unroller: TripUnroller, body: Graph, results: Sequence[str]
+) -> None:
+    """Like `write_loop`, with no Loop. The region has a static number of units."""
+    trips = dims.estimate(extents(region, size).trips)
+    repeated = trips * size - dims.estimate(region.units)
+    each = zip(unroller.write(body, trips).tiles, region.outputs, results, strict=True)
+    for (*tiles, last), (name, cut), result in each:
+        if repeated:
+            start, end = (units * region.steps[name, cut] for units in (repeated, size))
+            last = builder.slice(last, cut.axis, builder.size(start), builder.size(end), end - start)
+        unroller.join([*tiles, last], cut.axis, region.graph.type_of(name), result)
 
 
 def _trim(builder: Builder, padded: str, axis: int, before_last: Dim, whole: TensorType, name: str) -> None:

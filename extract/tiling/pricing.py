@@ -24,6 +24,7 @@ from eopt.extract.tuning import (
     GROWN_TILE,
     INNER_SHARE,
     MAX_UNROLLED,
+    MAX_UNROLLED_NODES,
     OUTER_HALOS,
     SHRINKING_HALVINGS,
     SHRINKING_SLOWDOWN,
@@ -42,6 +43,7 @@ class Tiling:
     """Tiles of `size` units at the planned sizes. `peak` leaves out what is live around the region.
 
     A Loop keeps its tiles under `level` bytes at every size. Its body may be tiled too, to `inner_level`.
+    `unrolled` tiles are written with no body. Where the meter unrolls, the others become copies of theirs.
     """
 
     cost: RegionCost
@@ -116,6 +118,9 @@ class RegionCost:
     def _loops(self) -> list[Tiling]:
         if not self._sizes:
             return []
+        if self._meter.unrolls:
+            tilings = map(self._in_trips, sorted(self._sizes, reverse=True))
+            return [t for t in tilings if t.trips <= MAX_UNROLLED and t.nodes_added <= MAX_UNROLLED_NODES]
         # The graph takes a smaller size where that repeats less, and no level should be higher than that.
         taken = self._fitted([self._level(size) for size in self._sizes], self._sizes)[:, 0]
         floors = sorted({int(size) for size in taken}, reverse=True)
@@ -131,6 +136,8 @@ class RegionCost:
         if self._halo:
             wide = (tiling for tiling in looped if tiling.size >= OUTER_HALOS * self._halo)
             return min(wide, key=lambda tiling: tiling.size, default=None)
+        if self._meter.unrolls:
+            return next((tiling for tiling in looped if tiling.size == 1), None)
         if not any(tiling.size == 1 for tiling in looped):
             return None
         return self._looped([int(self._level(1) * INNER_SHARE)], [1])[0]
@@ -146,6 +153,8 @@ class RegionCost:
 
     def trips(self, tiling: Tiling) -> Works:
         """Of a Loop, at each size."""
+        if self._meter.unrolls:
+            return np.full(self._meter.columns, float(tiling.trips))
         return self._meter.on_all_threads(
             np.ceil(self._units / self._fitted([tiling.level], [tiling.size])[0])
         )
@@ -159,6 +168,8 @@ class RegionCost:
 
     def size_of(self, level: int, planned: int) -> Dim:
         """For a Loop to be written. Its tiles shrink for larger inputs as far as that costs little."""
+        if self._meter.unrolls:
+            return planned
         floors = sorted({1, *(max(planned >> halvings, 1) for halvings in range(SHRINKING_HALVINGS + 1))})
         works = self._loop_works([level], self._fitted([level] * len(floors), floors))
         shares = works / np.maximum(self._work.whole, 1)
@@ -214,6 +225,19 @@ class RegionCost:
             tilings.append(Tiling(self, size, level, trips, False, peak, works, nodes, *weights))
         return tilings
 
+    def _in_trips(self, size: int) -> Tiling:
+        """A loop that is unrolled once it is finished. Its tiles have this size whatever the input."""
+        trips, region = math.ceil(self._units[0] / size), self.region
+        works = self._tiled_works(np.full((1, len(self._units)), float(size)))[0]
+        own = len(region.companions) + len(region.members)
+        nodes = trips * (own + self._glue_in_trip) - own
+        return Tiling(self, size, self._level(size), trips, False, self._loop_peak(size, False), works, nodes)
+
+    @property
+    def _glue_in_trip(self) -> int:
+        """The nodes of a trip that are left once its bounds are constants, without the region's own."""
+        return len(self.region.inputs) + len(self.region.outputs) * bool(self._halo)
+
     def _loop_peak(self, size: int, is_ragged: bool) -> float:
         # An arena seldom finds a free block for the copy that cuts out what the last tile repeats.
         copies = 3 if is_ragged and not self._scheduled.with_outputs else 2
@@ -233,6 +257,8 @@ class RegionCost:
 
     def _is_ragged(self, sizes: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Whether the graph must be ready for a last tile that repeats part of another."""
+        if self._meter.unrolls:
+            return np.full(len(sizes), False)
         if not isinstance(self.sizing.unit_bytes, int):
             return np.full(len(sizes), True)
         is_static = isinstance(self.region.units, int)

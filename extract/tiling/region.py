@@ -111,7 +111,9 @@ def region_of(
     if not (all(map(at_hand.can_compute_with, scaled)) and all(map(at_hand.can_spell, copied))):
         return None
     halo = halo_of(members, ends, steps) if windowed else 0
-    hiding = {node: found for node in members if (found := hiding_worth_using(node, members[node], graph))}
+    # What a mask hides depends on the data, and a back end without control flow needs static sizes.
+    masked = () if context.meter.unrolls else members
+    hiding = {node: found for node in masked if (found := hiding_worth_using(node, members[node], graph))}
     return Region(graph, members, companions, inputs, outputs, units, steps, halo, sources, hiding, totals)
 
 

@@ -157,15 +157,17 @@ class Stages:
             tensor.nbytes * min(rows / max(tensor.sizes[axis], 1), 1) for tensor, axis, rows in tensors
         )
 
+    @property
+    def is_unrolled(self) -> bool:
+        return self._scheduled.context.meter.unrolls
+
     @cached_property
     def is_scan(self) -> bool:
         """A Scan holds its stacks once and its states four times, and a Loop holds each twice."""
         graph = self.region.graph
         totals = sum(graph.type_of(name).nbytes for name in self.region.totals)
-        return (
-            sum(graph.type_of(name).nbytes for name, _ in self.region.outputs)
-            > 2 * self.carried_bytes + totals
-        )
+        stacked = sum(graph.type_of(name).nbytes for name, _ in self.region.outputs)
+        return not self.is_unrolled and stacked > 2 * self.carried_bytes + totals
 
     @property
     def are_sound(self) -> bool:

@@ -16,6 +16,7 @@ from eopt.extract.tiling.stacks import TileStack, keeps_layout, moved_axis, stac
 from eopt.extract.tiling.stages import Reading, Stages, StreamStage
 from eopt.extract.tiling.tile import write_tile
 from eopt.extract.tiling.totals import State, Totals
+from eopt.extract.tiling.trips import TripUnroller
 from eopt.ir.builder import Builder, resized
 from eopt.ir.graph import Graph, Node, Op, TensorType
 from eopt.ir.ops.site import LARGEST_SIZE
@@ -88,6 +89,15 @@ class StreamWriter:
             if result not in outer.declared:
                 outer.declare(result)
         return stacks
+
+    def write_trips(self, unroller: TripUnroller, body: Graph, results: Sequence[str]) -> None:
+        """Like `write`, with no loop."""
+        region, named = self._region, dict(zip(self._region.results, results, strict=True))
+        lasts, tiles = unroller.write(body, dims.estimate(self._trips), [s.initial for s in self._states])
+        for (name, cut), own in zip(region.outputs, tiles, strict=True):
+            unroller.join(own, cut.axis, region.graph.type_of(name), named[name])
+        for name in region.totals:
+            self._totals.finish(name, dict(zip(self._states, lasts, strict=True)).__getitem__, named[name])
 
     def _bounds_of(self, stage: StreamStage) -> _Bounds:
         key = lead, halo, grain = stage.lead, stage.region.halo, stage.grain
@@ -209,6 +219,8 @@ class StreamWriter:
         tile, origin, own = self._made[piece], self._rows_of(maker, piece).low, self._rows_of(finish, piece)
         if maker.lead:
             tile, origin = self._handed(finish, Reading(piece)), own.low
+        if self._stages.is_unrolled:  # only in a stack must all tiles be alike
+            return self._between(tile, piece, origin, own.begin, own.end, self._some(self._length(piece)))
         if axis and not keeps_layout(self._region.graph.type_of(piece[0]), axis, body.opset):
             tile, axis = moved_axis(body, tile, axis, 0), 0
         start, end = (body.arithmetic("Sub", row, origin) for row in (own.begin, own.end))

@@ -57,7 +57,8 @@ class StreamCost(RegionCost):
         ).T
         widths = np.minimum([size + 2 * halos, size + halos + leads], self._units[0])
         running = self.beside_tiles + (widths / self._units[0] @ self._profiles).max() + self._unhidden
-        return float(running if self._stages.is_scan else max(running, self.beside_tiles + self.results))
+        is_held_once = self._stages.is_scan or self._stages.is_unrolled
+        return float(running if is_held_once else max(running, self.beside_tiles + self.results))
 
     @cached_property
     def _profiles(self) -> NDArray[np.float64]:
@@ -100,6 +101,11 @@ class StreamCost(RegionCost):
         ports = sum(len(stage.region.inputs) for stage in stages) + 2 * len(region.outputs)
         handed = len(self._stages.handed) + len(self._stages.carried)
         return GLUE_NODES * (1 + len(region.with_state) // 2) + 4 * ports + STAGE_NODES * handed // 2
+
+    @property
+    def _glue_in_trip(self) -> int:
+        region, stages = self.region, self._stages
+        return len(region.inputs) + len(region.outputs) + len(region.with_state) + 3 * len(stages.handed)
 
     def _nodes_added(self, is_ragged: bool) -> int:
         return self._trip_nodes + GLUE_NODES * (3 + 2 * len(self.region.outputs))

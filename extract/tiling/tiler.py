@@ -20,7 +20,7 @@ from eopt.extract.tiling.spans import Span
 from eopt.extract.tiling.unjoined import Unjoined
 from eopt.extract.tiling.ways import Ways
 from eopt.extract.tiling.writing import LoopDraft, RegionWriter, draft_loop
-from eopt.extract.tuning import DEAR_HALO, MAX_NESTING, SEED_SHARE, STACKING_TRIES
+from eopt.extract.tuning import DEAR_HALO, MAX_NESTING, MAX_UNROLLED_NODES, SEED_SHARE, STACKING_TRIES
 from eopt.ir.builder import Builder
 from eopt.ir.graph import Graph, Names, Node, TensorType
 from eopt.ir.tiles import TileFacts
@@ -76,7 +76,9 @@ class Tiler:
 
     def at(self, level: float) -> Proposal | None:
         if level not in self._proposals:
-            self._proposals[level] = None if (cover := self._cover(level)) is None else self._proposal(cover)
+            found = None if (cover := self._cover(level)) is None else self._proposal(cover)
+            is_too_long = found and self._context.meter.unrolls and found.nodes_added > MAX_UNROLLED_NODES
+            self._proposals[level] = None if is_too_long else found
         return self._proposals[level]
 
     def _proposal(self, cover: Cover) -> Proposal:
@@ -200,12 +202,13 @@ class Tiler:
         if (inner := self._inside[key].at(outer.inner_level or 0)) is None:
             return None
         assert inner.works_added is not None
+        copies = outer.trips if self._context.meter.unrolls else 1
         return replace(
             outer,
             level=cost.level_within(outer, inner.reached),
             peak=cost.beside_tiles + inner.reached,
             works_added=outer.works_added + cost.trips(outer) * inner.works_added,
-            nodes_added=outer.nodes_added + inner.nodes_added,
+            nodes_added=outer.nodes_added + copies * inner.nodes_added,
         )
 
     def _tiler_inside(self, draft: LoopDraft, region: Region) -> Tiler:
@@ -256,7 +259,9 @@ class Tiler:
         made = [piece for node, own in region.members.items() for piece in pieces_made(node, own)]
         made = made or [piece for node, own in region.members.items() for piece in pieces_read(node, own)]
         name, cut = max(made, key=lambda piece: self._graph.type_of(piece[0]).nbytes)
-        form = "unrolled" if tiling.unrolled else f"in a {tiling.cost.operator}"
+        form = (
+            "unrolled" if tiling.unrolled or self._context.meter.unrolls else f"in a {tiling.cost.operator}"
+        )
         stacked = sum(result in unjoined for result, _ in region.outputs)
         parts = [
             f"{counted(len(region.members), 'node')} run as {tiling.trips} tiles {form}",

@@ -35,7 +35,7 @@ class Unroller:
                 step = estimate(region.steps[piece])
                 start, end = (first - low) * step, (last - low) * step
                 is_whole = (low, high) == (first, last)
-                names.append(named[piece] if is_whole else self._cut(named[piece], piece[1].axis, start, end))
+                names.append(named[piece] if is_whole else self.cut(named[piece], piece[1].axis, start, end))
         for (name, cut), names in tiles.items():
             builder.add("Concat", names, region.graph.type_of(name), name, axis=cut.axis)
 
@@ -45,16 +45,17 @@ class Unroller:
         return replace(node, pinned=True) if on_weights and node.op.name == "DequantizeLinear" else node
 
     def _slice(self, region: Region, piece: Piece, low: int, width: int) -> str:
-        (name, cut), builder = piece, self._builder
+        name, cut = piece
         start = low * estimate(region.steps[piece])
         end = start + region.tile_type(piece, width).sizes[cut.axis]
-        if name not in region.graph.constants:
-            return self._cut(name, cut.axis, start, end)
-        if (key := (name, cut.axis, start, end)) not in self._pieces:
-            value = piece_of(region.graph.constants[name], cut.axis, start, end)
-            self._pieces[key] = builder.constant(value, f"{name}_{start}")
+        return (self.stored_piece if name in region.graph.constants else self.cut)(name, cut.axis, start, end)
+
+    def stored_piece(self, weight: str, axis: int, start: int, end: int) -> str:
+        if (key := (weight, axis, start, end)) not in self._pieces:
+            value = piece_of(self._builder.constants[weight], axis, start, end)
+            self._pieces[key] = self._builder.constant(value, f"{weight}_{start}")
         return self._pieces[key]
 
-    def _cut(self, name: str, axis: int, start: int, end: int) -> str:
+    def cut(self, name: str, axis: int, start: int, end: int) -> str:
         builder = self._builder
         return builder.slice(name, axis, builder.ints(start), builder.ints(end), end - start)

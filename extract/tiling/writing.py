@@ -7,24 +7,27 @@ from functools import partial
 from typing import NamedTuple
 
 from eopt.extract.scheduled import ScheduledGraph
-from eopt.extract.tiling.loop import loop_body, write_loop
+from eopt.extract.tiling.loop import loop_body, write_loop, write_trips
 from eopt.extract.tiling.pricing import Tiling
 from eopt.extract.tiling.region import Region
 from eopt.extract.tiling.skipping import write_skipping
 from eopt.extract.tiling.stacks import TileStack
 from eopt.extract.tiling.stages import Stages
 from eopt.extract.tiling.stream import StreamWriter
+from eopt.extract.tiling.trips import TripUnroller
 from eopt.extract.tiling.unroll import Unroller
 from eopt.ir.builder import Builder
 from eopt.ir.graph import Graph, Node
 
 
 class LoopDraft(NamedTuple):
-    """A body, and the original of each node in it. `write` appends the loop around some form of that body."""
+    """A body, and the original of each node in it. `write` appends the loop around some form of that body,
+    and `write_trips` appends that form once for each trip."""
 
     body: Graph
     originals: Mapping[Node, Node]
     write: Callable[[Graph, Sequence[str]], Mapping[str, TileStack] | None]
+    write_trips: Callable[[TripUnroller, Graph, Sequence[str]], None]
 
 
 def draft_loop(
@@ -37,10 +40,12 @@ def draft_loop(
     size = tiling.cost.size_of(tiling.level, tiling.size)
     if tiling.cost.cuts is None:
         return LoopDraft(
-            *loop_body(builder, region, size, stacks), partial(write_loop, builder, region, size)
+            *loop_body(builder, region, size, stacks),
+            partial(write_loop, builder, region, size),
+            partial(write_trips, builder, region, tiling.size),
         )
     stream = StreamWriter(builder, Stages(region, tiling.cost.cuts, scheduled), size, stacks)
-    return LoopDraft(stream.body, stream.originals, stream.write)
+    return LoopDraft(stream.body, stream.originals, stream.write, stream.write_trips)
 
 
 class RegionWriter:
@@ -55,6 +60,7 @@ class RegionWriter:
             Unroller(builder),
             dict[str, TileStack](),
         )
+        self._trips = TripUnroller(builder, scheduled.context.inference, self._unroller, unjoined)
 
     def write(self, region: Region, tiling: Tiling, finished: Callable[[LoopDraft], Graph]) -> None:
         """`finished` gives the body as it goes into the loop."""
@@ -68,6 +74,9 @@ class RegionWriter:
         has_stacks = any(name in self._unjoined for name, _ in (*region.inputs, *region.outputs))
         if tiling.unrolled:
             self._unroller.write(region, tiling.trips)
+        elif self._scheduled.context.meter.unrolls:
+            draft = draft_loop(self._builder, region, tiling, self._scheduled, {})
+            draft.write_trips(self._trips, finished(draft), region.results)
         elif tiling.cost.is_skipped(tiling.level) and not has_stacks:
             unit_bytes = tiling.cost.sizing.unit_bytes
             write_skipping(self._builder, region, unit_bytes, tiling.level, write, self._shares_sizes)
