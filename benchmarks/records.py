@@ -91,7 +91,8 @@ class WorkloadRecords:
         elif how.tool == EOPT.tool:
             subject = f"{how} {self.source}"
         else:
-            subject = f"{how} {version(how.tool if how.tool in PACKAGES else 'onnxruntime')}"
+            package = how.tool if how.tool in PACKAGES else "onnxruntime"
+            subject = f"{how} {find_spec(package) and version(package)}"
         key = hashlib.sha256(repr((subject, machine(), self._model_and_sizes())).encode()).hexdigest()[:16]
         return self.folder / (self.workload.name if self.workload else "") / f"{kind}-{key}.json"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +19,7 @@ from eopt.extract.tuning import SURE_OF_ARENA
 from eopt.fidelity import Fidelity
 from eopt.fitting import Fitter
 from eopt.guesses import setting_the_peak, warn_of_guesses
-from eopt.ir.errors import CheckError, OptionError
+from eopt.ir.errors import BudgetError, CheckError, OptionError
 from eopt.ir.graph import Graph, Model
 from eopt.ir.liveness import as_run
 from eopt.ir.onnx.references import with_true_references
@@ -27,9 +27,10 @@ from eopt.ir.ops.records import RECORDS
 from eopt.ir.shapes.premises import proven
 from eopt.ir.targets.ownership import with_weights_at_top
 from eopt.job import Job
+from eopt.reasons.obstacles import UNSPECIFIC, obstacles
 from eopt.rules.engine.program import TILING, needed_for
 from eopt.rules.engine.tile_facts import TileRules
-from eopt.simplify import Simplifier
+from eopt.simplify import Saturated, Simplifier
 from eopt.sizes.figures import over_range
 from eopt.suggestions import large_output
 
@@ -44,6 +45,7 @@ class Extraction:
     context: PlanningContext
     goal: Goal
     fidelity: Fidelity | None
+    saturated: Sequence[Saturated]
 
     @staticmethod
     def of(job: Job, simplified: Model, simplifier: Simplifier, fidelity: Fidelity | None) -> Extraction:
@@ -72,7 +74,7 @@ class Extraction:
             works_before=wanted.range_work,
             is_fit=settings.fit is not None,
         )
-        return Extraction(job, simplified, context, goal, fidelity)
+        return Extraction(job, simplified, context, goal, fidelity, simplifier.saturated)
 
     def plan(self, budget: int | None, doubt: Doubt | None = None) -> Candidate:
         """The first of ever more cautious plans that the runtime treats as it does the input."""
@@ -118,6 +120,13 @@ class Extraction:
             job.progress.warn(f"{first}, so {outcome}")
         return checked
 
+    def trial_plan(self, budget: int) -> Candidate | None:
+        """What a budget would give, or None if time runs out. The run's statistics stay as they are."""
+        context = replace(self.context, strict=False, timed_out=False)
+        space = SearchSpace(context, self.job.model.graph, self.simplified.graph)
+        best = plan(space, replace(self.goal, budget=budget))
+        return None if context.timed_out else best
+
     def _require_allowed(self, *graphs: Graph) -> None:
         if left := {node.op.kind: node for graph in graphs for node in self.job.meter.forbidden(graph)[::-1]}:
             listed = ", ".join(f"{kind} (for {node.origin!r})" for kind, node in sorted(left.items()))
@@ -137,7 +146,13 @@ class Extraction:
     def _within(self, budget: int) -> Candidate:
         if self.goal.need((best := self.plan(budget)).usage) > budget:
             # The leanest plan is the same for every budget, so the one that the error names will do.
-            self.goal.require_within(best := self.plan(0), budget, self.context.target)
+            best = self.plan(0)
+            try:
+                self.goal.require_within(best, budget, self.context.target)
+            except BudgetError as refusal:
+                found = obstacles(self.simplified.graph, best, self.context, self.job.book)
+                blocked = [f"  {own.move}: {own.detail}" for own in found if own.cause not in UNSPECIFIC]
+                raise BudgetError("\n".join([str(refusal), *blocked])) from None
         return best
 
     def _measured(self, plan: Candidate) -> int | None:

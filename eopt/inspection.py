@@ -116,6 +116,12 @@ def _work(written: Graph, liveness: Liveness, meter: Meter) -> Iterator[float]:
         yield round(work, 1)
 
 
+def at_peak(graph: Graph, target: Target) -> tuple[PeakNode | None, list[LiveTensor]]:
+    """The node that is running, and what is live, largest first."""
+    node, tensors = _at_peak(graph, as_run(graph, target), target, ())
+    return node, sorted(tensors, key=lambda tensor: -tensor.bytes)
+
+
 def _at_peak(
     written: Graph, liveness: Liveness, target: Target, inside: tuple[str, ...]
 ) -> tuple[PeakNode | None, list[LiveTensor]]:

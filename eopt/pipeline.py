@@ -10,6 +10,7 @@ from onnx import ModelProto
 
 from eopt.cost_models.files import blaming
 from eopt.destinations import claim_model
+from eopt.extract.decisions import Candidate
 from eopt.extraction import Extraction
 from eopt.fidelity import fidelity_check
 from eopt.inspection import Inspection
@@ -19,6 +20,8 @@ from eopt.ir.onnx.load import Source
 from eopt.ir.onnx.save import draft, save, to_proto
 from eopt.job import open_job, title_of
 from eopt.options import PathLike, Settings
+from eopt.reasons.diagnosis import diagnosis
+from eopt.reasons.outcomes import rule_outcomes
 from eopt.rules.engine.process import warm_up
 from eopt.rules.engine.program import REWRITING, needed_for
 from eopt.rules.language.reader import read_rulebook
@@ -39,9 +42,18 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
             yield Extraction.of(job, simplified, simplifier, fidelity)
 
 
-def extract_to_memory(source: Source, settings: Settings, progress: Progress) -> ModelProto:
+def give_reasons(extracted: Extraction, plan: Candidate) -> None:
+    progress = extracted.job.progress
+    with progress.stage("plan"):
+        progress.stats.diagnosis = diagnosis(extracted, plan)
+        progress.stats.rule_outcomes = rule_outcomes(extracted, plan, progress.stats.diagnosis)
+
+
+def extract_to_memory(source: Source, settings: Settings, progress: Progress, reasons: bool) -> ModelProto:
     with extraction(source, settings, progress) as extracted:
-        model = extracted.model(extracted.best())
+        model = extracted.model(plan := extracted.best())
+        if reasons:
+            give_reasons(extracted, plan)
         with progress.stage("write"):
             return to_proto(model)
 
@@ -63,6 +75,7 @@ def extract_to_file(
         outputs.sources += job.model.files
         plan = extracted.best()
         model, external_data = extracted.model(plan), plan.packaging.external
+        give_reasons(extracted, plan)
         if verify or measure:
             from eopt import trials
 

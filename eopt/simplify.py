@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
+from typing import TypeAlias
 
 from eopt.cost_models import FlopsCost
 from eopt.cost_models.operators import load_of
@@ -23,6 +24,9 @@ from eopt.rules.language.rulebook import Rule
 
 # A fold holds its operands and its result, and a copy of each on the way in and out of the runtime.
 _COPIES_IN_A_FOLD = 4
+
+# A graph as the rules got it, with its frozen nodes and the tensors whose bits must be kept.
+Saturated: TypeAlias = tuple[Graph, set[Node], set[str]]
 
 
 class Simplifier:
@@ -44,6 +48,7 @@ class Simplifier:
         self._saturator = Saturator(job.book, rules, job.services, job.watchdog)
         self._chooser = Chooser(job.meter, prices, self.folder, self.names, job.settings.effort)
         self.selections: list[Selection] = []
+        self.saturated: list[Saturated] = []
 
     def _has_time_for(self, node: Node, graph: Graph) -> bool:
         load = load_of(node.op, graph.types_of(node.inputs), graph.types_of(node.outputs))
@@ -89,6 +94,7 @@ class Simplifier:
         if not graph.nodes:
             return graph
         frozen = self._job.settings.target.frozen(graph, self._job.settings.exact)
+        self.saturated.append((graph, frozen, keep_bits))
         with self._job.progress.stage("saturate"):
             egraph = self._saturator.saturate(graph, frozen, keep_bits)
         if egraph is None:

@@ -78,6 +78,41 @@ class AtSizes:
         return [new / old if old else 1 for old, new in zip(self.work_before, self.work_after, strict=True)]
 
 
+@dataclass(frozen=True)
+class Obstacle:
+    """What blocked one of the planner's moves, and what might remove it."""
+
+    move: str
+    cause: str
+    detail: str
+    tensor: str | None = None
+    operator: str | None = None
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Why little was saved."""
+
+    holders: str
+    obstacles: list[Obstacle]
+    next_step: str | None
+
+
+# From a rule that got all the way, to one that never started.
+RULE_OUTCOMES = "used", "lost", "dropped", "superseded", "guarded", "unknown", "unmatched", "absent", "off"
+
+
+@dataclass(frozen=True)
+class RuleOutcome:
+    """What became of a user's rule. `detail` goes on from its name, and `tensor` is where to look."""
+
+    rule: str
+    outcome: str
+    detail: str
+    tensor: str | None = None
+
+
 @dataclass
 class Stats:
     """docs/formats.md describes each field."""
@@ -104,6 +139,8 @@ class Stats:
     fit: Fit | None = None
     private_bytes_with: dict[str, int] = field(default_factory=dict)
     large_output: LargeOutput | None = None
+    diagnosis: Diagnosis | None = None
+    rule_outcomes: list[RuleOutcome] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

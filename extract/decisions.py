@@ -8,6 +8,7 @@ from dataclasses import astuple, dataclass, field
 
 from eopt.cost_models import Usage
 from eopt.cost_models.meter import Works
+from eopt.extract.select.choose import Selection
 from eopt.ir.graph import Graph
 from eopt.ir.packaging import Packaging
 
@@ -37,7 +38,10 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """A plan. `planned` lists its nodes in order, with marks where `graph`, to be written, has pins."""
+    """A plan. `planned` lists its nodes in order, with marks where `graph`, to be written, has pins.
+
+    It started from these `selections`, or without any from the input.
+    """
 
     graph: Graph
     usage: Usage
@@ -45,6 +49,7 @@ class Candidate:
     steps: tuple[Step, ...] = ()
     decisions: tuple[Decision, ...] = ()
     packaging: Packaging = field(default_factory=Packaging)
+    selections: tuple[Selection, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -108,14 +108,16 @@ class SearchSpace:
         ]
         summary = f"simplified {counted(before.nodes, 'node')} to {usage.nodes}"
         steps = (step_between("simplified", summary, before, usage),) if usage != before else ()
-        return Candidate(graph, usage, self.context.target.ordered(planned), steps, tuple(folded))
+        ordered = self.context.target.ordered(planned)
+        return Candidate(graph, usage, ordered, steps, tuple(folded), selections=tuple(selections))
 
     def candidate(self, parent: Candidate, planned: Graph, decisions: Sequence[Decision]) -> Candidate:
         """What a move made of `parent`, priced as the runtime would run it."""
         graph, usage = self.context.meter.leanest(self.context.target.listings(self._finished(planned)))
         usage = replace(usage, overlaps=parent.usage.overlaps)
         step = step_between(decisions[-1].kind, summary_of(decisions), parent.usage, usage)
-        return Candidate(graph, usage, planned, (*parent.steps, step), (*parent.decisions, *decisions))
+        steps, decisions = (*parent.steps, step), (*parent.decisions, *decisions)
+        return Candidate(graph, usage, planned, steps, decisions, selections=parent.selections)
 
     def _finished(self, planned: Graph) -> Graph:
         if has_tiles(planned):

@@ -63,7 +63,7 @@ class EClass:
     """Ways to get one value. The input's own way, if it has one, comes first.
 
     `types` has one entry, or one for each output of a bundle. `names` are the input's tensors that
-    hold the value.
+    hold the value. `dropped` says why each e-node that a rule made for it cannot be used.
     """
 
     types: tuple[TensorType, ...]
@@ -71,6 +71,16 @@ class EClass:
     names: list[str] = field(default_factory=list)
     foldable: bool = False
     recomputable: bool = False
+    dropped: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Firing:
+    """A user's rule applied to the class `number`. If it `built` an e-node, that, or why it was dropped."""
+
+    rule: str
+    number: int
+    built: ENode | str | None
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,7 @@ class EGraph:
     classes: Sequence[EClass]
     class_of: Mapping[str, int]
     keeps_input: bool
+    firings: Sequence[Firing] = ()
 
     @cached_property
     def narrowed(self) -> dict[Constant, Constant]:

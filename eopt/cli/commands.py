@@ -13,7 +13,7 @@ from typer import Argument, Exit, Option, Typer
 from eopt.cli import display, signals
 from eopt.cli.flags import OPTIMIZING, SIZING, Json, ModelPath, Report, with_flags
 from eopt.destinations import outputs_for
-from eopt.ir.errors import EoptError, LimitError, OutputError
+from eopt.ir.errors import EoptError, LimitError, OptionError, OutputError
 from eopt.ir.host.outputs import Outputs, entry_of
 
 if TYPE_CHECKING:
@@ -159,13 +159,21 @@ def inspect(model: ModelPath, options: Options, json: Json = False, report: Repo
 @app.command()
 @with_flags(OPTIMIZING)
 def explain(
-    model: ModelPath, options: Options, tensor: Annotated[str | None, Argument(metavar="[TENSOR]")] = None
+    model: ModelPath,
+    options: Options,
+    tensor: Annotated[str | None, Argument(metavar="[TENSOR]")] = None,
+    egraph: Annotated[bool, Option("--egraph", help="Draw TENSOR's class and its neighbours.")] = False,
+    report: Annotated[Path | None, Option(metavar="FILE.html", help="Draw them on an offline page.")] = None,
 ) -> None:
     """Show which rules fired, and why a tensor was shared, recomputed, folded or tiled."""
+    if (egraph or report) and tensor is None:
+        raise OptionError("name the tensor whose class to draw; `eopt inspect` lists those at the peak")
     progress = _progress()
     from eopt.commands.explain import explained
 
-    display.show_explanation(explained(model, tensor, _settings(options), progress))
+    with _writing(model, options, report) as outputs:
+        found = explained(model, tensor, _settings(options), progress, outputs, report)
+        display.show_explanation(found, egraph)
 
 
 @app.command()

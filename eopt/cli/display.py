@@ -20,10 +20,11 @@ if TYPE_CHECKING:
     from eopt.commands.run import RunResult
     from eopt.frontier_rows import FrontierRow
     from eopt.inspection import Inspection
-    from eopt.stats import Stats
+    from eopt.stats import RuleOutcome, Stats
 
 _LARGEST_SHOWN = 5
 _TENSORS_SHOWN = 15
+_OUTCOMES_SHOWN = 20
 _TITLE_WIDTH = 9
 
 
@@ -114,10 +115,27 @@ def show_extraction(stats: Stats) -> None:
         say(f"  {decision.kind} {decision.tensors[0]} ({_signed(-decision.bytes_saved)}): {decision.detail}")
     if notes := list(process_notes(stats)):
         say("\n" + "\n".join(notes))
+    if found := stats.diagnosis:
+        say(f"\nLittle was saved. {found.holders}")
+        for obstacle in found.obstacles:
+            say(f"  {obstacle.move}: {obstacle.detail}")
+        if found.next_step:
+            say(f"Try next: {found.next_step}.")
+    _show_outcomes(stats.rule_outcomes, _OUTCOMES_SHOWN)
     if stats.measured:
         _show_measured(stats)
     if stats.verified:
         say(f"\n{stats.verified}")
+
+
+def _show_outcomes(outcomes: Sequence[RuleOutcome], most: int) -> None:
+    idle = [own for own in outcomes if own.outcome != "used"]
+    if outcomes:
+        say(f"\nYour rules: {len(outcomes) - len(idle)} of {len(outcomes)} changed the result.")
+    for own in idle[:most]:
+        say(f"  {own.rule} {own.detail}.")
+    if idle[most:]:
+        say(f"  `eopt explain` has the other {len(idle) - most}.")
 
 
 def _duration(work: float) -> str:
@@ -221,12 +239,19 @@ def show_run(result: RunResult) -> None:
         say(f"output {name}: {shown}")
 
 
-def show_explanation(found: Explanation) -> None:
+def show_explanation(found: Explanation, draws: bool) -> None:
+    from eopt.cli.drawing import drawn
+    from eopt.reasons.expressions import in_millionths
+
     table(("rule", "matches"), found.fired.items(), "lr")
+    _show_outcomes(found.rule_outcomes, len(found.rule_outcomes))
     if found.tensor:
         say(f"\n{found.tensor}\n")
-        rows = [
-            ("chosen" * way.chosen, way.expression, f"{way.cost * 1e6:,.3f}") for way in found.alternatives
-        ]
-        table(("", "alternative", "its own cost, in millionths of the score"), rows, "llr")
+        if draws and found.egraph:
+            say("\n".join(drawn(found.egraph, _harmless)))
+        else:
+            rows = [
+                ("chosen" * way.chosen, way.expression, in_millionths(way.cost)) for way in found.alternatives
+            ]
+            table(("", "alternative", "its own cost, in millionths of the score"), rows, "llr")
         say("\n" + "\n".join(found.reasons))

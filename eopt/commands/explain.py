@@ -3,44 +3,42 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 from typing import Unpack
 
 from eopt.extract.decisions import Candidate, counted
-from eopt.extract.select.choose import Offer, Selection
+from eopt.extract.select.choose import Selection
 from eopt.extraction import Extraction
-from eopt.ir.egraph import OMITTED, Apply, Given, Pick, Stored
+from eopt.ir.egraph import Apply, Pick
 from eopt.ir.errors import unknown_name
-from eopt.ir.graph import Op
 from eopt.ir.host.memo import forgetting
+from eopt.ir.host.outputs import Outputs
 from eopt.ir.host.units import format_bytes
 from eopt.ir.liveness import as_run
 from eopt.ir.onnx.load import Source
-from eopt.ir.onnx.schemas import canonical
 from eopt.ir.ops import traits
 from eopt.options import Options, Settings
-from eopt.pipeline import extraction
-from eopt.stats import Progress
-
-
-@dataclass(frozen=True)
-class Alternative:
-    """`cost` is what this node alone adds to the score; its operands are paid for once, by all readers."""
-
-    expression: str
-    cost: float
-    chosen: bool
+from eopt.pipeline import extraction, give_reasons
+from eopt.reasons.neighbours import Alternative, Neighbourhood, alternatives_of, neighbourhood_of
+from eopt.stats import Progress, RuleOutcome
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """`fired` has each rule's matches. The other fields are about the tensor, if one was named."""
+    """`fired` has each rule's matches, and `rule_outcomes` what became of the user's rules.
+
+    The other fields are about the tensor, if one was named.
+    """
 
     fired: dict[str, int]
     tensor: str | None = None
     alternatives: tuple[Alternative, ...] = ()
     reasons: tuple[str, ...] = ()
+    egraph: Neighbourhood | None = None
+    rule_outcomes: tuple[RuleOutcome, ...] = ()
 
 
 @forgetting()
@@ -48,63 +46,57 @@ def explain(model_or_path: Source, tensor: str | None = None, **options: Unpack[
     return explained(model_or_path, tensor, Settings.of(options), Progress(warnings.warn))
 
 
-def explained(source: Source, tensor: str | None, settings: Settings, progress: Progress) -> Explanation:
+def explained(
+    source: Source,
+    tensor: str | None,
+    settings: Settings,
+    progress: Progress,
+    outputs: Outputs | None = None,
+    report: Path | None = None,
+) -> Explanation:
     with extraction(source, settings, progress) as extracted:
-        graph = extracted.simplified.graph
-        extracted.context.tile_facts(graph, graph.nodes)  # so that the tiling rules' matches are counted
-        records = sorted(progress.stats.egraph.rules.items(), key=lambda entry: -entry[1].matches)
-        fired = {name: record.matches for name, record in records if record.matches}
-        if tensor is None:
-            return Explanation(fired)
-        types = {name: t for graph in extracted.job.whole.walk() for name, t in graph.types.items()}
-        if tensor not in types:
-            raise unknown_name("tensor", tensor, types)
-        title = f"{tensor}: {types[tensor]}, {format_bytes(types[tensor].nbytes)}"
-        selection = next((s for s in extracted.context.selections if tensor in s.egraph.class_of), None)
-        if selection is None:
-            return Explanation(fired, title, reasons=("It never entered the e-graph: no output needs it.",))
-        number = selection.egraph.class_of[tensor]
-        alternatives = tuple(
-            Alternative(_expression(offer, selection), offer.cost, selection.taken.get(number) == index)
-            for index, offer in enumerate(selection.offers.get(number, ()))
-        )
-        return Explanation(fired, title, alternatives, tuple(_reasons(tensor, selection, extracted)))
+        found = _explanation(extracted, tensor)
+        if outputs and report:
+            from eopt.report.classes import class_page
+
+            outputs.sources += extracted.job.model.files
+            outputs.write_text(report, class_page(found.tensor or "", found.egraph, found.reasons))
+        return found
 
 
-def _expression(offer: Offer, selection: Selection) -> str:
-    def operand(number: int, depth: int) -> str:
-        if number == OMITTED:
-            return "none"
-        eclass = selection.egraph.classes[number]
-        if (known := eclass.types[0].constant) and known.size <= 8:
-            return str(known.array().tolist())
-        if eclass.names or not depth or not eclass.nodes:
-            return eclass.names[0] if eclass.names else str(eclass.types[0])
-        return written(eclass.nodes[0], depth - 1)
-
-    def written(node: Given | Stored | Apply | Pick | None, depth: int) -> str:
-        match node:
-            case Given(name):
-                return f"the input {name}"
-            case Stored(constant):
-                return f"a stored constant of {format_bytes(constant.nbytes)}"
-            case Pick(bundle, index):
-                return f"result {index} of {operand(bundle, depth + 1)}"
-            case Apply(op, operands):
-                defaults = canonical(Op(op.name, domain=op.domain)).attributes
-                plain = [
-                    a
-                    for a in op.attributes
-                    if a not in defaults and isinstance(a[1], int | float | str | tuple)
-                ]
-                parts = [*(operand(number, depth) for number in operands), *(f"{k}={v!r}" for k, v in plain)]
-                return f"{op.kind}({', '.join(parts)})"
-        return "fold it, and store the result"
-
-    return written(offer.node, 2)
+def _explanation(extracted: Extraction, tensor: str | None) -> Explanation:
+    progress = extracted.job.progress
+    graph = extracted.simplified.graph
+    extracted.context.tile_facts(graph, graph.nodes)  # so that the tiling rules' matches are counted
+    records = sorted(progress.stats.egraph.rules.items(), key=lambda entry: -entry[1].matches)
+    fired = {name: record.matches for name, record in records if record.matches}
+    best, outcomes = cache(extracted.best), []
+    if not all(rule.built_in for rule in (*extracted.job.book.rules, *extracted.job.book.switched_off)):
+        give_reasons(extracted, best())
+        outcomes = progress.stats.rule_outcomes
+    found = Explanation(fired, rule_outcomes=tuple(outcomes))
+    if tensor is None:
+        return found
+    types = {name: t for graph in extracted.job.whole.walk() for name, t in graph.types.items()}
+    if tensor not in types:
+        raise unknown_name("tensor", tensor, types)
+    title = f"{tensor}: {types[tensor]}, {format_bytes(types[tensor].nbytes)}"
+    selection = next((s for s in extracted.context.selections if tensor in s.egraph.class_of), None)
+    if selection is None:
+        return replace(found, tensor=title, reasons=("It never entered the e-graph: no output needs it.",))
+    number = selection.egraph.class_of[tensor]
+    return replace(
+        found,
+        tensor=title,
+        alternatives=alternatives_of(number, selection),
+        reasons=tuple(_reasons(tensor, selection, extracted, best)),
+        egraph=neighbourhood_of(number, selection),
+    )
 
 
-def _reasons(tensor: str, selection: Selection, extracted: Extraction) -> Iterator[str]:
+def _reasons(
+    tensor: str, selection: Selection, extracted: Extraction, best: Callable[[], Candidate]
+) -> Iterator[str]:
     number = selection.egraph.class_of[tensor]
     eclass = selection.egraph.classes[number]
     if number not in selection.taken:
@@ -117,7 +109,7 @@ def _reasons(tensor: str, selection: Selection, extracted: Extraction) -> Iterat
         yield "Folded: storing it costs less than the nodes and weights that compute it."
     if not isinstance(chosen, Apply | Pick):
         return
-    plan = extracted.best()
+    plan = best()
     decisions = [d for d in plan.decisions if not set(eclass.names).isdisjoint(d.tensors)]
     for decision in decisions:
         yield (

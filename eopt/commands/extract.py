@@ -16,16 +16,17 @@ from eopt.pipeline import extract_to_file, extract_to_memory
 from eopt.stats import Progress, Stats
 
 
+@forgetting()
 def optimize(model_or_path: Source, **options: Unpack[Options]) -> onnx.ModelProto:
     """The optimized model. The argument is not changed."""
-    return optimize_with_stats(model_or_path, **options)[0]
+    return extract_to_memory(model_or_path, Settings.of(options), Progress(warnings.warn), reasons=False)
 
 
 @forgetting()
 def optimize_with_stats(model_or_path: Source, **options: Unpack[Options]) -> tuple[onnx.ModelProto, Stats]:
     """The optimized model, and the statistics that `--stats` writes."""
     progress = Progress(warnings.warn)
-    return extract_to_memory(model_or_path, Settings.of(options), progress), progress.stats
+    return extract_to_memory(model_or_path, Settings.of(options), progress, reasons=True), progress.stats
 
 
 @forgetting()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from eopt.frontier_rows import FrontierRow
 from eopt.inspection import Timeline
-from eopt.ir.host.units import format_bytes
+from eopt.ir.host.units import TIME_UNITS, format_bytes, unit_for
 from eopt.report.markup import Markup, joined, tag
 
 WIDTH, HEIGHT = 960, 300
@@ -18,16 +18,6 @@ COLUMNS = RIGHT - LEFT
 _TICKS = 5
 
 _BYTE_UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
-_TIME_UNITS = {"ns": 1, "µs": 10**3, "ms": 10**6, "s": 10**9}
-
-
-def format_work(nanoseconds: float) -> str:
-    unit, scale = _unit(abs(nanoseconds), _TIME_UNITS)
-    return f"{nanoseconds / scale:,.{0 if abs(nanoseconds) >= 100 * scale or scale == 1 else 1}f} {unit}"
-
-
-def _unit(value: float, units: Mapping[str, int]) -> tuple[str, int]:
-    return [(name, scale) for name, scale in units.items() if scale <= max(value, 1)][-1]
 
 
 @dataclass(frozen=True)
@@ -41,7 +31,7 @@ class _Axis:
     @staticmethod
     def up_to(title: str, most: float, units: Mapping[str, int]) -> _Axis:
         most = most or 1
-        unit, scale = _unit(most, units)
+        unit, scale = unit_for(most, units)
         rough = most / scale / _TICKS
         power = 10 ** math.floor(math.log10(rough))
         step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
@@ -85,7 +75,7 @@ def memory_chart(timelines: Mapping[str, Timeline]) -> Markup:
     """The keys are the style classes `before` and `after`."""
     peaks = {kind: max(timeline.live_bytes, default=0) for kind, timeline in timelines.items()}
     across = _Axis.up_to(
-        "estimated time on one core", max(sum(t.work) for t in timelines.values()), _TIME_UNITS
+        "estimated time on one core", max(sum(t.work) for t in timelines.values()), TIME_UNITS
     )
     up = _Axis.up_to("live bytes", max(peaks.values()), _BYTE_UNITS)
     areas, labels = [], []

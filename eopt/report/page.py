@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from eopt.extract.decisions import Decision, Step
 from eopt.frontier_rows import FrontierRow
 from eopt.inspection import Inspection, LiveTensor
-from eopt.ir.host.units import format_bytes, format_count
+from eopt.ir.host.units import format_bytes, format_count, format_work
 from eopt.process_figures import OfProcess, process_notes, process_rows
-from eopt.report.charts import format_work, frontier_chart, memory_chart
+from eopt.report.charts import frontier_chart, memory_chart
 from eopt.report.markup import Markup, joined, table, tag
 from eopt.report.style import STYLE
-from eopt.stats import AtSizes, Stats
+from eopt.stats import AtSizes, Diagnosis, Stats
 
 # A limit that keeps a page small: names listed for one decision.
 NAMED_TENSORS = 2
@@ -47,6 +47,11 @@ def render(
     ]
     if stats and stats.ranges:
         parts += [tag("h2", "Over the range of sizes"), _range(stats)]
+    if stats and stats.diagnosis:
+        parts += [tag("h2", "Why little was saved"), _diagnosis(stats.diagnosis)]
+    if stats and stats.rule_outcomes:
+        rows = [[tag("code", own.rule), own.outcome, own.detail] for own in stats.rule_outcomes]
+        parts += [tag("h2", "Your rules"), table(["Rule", "Outcome", "Detail"], rows, numbers=0)]
     if frontier:
         parts += [tag("h2", "Memory against work"), _frontier(frontier)]
     if stats and stats.steps:
@@ -60,6 +65,10 @@ def render(
         parts += [tag("h2", "Decisions"), _decisions(stats.decisions)]
     if stats and stats.warnings:
         parts += [tag("h2", "Warnings"), table(["Message"], [[line] for line in stats.warnings], numbers=0)]
+    return document(title, parts)
+
+
+def document(title: str, parts: Sequence[Markup]) -> str:
     head = tag("head", _HEAD, tag("title", title), tag("style", Markup(STYLE)))
     return f"<!doctype html>\n{tag('html', head, tag('body', *parts), lang='en')}\n"
 
@@ -125,6 +134,13 @@ def _range(stats: Stats) -> Markup:
     return joined(
         [tag("p.note", note), table(columns, list(map(row, stats.over_range)), numbers=len(columns) - 1)]
     )
+
+
+def _diagnosis(found: Diagnosis) -> Markup:
+    rows = [[obstacle.move, obstacle.detail] for obstacle in found.obstacles]
+    blocked = table(["Move", "What blocked it"], rows, numbers=0) if rows else ""
+    advice = tag("p", tag("b", "Try next: "), found.next_step, ".") if found.next_step else ""
+    return joined([tag("p", found.holders), blocked, advice])
 
 
 def _steps(steps: Sequence[Step]) -> Markup:

@@ -41,5 +41,11 @@ svg .label { fill: currentColor; font-size: 13px; font-weight: 600; paint-order:
 .area.after { fill-opacity: .4; }
 .level { stroke: currentColor; stroke-dasharray: 3 4; }
 .trace { fill: none; stroke: currentColor; stroke-width: 1.5; }
+.box { fill: var(--card); stroke: var(--rule); }
+.box.focus { stroke: var(--after); stroke-width: 2; }
+.edge { fill: none; stroke: var(--soft); stroke-dasharray: 3 4; }
+.edge.chosen { stroke: var(--after); stroke-dasharray: none; stroke-width: 1.5; }
+svg .heading { fill: var(--ink); font-weight: 600; }
+svg text.chosen { fill: var(--after); font-weight: 600; }
 circle { fill: currentColor; stroke: var(--page); stroke-width: 1.5; }
 """

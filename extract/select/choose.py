@@ -20,7 +20,7 @@ from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import UNKNOWN, Graph, Names
 from eopt.ir.ops import traits
 
-Avoided: TypeAlias = frozenset[tuple[int, ENode]]
+Avoided: TypeAlias = frozenset[tuple[int, ENode | None]]
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,8 @@ class Chooser:
                 choices[number][index] = Choice(cost + (2 + len(avoided)) * fine, children)
             for number, unwanted in avoided:
                 index = [offer.node for offer in offers[number]].index(unwanted)
-                choices[number][index] = Choice(choices[number][index].cost + fine, unwanted.children)
+                cost, children = choices[number][index]
+                choices[number][index] = Choice(cost + fine, children)
             start = dict.fromkeys(offers, 0) if egraph.keeps_input else None
             taken = select(
                 Problem(choices, roots),
@@ -128,9 +129,7 @@ class Chooser:
             eclass = egraph.classes[number]
             distinct: dict[object, ENode] = {}
             for node in eclass.nodes:
-                # Commuted twins cost the same, and the runtime's fusions look for the input's order.
-                twin = (node.op, *sorted(node.operands)) if isinstance(node, Apply) else type(node)
-                distinct.setdefault(twin if isinstance(node, Apply | Stored) else node, node)
+                distinct.setdefault(twin_of(node), node)
             offers[number] = [
                 Offer(node, self._cost(egraph, number, node, at_load)) for node in distinct.values()
             ]
@@ -193,6 +192,13 @@ class Chooser:
             large = {name_of[number]: number for number, constant in known.items() if constant is None}
             known |= {large[name]: value for name, value in self.folder.compute(recipe, large).items()}
         return {number: Stored(constant) for number, constant in known.items() if constant is not None}
+
+
+def twin_of(node: ENode) -> object:
+    """Commuted twins cost the same. Only the first is offered, as fusions look for the input's order."""
+    if isinstance(node, Apply):
+        return node.op, *sorted(node.operands)
+    return Stored if isinstance(node, Stored) else node
 
 
 def _mean(works: Works) -> float:

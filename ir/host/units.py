@@ -9,6 +9,7 @@ from fractions import Fraction
 
 from eopt.ir.errors import OptionError
 
+TIME_UNITS = {"ns": 1, "µs": 10**3, "ms": 10**6, "s": 10**9}
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{infix}b": base**power
     for power, prefix in enumerate("kmgt", 1)
@@ -28,6 +29,15 @@ def format_bytes(size: float) -> str:
         if abs(size) >= scale * (10 if unit == "GiB" else 1):
             return f"{size / scale:,.{0 if abs(size) >= 100 * scale else 1}f} {unit}"
     return f"{size:.0f} B"
+
+
+def format_work(nanoseconds: float) -> str:
+    unit, scale = unit_for(abs(nanoseconds), TIME_UNITS)
+    return f"{nanoseconds / scale:,.{0 if abs(nanoseconds) >= 100 * scale or scale == 1 else 1}f} {unit}"
+
+
+def unit_for(value: float, units: Mapping[str, int]) -> tuple[str, int]:
+    return [(name, scale) for name, scale in units.items() if scale <= max(value, 1)][-1]
 
 
 def format_count(count: float) -> str:

@@ -41,7 +41,7 @@ class Program:
         guard_bits: bool = False,
         edit: Callable[[Instance], Instance] = lambda instance: instance,
     ) -> None:
-        """The rule checker passes `edit`, to learn where each rule applies."""
+        """`edit` can add actions that note where each rule applies."""
         self._edit = edit
         self._database, self.rules, self._opset, self._guard_bits = database, rules, opset, guard_bits
         self._present: set[str] | None = None
@@ -75,4 +75,8 @@ class Program:
             is_reviewed(kind, self._opset) for kind in (*matched, *built)
         ):
             return False
-        return all("." in kind or defs.has(kind, self._opset) for kind in built)
+        return not missing_at(self._opset, built)
+
+
+def missing_at(opset: int, kinds: Iterable[str]) -> list[str]:
+    return sorted(kind for kind in kinds if "." not in kind and not defs.has(kind, opset))

@@ -7,13 +7,15 @@ from dataclasses import replace
 
 from eopt.ir.constants import Constant
 from eopt.ir.egraph import OMITTED, Apply, EClass, EGraph, ENode, Given, Pick, Stored
-from eopt.ir.graph import TensorType
+from eopt.ir.graph import UNKNOWN, TensorType
 from eopt.ir.onnx.forms import attribute_operands
 from eopt.rules.engine.codec import is_writable
 from eopt.rules.engine.database import Cell
+from eopt.rules.engine.firings import firings_in, log_tables
 from eopt.rules.engine.mirror import Mirror
 from eopt.rules.engine.withdrawn import restore_needed
-from eopt.rules.language.terms import ABSENT, CONS, NIL, VALUE
+from eopt.rules.language.operators import kinds_in
+from eopt.rules.language.terms import ABSENT, CONS, NIL, STRUCTURES, VALUE
 
 
 class Contradiction(Exception):
@@ -22,10 +24,11 @@ class Contradiction(Exception):
 
 def read_back(mirror: Mirror) -> EGraph:
     tables = [table for table in mirror.database.constructors if table not in (ABSENT, NIL, CONS, VALUE)]
-    merged, rows = mirror.database.dump([*tables, "t.foldable", "t.recomputable"])
+    logs = log_tables(mirror.database)
+    merged, rows = mirror.database.dump([*tables, *logs, "t.foldable", "t.recomputable"])
     classes = [EClass(entry.types) for entry in mirror.entries]
     present = {(table, row[1:]) for table in tables for row in rows[table]}
-    seen: set[Hashable] = set()
+    places: dict[Hashable, tuple[int, int] | str] = {}  # each row's class and e-node, or why it was dropped
     withdrawn: list[tuple[int, ENode]] = []
     for number, entry in enumerate(mirror.entries):
         eclass = classes[merged.get(number, number)]
@@ -41,9 +44,9 @@ def read_back(mirror: Mirror) -> EGraph:
             key = entry.row[0], _canonical(mirror, *entry.row, merged)
             if key not in present:
                 withdrawn.append((merged.get(number, number), loaded))
-            if key in seen or key not in present:
+            if key in places or key not in present:
                 continue
-            seen.add(key)
+            places[key] = merged.get(number, number), len(eclass.nodes)
         eclass.nodes.append(loaded)
     for number, eclass in enumerate(classes):
         mirror.entries[number].types = eclass.types
@@ -51,15 +54,14 @@ def read_back(mirror: Mirror) -> EGraph:
     for table in sorted(tables):
         for number, *cells in rows[table]:
             mirror.database.process.require_time()
-            if (table, tuple(cells)) not in seen and (made := mirror.interpret(table, cells)):
-                node, types = made
-                if (
-                    node
-                    and number not in node.children
-                    and _agree(classes[number].types, types)
-                    and _can_be_written(mirror, node, types, had)
-                ):
-                    classes[number].nodes.append(_renumbered(node, merged))
+            if (key := (table, tuple(cells))) in places:
+                continue
+            if isinstance(made := _usable(mirror, number, table, cells, had), str):
+                places[key] = made
+                classes[number].dropped += (made,)
+            else:
+                places[key] = number, len(classes[number].nodes)
+                classes[number].nodes.append(_renumbered(made, merged))
     for _, number in rows.get("t.foldable", ()):
         classes[number].foldable = True
     for _, number in rows.get("t.recomputable", ()):
@@ -68,7 +70,13 @@ def read_back(mirror: Mirror) -> EGraph:
         restore_needed(classes, withdrawn)
     _store_attribute_operands(classes, mirror.services.opsets)
     class_of = {name: merged.get(number, number) for name, number in mirror.number_of.items() if name}
-    return EGraph(classes, class_of, keeps_input=not withdrawn)
+
+    def fate(table: str, cells: tuple[Cell, ...]) -> ENode | str:
+        place = places.get((table, cells), "a rule with :subsume withdrew it")
+        return place if isinstance(place, str) else classes[place[0]].nodes[place[1]]
+
+    firings = [f for log in logs for f in firings_in(mirror.database.book, log, rows.get(log, ()), fate)]
+    return EGraph(classes, class_of, not withdrawn, firings)
 
 
 def _store_attribute_operands(classes: list[EClass], opsets: Mapping[str, int]) -> None:
@@ -137,15 +145,42 @@ def _kernel(mirror: Mirror, node: Apply) -> tuple[str, tuple[int, ...]]:
     return node.op.kind, tuple([0 if o == OMITTED else mirror.type_of(o).dtype for o in node.operands])
 
 
-def _can_be_written(
-    mirror: Mirror, node: ENode, types: Sequence[TensorType], had: set[tuple[str, tuple[int, ...]]]
-) -> bool:
+def _usable(
+    mirror: Mirror, number: int, table: str, cells: Sequence[Cell], had: set[tuple[str, tuple[int, ...]]]
+) -> ENode | str:
+    """The e-node that a rule made for this class, or why it cannot be used. The input `had` some kernels."""
+    node, types = mirror.interpret(table, cells) or (None, ())
+    if node is None:
+        return _without_result(mirror, table, cells)
+    name = _name_of(table)
+    if number in node.children:
+        return f"its {name} would read its own result"
+    if not _agree(wanted := mirror.entries[number].types, types):
+        return f"its {name} gives {types[0]}, where {(*wanted, UNKNOWN)[0]} is needed"
     if not isinstance(node, Apply):
-        return True
-    services = mirror.services
+        return node
+    services, kernel = mirror.services, _kernel(mirror, node)
     if node.op.domain:
-        return node.op.domain in services.opsets
-    kernel = _kernel(mirror, node)
-    return is_writable(node.op, mirror.operand_types(node.operands), services.opsets) and (
-        kernel in had or services.evaluator.supports(node.op, kernel[1], [tensor.dtype for tensor in types])
-    )
+        return node if node.op.domain in services.opsets else f"the model does not import {node.op.domain}"
+    if not is_writable(node.op, mirror.operand_types(node.operands), services.opsets):
+        return f"opset {services.opsets.get('', 0)} has no such {name}"
+    if kernel in had or services.evaluator.supports(node.op, kernel[1], [tensor.dtype for tensor in types]):
+        return node
+    dtypes = dict.fromkeys(str(TensorType(dtype)) for dtype in kernel[1] if dtype)
+    return f"ONNX Runtime has no {name} for {' and '.join(dtypes)}"
+
+
+def _without_result(mirror: Mirror, table: str, cells: Sequence[Cell]) -> str:
+    """Blames the innermost term that has none."""
+    while True:
+        sorts = mirror.database.book.sorts(table)
+        given = [mirror.entries[int(c)] for c, sort in zip(cells, sorts, strict=True) if sort == "Tensor"]
+        inner = [own.row for own in given if own.row and not own.types and own.row[0] not in STRUCTURES]
+        if not inner:
+            listed = " and ".join(str(own.types[0]) for own in given if own.types)
+            return f"{_name_of(table)} has no result for {listed or 'its arguments'}"
+        table, cells = inner[0]
+
+
+def _name_of(table: str) -> str:
+    return next(iter(kinds_in([table])), table.removeprefix("f."))

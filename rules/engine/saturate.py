@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from eopt.ir.egraph import EGraph
 from eopt.ir.errors import RuleError
 from eopt.ir.graph import Graph, Node
 from eopt.rules.engine.database import Database
+from eopt.rules.engine.firings import logged, with_log
 from eopt.rules.engine.mirror import Mirror, Services
 from eopt.rules.engine.program import Program
 from eopt.rules.engine.readback import Contradiction, read_back
@@ -28,7 +30,8 @@ class Saturator:
 
         def attempt(database: Database) -> EGraph:
             opset = self.services.opsets.get("", 0)
-            program = Program(database, self.rules, opset, guard_bits=bool(keep_bits))
+            edit = partial(logged, database.book)
+            program = Program(database, self.rules, opset, guard_bits=bool(keep_bits), edit=edit)
             program.anticipate(node.op.kind for node in graph.nodes if node not in frozen)
             mirror = Mirror(database, self.services)
             mirror.load(graph, frozen, keep_bits)
@@ -39,7 +42,7 @@ class Saturator:
             return read_back(mirror)
 
         try:
-            return self.watchdog.guard(self.book, attempt)
+            return self.watchdog.guard(with_log(self.book), attempt)
         except Contradiction as problem:
             records = self.watchdog.trace.rules
             fired = [rule for rule in self.rules if rule.name in records and records[rule.name].matches]

@@ -63,6 +63,10 @@ class TileRules:
             self._known[key] = replace(known, tiled_axes={**facts.tiled_axes, **known.tiled_axes})
 
 
+def worth_asking(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if _may_tile(node, graph) and not node.op.graphs]
+
+
 def _may_tile(node: Node, graph: Graph) -> bool:
     """Not if it only computes with sizes."""
     if not node.writes or (result := graph.type_of(node.writes[0])).shape is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from eopt.ir.errors import LimitError
@@ -38,6 +38,10 @@ class Watchdog:
     @property
     def seconds_left(self) -> float:
         return max(self.deadline - time.monotonic(), 0.0)
+
+    def aside(self) -> Watchdog:
+        """For e-graphs that only answer a question. Their matches and their limits are no part of the run."""
+        return replace(self, trace=Trace(), warn=lambda _: None, allowed=dict(self.allowed))
 
     def reached(self, limit: str, when: str) -> None:
         """For the stages around the e-graph, which share its limits."""

@@ -134,6 +134,7 @@ class Rulebook:
     operators: dict[str, Signature] = field(default_factory=dict)
     strings: set[str] = field(default_factory=set)
     files: list[Path] = field(default_factory=list)
+    switched_off: list[Rule] = field(default_factory=list)
     places: dict[str, Place] = field(default_factory=dict)  # where each name is declared
     expansions: dict[Hashable, Instance] = field(default_factory=dict)  # kept for the next model
     _matched: dict[Rule, set[str]] = field(default_factory=dict)
@@ -230,7 +231,8 @@ class Rulebook:
                 raise OptionError(f"{rule.name} changes results, so it cannot be enabled with --exact")
             return labels.isdisjoint(skip) and not (exact and rule.contract is Contract.ROUNDING)
 
-        return replace(self, rules=list(filter(is_on, self.rules)))
+        off = [rule for rule in self.rules if not is_on(rule)]
+        return replace(self, rules=list(filter(is_on, self.rules)), switched_off=off)
 
 
 @dataclass(frozen=True)

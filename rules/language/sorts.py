@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
+from eopt.ir.errors import RuleError
 from eopt.rules.language.rulebook import VOCABULARY, Instance, Rulebook
 from eopt.rules.language.syntax import Expression, suggestion
 from eopt.rules.language.terms import Call, EgglogRule, Term, Variable, subterms, variables
@@ -31,6 +32,15 @@ def validate(book: Rulebook, instance: Instance, sources: Mapping[Term, Expressi
     """`sources` has the text that each term came from."""
     for stage in instance.stages:
         _Validator(book, instance, sources).stage(stage, is_last=stage is instance.stages[-1])
+
+
+def can_be_matched(book: Rulebook, instance: Instance) -> bool:
+    """Whether egglog takes its facts, which may be only the first few of a rule's."""
+    try:
+        _Validator(book, instance, {}).stage(EgglogRule(instance.stages[-1].facts, ()), is_last=False)
+    except RuleError:
+        return False
+    return True
 
 
 class _Validator:
