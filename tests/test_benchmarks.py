@@ -31,7 +31,7 @@ def test_the_suite_measures_all_that_a_table_shows(table, tmp_path):
         list(TABLES[table].rows(name, shown))
         parts = [part for part in suite.PARTS.values() if name in part.workloads()]
         measured = [request for part in parts for request in part.requests(name, records_of(tmp_path)(name))]
-        assert set(shown.requests) <= set(measured)
+        assert set(shown.requests) <= {*measured, *((WRITTEN, how) for _, how in measured)}
 
 
 def test_results_of_other_source_show_only_for_peers_and_for_the_same_file(tmp_path):

@@ -17,7 +17,7 @@ from eopt.rules.language.probes import (
     LETS,
     OPERATORS,
     PATTERN,
-    Probe,
+    RuleProbe,
     operators_in,
     pattern_of,
     probes_of,
@@ -41,7 +41,7 @@ class Sighting:
 def unfired_outcomes(extracted: Extraction, rules: Sequence[Rule], of_tiles: bool) -> Iterator[RuleOutcome]:
     """One for each of these forms of rules, which are all about tiles or all about the e-graph."""
     job, present = extracted.job, _kinds_seen(extracted, of_tiles)
-    book, probes = probing(job.book), dict[Rule, list[Probe]]()
+    book, probes = probing(job.book), dict[Rule, list[RuleProbe]]()
     for rule in rules:
         named = operators_in(book, rule, pattern) if (pattern := pattern_of(book, rule)) else []
         if absent := next((kinds for kinds in named if present.isdisjoint(kinds)), None):
@@ -67,7 +67,9 @@ def unfired_outcomes(extracted: Extraction, rules: Sequence[Rule], of_tiles: boo
             yield _outcome(rule, failed, seen[passed[-1].rule.name] if passed else None, extracted)
 
 
-def _outcome(rule: Rule, failed: Probe | None, last: Sighting | None, extracted: Extraction) -> RuleOutcome:
+def _outcome(
+    rule: Rule, failed: RuleProbe | None, last: Sighting | None, extracted: Extraction
+) -> RuleOutcome:
     tensor = last.tensor if last else None
     at = f" at {tensor} = {last.expression}" if last and tensor else ""
     if failed and failed.step == PATTERN and last:

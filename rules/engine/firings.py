@@ -20,8 +20,8 @@ RowFate: TypeAlias = Callable[[str, tuple[Cell, ...]], ENode | str]
 
 
 def with_log(book: Rulebook) -> Rulebook:
-    """A copy to which `logged` may add tables."""
-    return replace(book, tables=dict(book.tables))
+    """A copy to which `logged` may add tables, and the names of rules."""
+    return replace(book, tables=dict(book.tables), strings=set(book.strings))
 
 
 def logged(book: Rulebook, instance: Instance) -> Instance:
@@ -31,6 +31,7 @@ def logged(book: Rulebook, instance: Instance) -> Instance:
     lets = {Variable(name.text) for name, _ in instance.rule.lets}
     terms = {f.arguments[0]: f.arguments[1] for f in last.facts if isinstance(f, Call) and f.head == "="}
     notes = []
+    book.strings.add(instance.rule.name)
     for action in (action for action in last.actions if isinstance(action, Call)):
         place, built = _target(book, action), None
         if action.head == "union":
@@ -62,7 +63,7 @@ def log_tables(database: Database) -> list[str]:
 def firings_in(
     book: Rulebook, table: str, rows: Sequence[tuple[int, ...]], fate: RowFate
 ) -> Iterator[Firing]:
-    names = {string_code(rule.name): rule.name for rule in book.rules}
+    names = {string_code(text): text for text in book.strings}
     built = table.removeprefix(table_name(_LOG))
     for _, number, code, *cells in rows:
         yield Firing(names[code], number, fate(built, tuple(cells)) if built else None)

@@ -16,7 +16,7 @@ _REACHED = Table("_reached", ("Tensor",))  # no rule file can declare this name
 
 
 @dataclass(frozen=True)
-class Probe:
+class RuleProbe:
     """`rule` notes the tensors that get past `step`, which is a condition or a stage of the match."""
 
     rule: Rule
@@ -46,16 +46,16 @@ def operators_in(book: Rulebook, rule: Rule, pattern: Form) -> list[list[str]]:
     return [list(book.members(families[head])) if head in families else [head] for head in named]
 
 
-def probes_of(book: Rulebook, rule: Rule) -> list[Probe]:
+def probes_of(book: Rulebook, rule: Rule) -> list[RuleProbe]:
     """In the order in which a match passes them. They are added to the book, which is one for `probing`."""
-    probes: list[Probe] = []
+    probes: list[RuleProbe] = []
     operators, waiting = next(bindings(book, rule), {}), list[str]()
     for step, cut in _cuts(book, rule, operators):
         waiting.append(step)
         probe = replace(cut, name=f"{rule.name}#{len(book.rules)}", contract=Contract.EXACT, is_edited=True)
         # A condition may use a variable that only a later one binds.
         if can_be_matched(book, expand(book, probe, operators)):
-            probes.append(Probe(probe, " and ".join(waiting)))
+            probes.append(RuleProbe(probe, " and ".join(waiting)))
             book.rules.append(probe)
             waiting.clear()
     return probes

@@ -24,7 +24,7 @@ SIGNATURES = {
     "check_rules": "files seed on_result",
 }
 CLASSES = """Stats Usage CostModel MemoryCost FlopsCost SizeCost
-    EoptError ModelError OptionError RuleError OutputError CheckError BudgetError LimitError"""
+    EoptError ModelError NodeInfo OptionError RuleError OutputError CheckError BudgetError LimitError"""
 OPTIONS = """cost budget dims inputs threads trust_dim_names outputs slices input_shapes opset rules skip
     enable exact runtime effort max_nodes max_iterations time_limit memory_limit strict"""
 DIMS = {"a": 8, "b": 16, "c": 32}

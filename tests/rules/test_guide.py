@@ -9,7 +9,7 @@ from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.reader import read_rulebook
 from eopt.rules.language.rulebook import BUILT_IN, VOCABULARY
 
-PAGES = BUILT_IN / "README.md", BUILT_IN.parent / "docs/vocabulary.md"
+PAGES = BUILT_IN / "README.md", *(BUILT_IN.parent / f"docs/{name}.md" for name in ("vocabulary", "operators"))
 GUIDE = "".join(page.read_text(encoding="utf-8") for page in PAGES)
 
 
@@ -19,6 +19,12 @@ def test_the_rules_and_examples_in_the_guide_pass(tmp_path):
     report = check_rules([tmp_path])
     assert [result.verdict for result in report.results] == [RuleVerdict.PASSED] * 4, str(report)
     assert (report.examples, report.example_failures, report.findings) == (3, (), ())
+
+
+def test_the_rules_that_no_runtime_can_check_are_valid(tmp_path):
+    (text,) = re.findall(r"```lisp\n(.*?)```", PAGES[-1].read_text(encoding="utf-8"), re.DOTALL)
+    (path := tmp_path / "own.egg").write_text(text, encoding="utf-8")
+    assert len([rule for rule in read_rulebook([path]).rules if not rule.built_in]) == 2
 
 
 def test_the_guide_has_the_whole_vocabulary():
