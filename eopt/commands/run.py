@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 
 from eopt.executor.arena.block import Arena
 from eopt.executor.arena.interpreter import execute
-from eopt.executor.arena.layout import ArenaPlan, lay_out
+from eopt.executor.arena.layout import lay_out
+from eopt.executor.arena.plan import ArenaPlan
 from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.executor.inputs.feeds import fit_feeds, given_feeds, make_feeds
 from eopt.executor.measure.runs import observe_shapes
@@ -88,12 +89,11 @@ def prepare(
     wanted = fed | _resized(loaded.graph, fed, axes, settings.dims)
     model = _typed(loaded, fed, {})
     observed = observe_shapes(loaded, feeds) if _depends_on_data(model.graph) else {}
-    planned = _typed(loaded, wanted, observed) if observed or wanted != fed else model
-    return (
-        model,
-        ArenaPlan(lay_out(planned.graph, settings.target.unoptimized), axes.estimates, wanted),
-        feeds,
-    )
+    proven = model if wanted == fed else _typed(loaded, wanted, {})
+    planned = _typed(loaded, wanted, observed) if observed else proven
+    inference = Inference(planned, RuntimeEvaluator(planned.opsets), Pool(), Sizes())
+    layout = lay_out(planned.graph, settings.target.unoptimized, inference)
+    return model, ArenaPlan(layout, proven, axes.estimates, wanted), feeds
 
 
 def _tensor_shapes(graph: Graph, feeds: Mapping[str, Any]) -> Shapes:

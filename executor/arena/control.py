@@ -10,7 +10,8 @@ from typing import TypeAlias
 import numpy as np
 
 from eopt.executor.arena.block import Arena
-from eopt.executor.arena.layout import Layout, carried_count
+from eopt.executor.arena.bounds import carried_count
+from eopt.executor.arena.layout import Layout
 from eopt.executor.arena.values import Boxed, RuntimeTensor, Value, detached, from_array, is_boxed, to_python
 from eopt.ir.constants import Array
 from eopt.ir.elements import BITS, numpy_dtype

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from eopt.executor.arena.block import Arena
 from eopt.executor.arena.control import Control
 from eopt.executor.arena.kernels import Kernels
-from eopt.executor.arena.layout import Layout, Slot, symbols_in
+from eopt.executor.arena.layout import Layout, Slot, is_view, symbols_in
 from eopt.executor.arena.values import (
     Boxed,
     RuntimeTensor,
@@ -19,12 +19,11 @@ from eopt.executor.arena.values import (
     detached,
     from_constant,
     from_python,
-    from_sparse,
     to_python,
+    weights_of,
 )
 from eopt.ir.constants import Constant
 from eopt.ir.graph import Graph, Model, Node, TensorType
-from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
 
 Sizes: TypeAlias = dict[str, int]
@@ -68,10 +67,7 @@ class _Interpreter:
         self._values: dict[str, Value] = {}
         self._weights: dict[str, Constant] = {}
         for graph in (part.graph for part in self._endings):
-            self._weights |= {
-                sparse.values.name: from_sparse(sparse) for sparse in graph.shell.sparse_initializer
-            }
-            self._weights |= {**graph.constants, **graph.defaults}
+            self._weights |= {**weights_of(graph), **graph.defaults}
         self._loop_weights: dict[str, Value] | None = None
         self._symbols_in = cache(symbols_in)
 
@@ -127,7 +123,7 @@ class _Interpreter:
             [self._types[name] for name in node.writes],
         )
         shapes = [self._shape(tensor, sizes) for tensor in types]
-        if node.op.kind in traits.VIEW and node.outputs[0] not in graph.outputs:
+        if is_view(node, graph):
             return {node.outputs[0]: self._view(node, operands, shapes[0])}
         targets = [
             self._arena.tensor(name, tensor.dtype, shape)

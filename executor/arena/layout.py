@@ -2,33 +2,26 @@
 
 A node's subgraphs share one block, which is live while the node runs and is reused on every trip.
 A loop-carried value stays in the slot of the loop's result. A tensor in a subgraph whose size the
-plan cannot bound, such as a carried value that grows, has no slot and is held beside the arena.
+plan cannot bound, as in a loop of unknown length, has no slot and is held beside the arena.
 """
 
 from __future__ import annotations
 
-import itertools
-import json
-import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from onnx import TensorProto
 
+from eopt.executor.arena.bounds import carried_count, is_entered, largest_types
 from eopt.executor.arena.placement import most_live, place
-from eopt.ir.elements import byte_size
 from eopt.ir.graph import Graph, Node, Shape, TensorType
 from eopt.ir.liveness import liveness_of
 from eopt.ir.ops import traits
 from eopt.ir.shapes import dims
+from eopt.ir.shapes.engine import Inference
 from eopt.ir.targets.target import Target
 
-FORMAT_VERSION = 1
 ALIGNMENT = 64  # as ONNX Runtime aligns its own tensors
-
-# A limit that protects the planner: trips looked at to find the largest size of a tensor in a loop.
-MAX_SIZED_TRIPS = 1 << 16
 
 
 @dataclass(slots=True)
@@ -47,6 +40,7 @@ class Layout:
     """One graph in execution order. `bodies` has, by step and attribute, the subgraphs that are entered.
 
     `beside` names the results that have no slot. `bound` is the most bytes that are live at once.
+    `workspaces` has, by step, the most that the kernel takes beside the arena.
     """
 
     graph: Graph
@@ -55,6 +49,7 @@ class Layout:
     beside: list[str]
     height: int
     bound: int
+    workspaces: list[int]
 
     def walk(self) -> Iterator[Layout]:
         yield self
@@ -62,99 +57,32 @@ class Layout:
             for body in bodies.values():
                 yield from body.walk()
 
-    def to_dict(self) -> dict[str, Any]:
-        order: list[dict[str, Any]] = [
-            {"name": node.name, "op": node.op.kind, "inputs": [*node.inputs], "outputs": [*node.outputs]}
-            for node in self.graph.nodes
-        ]
-        for step, bodies in self.bodies.items():
-            order[step]["subgraphs"] = {key: body.to_dict() for key, body in bodies.items()}
-        return {
-            "inputs": [*self.graph.inputs],
-            "outputs": [*self.graph.outputs],
-            "order": order,
-            "buffers": list(map(asdict, self.slots)),
-            "beside": self.beside,
-        }
 
-
-@dataclass(frozen=True)
-class ArenaPlan:
-    """The layout of a whole model, and the input sizes that it was made for."""
-
-    main: Layout
-    dims: Mapping[str, int]
-    input_shapes: Mapping[str, tuple[int, ...]]
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "format_version": FORMAT_VERSION,
-            "dims": dict(self.dims),
-            "input_shapes": {name: [*shape] for name, shape in self.input_shapes.items()},
-            "arena_bytes": self.main.height,
-            "peak_bytes": self.main.bound,
-            "alignment": ALIGNMENT,
-            **self.main.to_dict(),
-        }
-
-    def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2) + "\n"
-
-
-def lay_out(graph: Graph, target: Target) -> Layout:
-    """The main graph's sizes are taken at their estimates, and `runtime` gives the order."""
+def lay_out(graph: Graph, target: Target, inference: Inference) -> Layout:
+    """The main graph's sizes are taken at their estimates, and `target` gives the order."""
     known = frozenset(name for tensor in set(graph.types.values()) for name in symbols_in(tensor.shape or ()))
-    return _lay_out(graph, target, _Sizer(known), is_main=True)
+    return _lay_out(graph, target, _Sizer(known, largest_types(graph, inference)), is_main=True)
 
 
 def symbols_in(shape: Shape) -> set[str]:
     return {symbol.name for dim in shape for symbol in dims.symbols(dim)}
 
 
-def _counter_of(body: Graph) -> str | None:
-    """The symbol that stands for the trip's number in a Loop's body."""
-    items = body.type_of(body.inputs[0]).items
-    atom = dims.as_atom(items[0]) if items else None
-    return atom.name if atom else None
-
-
-def carried_count(node: Node) -> int:
-    if node.op.kind == "Loop":
-        return len(node.op.get("body").inputs) - 2
-    return len(node.inputs) - int(node.op.get("num_scan_inputs"))
+def is_view(node: Node, graph: Graph) -> bool:
+    """Whether its result is the bytes of its first operand. A graph's output has bytes of its own."""
+    return node.op.kind in traits.VIEW and node.outputs[0] not in graph.outputs
 
 
 @dataclass(frozen=True)
 class _Sizer:
-    """Bounds sizes in a subgraph. `known` symbols are at their estimates; counters run to `trips`."""
+    """Bounds sizes in a subgraph. `known` symbols are at their estimates."""
 
     known: frozenset[str]
-    trips: Mapping[str, int] = field(default_factory=dict)
-    _counts: dict[Shape, int | None] = field(default_factory=dict)
+    largest: Mapping[str, TensorType]
 
-    def inside(self, node: Node, graph: Graph) -> _Sizer:
-        if node.op.kind != "Loop" or (counter := _counter_of(node.op.get("body"))) is None:
-            return self
-        limit = graph.type_of(node.inputs[0]).items
-        most = self._most(limit) if limit else None
-        return self if most is None else replace(self, trips={**self.trips, counter: most}, _counts={})
-
-    def most_bytes(self, tensor: TensorType) -> int | None:
-        count = None if tensor.shape is None else self._most(tensor.shape)
-        return None if count is None else byte_size(tensor.dtype, count)
-
-    def _most(self, shape: Shape) -> int | None:
-        if shape not in self._counts:
-            counters = sorted(symbols_in(shape) - self.known)
-            lengths = [self.trips.get(counter, MAX_SIZED_TRIPS + 1) for counter in counters]
-            self._counts[shape] = None
-            if math.prod(max(length, 1) for length in lengths) <= MAX_SIZED_TRIPS:
-                trips = (
-                    dict(zip(counters, at, strict=True)) for at in itertools.product(*map(range, lengths))
-                )
-                counts = (math.prod(max(dims.evaluate(dim, at), 0) for dim in shape) for at in trips)
-                self._counts[shape] = max(counts, default=0)
-        return self._counts[shape]
+    def most_bytes(self, name: str, graph: Graph) -> int | None:
+        tensor = self.largest.get(name, graph.type_of(name))
+        return tensor.nbytes if tensor.shape is not None and symbols_in(tensor.shape) <= self.known else None
 
 
 def _lay_out(
@@ -163,7 +91,7 @@ def _lay_out(
     """`rows` are inputs that need a slot: what a Scan cuts from its operands."""
     graph = target.ordered(graph)
     sizes = {
-        name: tensor.nbytes if is_main else sizer.most_bytes(tensor)
+        name: tensor.nbytes if is_main else sizer.most_bytes(name, graph)
         for name in (*rows, *graph.producers)
         if (tensor := graph.type_of(name)).dtype not in (0, TensorProto.STRING)
     }
@@ -179,9 +107,7 @@ def _lay_out(
         if name != buffer.name and buffer.name in owned:
             owned[buffer.name].tensors.append(name)
     bodies = {
-        step: _enter(node, graph, target, sizer, owned)
-        for step, node in enumerate(graph.nodes)
-        if node.op.kind in traits.CONTROL_FLOW and not node.op.get("legacy")
+        step: _enter(node, target, sizer, owned) for step, node in enumerate(graph.nodes) if is_entered(node)
     }
     slots = list(owned.values())
     blocks = [Slot([], step, step + 1, max(b.height for b in bodies[step].values())) for step in bodies]
@@ -194,20 +120,20 @@ def _lay_out(
                 slot.offset += block.offset
     height = max((slot.offset + slot.size for slot in slots + blocks), default=0)
     beside = [name for name, _, _ in lifetimes if name not in owned]
-    return Layout(graph, slots, bodies, beside, height, _bound(slots, bodies))
+    largest = replace(graph, types={name: sizer.largest.get(name, t) for name, t in graph.types.items()})
+    workspaces = [target.workspace(node, largest) for node in graph.nodes]
+    return Layout(graph, slots, bodies, beside, height, _bound(slots, bodies), workspaces)
 
 
-def _enter(
-    node: Node, graph: Graph, target: Target, outer: _Sizer, owned: Mapping[str, Slot]
-) -> dict[str, Layout]:
-    sizer = outer.inside(node, graph)
+def _enter(node: Node, target: Target, sizer: _Sizer, owned: Mapping[str, Slot]) -> dict[str, Layout]:
     if node.op.kind == "If":
         return {key: _lay_out(node.op.get(key), target, sizer) for key in ("then_branch", "else_branch")}
     body: Graph = node.op.get("body")
     count, first = carried_count(node), 2 if node.op.kind == "Loop" else 0
     unplaced = []
     for name, result in zip(body.inputs[first : first + count], (*node.outputs, *[""] * count), strict=False):
-        if result in owned and outer.most_bytes(body.type_of(name)) is not None:
+        if result in owned and (size := sizer.most_bytes(name, body)) is not None:
+            owned[result].size = max(owned[result].size, size)
             owned[result].tensors.append(name)
         else:
             unplaced.append(name)

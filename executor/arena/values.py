@@ -12,6 +12,7 @@ from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
 
 from eopt.ir.constants import Array, Constant, FileRange
 from eopt.ir.elements import BITS, numpy_dtype, onnx_dtype
+from eopt.ir.graph import Graph
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -79,7 +80,13 @@ def from_constant(constant: Constant) -> Value:
     return from_array(constant.array())
 
 
-def from_sparse(sparse: SparseTensorProto) -> Constant:
+def weights_of(graph: Graph) -> dict[str, Constant]:
+    """Its constants, the sparse ones included."""
+    sparse = {tensor.values.name: _from_sparse(tensor) for tensor in graph.shell.sparse_initializer}
+    return sparse | dict(graph.constants)
+
+
+def _from_sparse(sparse: SparseTensorProto) -> Constant:
     def dense() -> Array:
         values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
         flat = np.full(math.prod(shape), "" if values.dtype == object else 0, values.dtype)

@@ -8,6 +8,7 @@ import onnx.parser
 import pytest
 from case_checks import CASES, feeds, session
 from onnx import TensorProto, helper, numpy_helper
+from plan_reader import PlanReader
 
 import eopt
 from eopt.commands.run import prepare, run
@@ -33,10 +34,15 @@ def poisoned(typed, plan, inputs):
     return execute(typed, plan.main, Arena(plan.main, poison=True), inputs)
 
 
-def check(model, inputs, **options):
-    """Runs with freed slots poisoned, compares with ONNX Runtime, and returns the plan."""
+def check(model, inputs, from_json=True, **options):
+    """Runs with freed slots poisoned, compares with ONNX Runtime, and returns the plan.
+
+    `from_json` also runs it from its JSON alone.
+    """
     typed, plan, fitted = planned(model, inputs, **options)
     got = poisoned(typed, plan, fitted)
+    if from_json:
+        np.testing.assert_equal(PlanReader(json.loads(plan.to_json())).run(inputs), got)
     for output, wanted in zip(model.graph.output, session(model).run(None, inputs), strict=True):
         if isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f":
             np.testing.assert_allclose(got[output.name], wanted, rtol=1e-5, atol=1e-6, strict=True)
@@ -89,7 +95,7 @@ def test_cases_give_the_runtimes_outputs(case, runtime):
     text = case.read_text(encoding="utf-8")
     model = onnx.parser.parse_model(text)
     for inputs in feeds(model, text):
-        check(model, inputs, runtime=runtime)
+        check(model, inputs, from_json=runtime == "plain" and "Random" not in text, runtime=runtime)
 
 
 def test_the_plan_shares_slots_between_views_and_reports_its_bytes():
@@ -249,7 +255,9 @@ def test_strings_sequences_and_optionals_are_held_beside_the_arena():
         has = OptionalHasElement(maybe)
         twice = Concat <axis = 0> (words, words)
     }""")
-    plan = check(model, {"x": floats(4, 2), "words": np.array(["a", "é"], object)}, runtime="plain")
+    plan = check(
+        model, {"x": floats(4, 2), "words": np.array(["a", "é"], object)}, from_json=False, runtime="plain"
+    )
     assert {"parts", "maybe", "twice"} <= set(beside(plan))
 
 
@@ -279,7 +287,7 @@ def test_packed_and_sparse_weights():
     model.graph.initializer.append(helper.make_tensor("packed", TensorProto.INT4, [3, 5], range(-7, 8)))
     values, indices = numpy_helper.from_array(floats(2), "sparse"), numpy_helper.from_array(np.array([1, 13]))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, indices, [3, 5]))
-    plan = check(model, {"x": floats(3, 5)})
+    plan = check(model, {"x": floats(3, 5)}, from_json=False)  # numpy cannot feed a kernel 4 bits
     assert next(slot.size for slot in plan.main.slots if slot.tensors == ["q"]) == 8
 
 
@@ -296,3 +304,16 @@ def test_an_optimized_model_runs_its_tiles_in_a_smaller_arena(opset):
     assert plan.main.bodies
     assert not beside(plan)
     assert plan.main.height <= min(1.05 * plan.main.bound, run(model, inputs=inputs).planned_bytes / 4)
+
+
+def test_a_carried_value_gets_the_room_of_its_largest_trip():
+    model = parse("""
+    g (float[8] x) => (float[?] y) <int64 trips = {3}, int64[1] two = {2}, int64[1] end = {99}> {
+        y = Loop(trips, "", x) <body = b (int64 i, bool go, float[?] u) => (bool on, float[?] w) {
+            on = Identity(go)
+            w = Slice(u, two, end)
+        }>
+    }""")
+    plan = check(model, {"x": floats(8)})
+    assert not beside(plan)
+    assert [(slot.tensors, slot.size) for slot in plan.main.slots] == [(["y", "u"], 32)]
