@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint types conformance fuzz bench recipes
+.PHONY: demo test lint types conformance fuzz mutants bench recipes
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -22,6 +22,9 @@ fuzz: $(VENV)/.installed
 	$(BIN)/python tests/support/fuzz.py
 	PYTHONPATH=tests/support $(BIN)/python tests/extract/test_stream_properties.py 100
 	PYTHONPATH=tests/support $(BIN)/python tests/extract/test_unrolling.py 0 50
+
+mutants: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.mutants --sample 200
 
 $(VENV)/.bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[bench]'

@@ -10,7 +10,7 @@ out, and `opset=N` in the header then names the opset.
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
@@ -19,13 +19,16 @@ import onnx
 import onnx.parser
 
 from eopt.executor.verify.compare import verify
-from eopt.ir.errors import EoptError, RuleError
+from eopt.ir.errors import EoptError, ModelError, RuleError
+from eopt.ir.graph import Model
 from eopt.ir.host.files import read_text, scratch_folder
 from eopt.ir.onnx.formats import parse_failure
+from eopt.ir.onnx.load import load
 from eopt.ir.onnx.save import to_proto
-from eopt.job import open_job
+from eopt.job import Job, open_job
 from eopt.options import Settings
-from eopt.rules.engine.program import REWRITING, needed_for
+from eopt.rules.engine.program import REWRITING, TILING, needed_for
+from eopt.rules.engine.tile_facts import ask
 from eopt.rules.language.reader import read_rulebook
 from eopt.rules.language.rulebook import Contract, Rule, Rulebook, Table
 from eopt.rules.language.sources import rule_files
@@ -55,6 +58,16 @@ def read_examples(rule_file: Path) -> list[Example]:
     name = rule_file.with_suffix(".txt").name
     paths = rule_file.parent / "examples" / name, rule_file.with_name(name)
     return [example for path in paths if path.is_file() for example in _read(path)]
+
+
+def models_by_rule(examples: Iterable[Example]) -> dict[str, list[Model]]:
+    models: dict[str, list[Model]] = {}
+    for example in examples:
+        try:
+            models.setdefault(example.rule, []).append(load(example.model))
+        except ModelError as problem:
+            raise example.place.error(str(problem)) from None
+    return models
 
 
 def _read(path: Path) -> list[Example]:
@@ -96,7 +109,7 @@ def _problem(example: Example, book: Rulebook, rules: Sequence[Rule]) -> str | N
         close = suggestion(example.rule, {rule.name for rule in book.rules})
         return f"no rule is called {example.rule!r}{close}"
     try:
-        result, fired = _simplified(example.model, book, rules)
+        result, fired = _simplified(example, book, rules)
         if fired != example.must_fire:
             return f'"{example.rule}" {"fired" if fired else "did not fire"}'
         operators = [node.op_type for node in result.graph.node]
@@ -110,16 +123,25 @@ def _problem(example: Example, book: Rulebook, rules: Sequence[Rule]) -> str | N
     return f"the result differs from the original: {differences[0]}" if differences else None
 
 
-def _simplified(
-    model: onnx.ModelProto, book: Rulebook, rules: Sequence[Rule]
-) -> tuple[onnx.ModelProto, bool]:
-    """The model before any planning, and whether the watched rule fired."""
+def _simplified(example: Example, book: Rulebook, rules: Sequence[Rule]) -> tuple[onnx.ModelProto, bool]:
+    """The model before any planning, and whether the example's rule fired."""
     progress = Progress(lambda warning: None)
-    job = open_job(model, Settings.of({"cost": "size", "strict": True}), book, progress)
+    job = open_job(example.model, Settings.of({"cost": "size", "strict": True}), book, progress)
     with scratch_folder() as scratch:
         result = to_proto(Simplifier(job, rules, Path(scratch)).model())
     watcher = progress.stats.egraph.rules.get(_FIRED)
-    return result, bool(watcher and watcher.matches)
+    return result, bool(watcher and watcher.matches) or _states_tiling_facts(job, example.rule)
+
+
+def _states_tiling_facts(job: Job, name: str) -> bool:
+    """Tiling rules meet each node in an e-graph of its own, which knows more about it."""
+    rules = needed_for(job.book, TILING)
+    for graph in job.model.walk() if any(rule.name == name for rule in rules) else ():
+        nodes = [node for node in graph.nodes if node.writes and not node.op.graphs]
+        answers = ask(job.book, rules, job.services, job.watchdog, graph, nodes)
+        if any(rule.name == name for _, applied in answers for rule in applied):
+            return True
+    return False
 
 
 @lru_cache(1)

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from eopt.commands.rule_examples import Example, read_examples, run_example
-from eopt.executor.evaluator import RuntimeEvaluator
-from eopt.ir.errors import ModelError
-from eopt.ir.graph import Model
+from eopt.commands.rule_examples import Example, models_by_rule, read_examples, run_example
+from eopt.executor.isolated import ChildLost, IsolatedEvaluator, IsolatedProcess
 from eopt.ir.host.memo import forgetting
-from eopt.ir.onnx.load import load
 from eopt.options import PathLike, Settings
 from eopt.rules.checking.checker import check
 from eopt.rules.checking.lint import Finding, lint
 from eopt.rules.checking.results import RuleResult, RuleVerdict
+from eopt.rules.checking.workshop import Workshop
 from eopt.rules.engine.process import warm_up
 from eopt.rules.language.reader import read_rulebook
 from eopt.rules.language.rulebook import BUILT_IN
 from eopt.rules.language.sources import rule_files
+
+_EXAMPLE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def check_rules(
 ) -> RuleReport:
     """Checks the rules in these files and folders, or else the built-in ones, and runs their examples.
 
+    Files that are named get several times the effort.
     `on_result` is called with each rule's result as soon as it is known.
     """
     warm_up()
@@ -84,21 +86,20 @@ def check_rules(
     named = {path.resolve() for path in rule_files(paths or [BUILT_IN])}
     checked = [path for path in book.files if path.resolve() in named]
     examples = [example for path in checked for example in read_examples(path)]
-    firing: dict[str, list[Model]] = {}
-    for example in examples:
-        if example.must_fire:
-            firing.setdefault(example.rule, []).append(_loaded(example))
-    results = []
-    for result in check(book, checked, firing, RuntimeEvaluator, seed):
-        results.append(result)
-        if on_result:
-            on_result(result)
-    failures = [problem for example in examples if (problem := run_example(example, paths))]
+    models, results = models_by_rule(examples), []
+    with IsolatedProcess() as process:
+        shop = Workshop(book, partial(IsolatedEvaluator, process), seed, is_thorough=bool(paths))
+        for result in check(shop, checked, models):
+            results.append(result)
+            if on_result:
+                on_result(result)
+        failures = [problem for example in examples if (problem := _run_apart(process, example, paths))]
     return RuleReport(tuple(results), tuple(lint(book, checked)), len(examples), tuple(failures))
 
 
-def _loaded(example: Example) -> Model:
+def _run_apart(process: IsolatedProcess, example: Example, files: Sequence[Path]) -> str | None:
+    """Folding and verifying run the runtime on whatever the rules made."""
     try:
-        return load(example.model)
-    except ModelError as problem:
-        raise example.place.error(str(problem)) from None
+        return process.call(_EXAMPLE_SECONDS, run_example, example, files)
+    except ChildLost as lost:
+        return str(example.place.error(f"the process that ran this example {lost}"))

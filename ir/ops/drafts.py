@@ -138,10 +138,11 @@ class Draft(ABC):
         """A first operand with a batch, channels and one or two axes that a window can slide along."""
         if len(self.request.shape or ()) in (3, 4):
             return self.first()
+        return self.first(shape=self.image_shape())
+
+    def image_shape(self) -> tuple[int, ...]:
         lengths = self.choices.choice([(1, 2, 3), (3, 4, 5), (7, 8, 9, 12, 13)])
-        return self.first(
-            shape=(*self.shape([2]), *self.choices.choices(lengths, k=self.choices.randint(1, 2)))
-        )
+        return (*self.shape([2]), *self.choices.choices(lengths, k=self.choices.randint(1, 2)))
 
     def indices(self, shape: Sequence[int], size: int) -> Request:
         count, choices = math.prod(shape), self.choices

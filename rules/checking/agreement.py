@@ -63,6 +63,7 @@ def same_but_rounding(
 def nudge(array: Array, random: np.random.Generator) -> Array:
     if not is_float(array):
         return array
-    step = tolerance([array]) / 16
+    # Steps of one length would leave two equal numbers equal, and so miss that they cancel.
+    steps = tolerance([array]) / 16 * random.uniform(0.75, 1.5, array.shape)
     with np.errstate(all="ignore"):
-        return np.asarray(array * (1 + step * random.choice([-1, 1], array.shape))).astype(array.dtype)
+        return np.asarray(array * (1 + steps * random.choice([-1, 1], array.shape))).astype(array.dtype)

@@ -26,7 +26,7 @@ from eopt.rules.language.rulebook import Rulebook
 Values: TypeAlias = dict[str, Array]
 
 # A limit that protects the checker: a mutated size can ask for any amount of memory.
-MAX_ELEMENTS = 1 << 16
+MAX_ELEMENTS = 1 << 21
 
 _IR_VERSION = 10
 _ANY_SIZE = 0, 1, 2, 3, 4, 5

@@ -2,36 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
-from eopt.ir.graph import Evaluator, Model
+from eopt.ir.graph import Model
 from eopt.rules.checking.cases import Case
+from eopt.rules.checking.declarations import wrong_declarations
 from eopt.rules.checking.equalities import EqualityCheck
 from eopt.rules.checking.results import RuleResult, RuleVerdict
 from eopt.rules.checking.tiling import TilingCheck
 from eopt.rules.checking.workshop import Workshop
 from eopt.rules.engine.program import REWRITING, TILING, needed_for
-from eopt.rules.language.expand import bindings
-from eopt.rules.language.rulebook import Instance, Rule, Rulebook
+from eopt.rules.language.expand import bindings, expand
+from eopt.rules.language.rulebook import Instance, Rule
+
+# By rule, the models on which it must fire, and the near misses on which it must not.
+Examples: TypeAlias = Mapping[str, Sequence[Model]]
 
 
-def check(
-    book: Rulebook,
-    files: Collection[Path],
-    examples: Mapping[str, Sequence[Model]],
-    evaluator_for: Callable[[Mapping[str, int]], Evaluator],
-    seed: int,
-) -> Iterator[RuleResult]:
-    """One result for each named rule in `files`. `examples` has the models on which each must fire.
+def check(shop: Workshop, files: Collection[Path], examples: Examples) -> Iterator[RuleResult]:
+    """One result for each named rule in `files`, and one for each declaration there that is wrong.
 
     A file that adds to another's family or relation also answers for what the other's rules then do.
     """
-    shop = Workshop(book, evaluator_for, seed)
+    book = shop.book
+    yield from wrong_declarations(shop, files, _cases(examples, examples))
+    others = {
+        name: [m for m in members if m.place.path not in files] for name, members in book.families.items()
+    }
+    before = replace(book, families=others)
+    known = {(rule, tuple(choice.values())) for rule in book.rules for choice in bindings(before, rule)}
+    chosen = [i for i in shop.instances if i.rule.place.path in files or (i.rule, i.operators) not in known]
+    for instance in chosen:  # reading has only validated a user's files
+        expand(
+            book,
+            instance.rule,
+            dict(zip(dict(instance.rule.families), instance.operators, strict=True)),
+            checked=True,
+        )
+    names = [rule.name for rule in book.rules if rule.place.path in files]
+    yield from check_instances(shop, chosen, examples, names)
+
+
+def check_instances(
+    shop: Workshop, chosen: Sequence[Instance], examples: Examples, names: Iterable[str] = ()
+) -> Iterator[RuleResult]:
+    """One result for each of the `names`, each chosen rule, and each rewrite that uses their facts."""
+    book = shop.book
     rewriting = set(needed_for(book, REWRITING))
-    named: dict[str, list[Instance]] = {rule.name: [] for rule in book.rules if rule.place.path in files}
-    for instance in _concerned(shop, files, rewriting):
+    named: dict[str, list[Instance]] = {name: [] for name in names}
+    for instance in _concerned(shop, chosen, rewriting):
         named.setdefault(instance.rule.name, []).append(instance)
     tiling = set(needed_for(book, TILING)) - rewriting
     tiling |= {rule for rule in book.rules if not TILING.isdisjoint(rule.writes)}
@@ -53,21 +75,21 @@ def check(
         yield min(results, key=lambda result: list(RuleVerdict).index(result.verdict))
 
 
-def _cases(examples: Mapping[str, Sequence[Model]], names: Iterable[str]) -> list[tuple[int, Case]]:
+def refutes(shop: Workshop, name: str, opset: int, case: Case) -> bool:
+    """Whether this one case shows the rule to be wrong."""
+    instances = [instance for instance in shop.instances if instance.rule.name == name]
+    if merging := [instance for instance in instances if "union" in instance.writes]:
+        return EqualityCheck(shop, merging, ()).refutes(opset, case)
+    return TilingCheck(shop, instances, ()).refutes(opset, case)
+
+
+def _cases(examples: Examples, names: Iterable[str]) -> list[tuple[int, Case]]:
     models = [model for name in names for model in examples.get(name, ())]
     return [(model.opsets.get("", 0), case) for model in models if (case := Case.of(model.graph))]
 
 
-def _concerned(shop: Workshop, files: Collection[Path], rewriting: Collection[Rule]) -> list[Instance]:
-    book = shop.book
-    others = {
-        name: [m for m in members if m.place.path not in files] for name, members in book.families.items()
-    }
-    before = replace(book, families=others)
-    known = {(rule, tuple(choice.values())) for rule in book.rules for choice in bindings(before, rule)}
-    chosen = {
-        id(i) for i in shop.instances if i.rule.place.path in files or (i.rule, i.operators) not in known
-    }
+def _concerned(shop: Workshop, given: Iterable[Instance], rewriting: Collection[Rule]) -> list[Instance]:
+    chosen = set(map(id, given))
     # Tiling facts need no such search: a node is cut by whatever all the rules say of it.
     while True:
         stated = {head for i in shop.instances if id(i) in chosen for head in _stated(i)}

@@ -10,16 +10,24 @@ from eopt.ir.errors import LimitError
 from eopt.rules.checking.cases import Case
 from eopt.rules.checking.claims import EXPLODED, Claim, find_claims
 from eopt.rules.checking.mutate import mutated
-from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, RuleVerdict, missed_operators
+from eopt.rules.checking.results import (
+    UNMATCHED,
+    Counterexample,
+    RuleResult,
+    RuleVerdict,
+    missed_operators,
+    missed_sizes,
+)
+from eopt.rules.checking.sweeps import swept
 from eopt.rules.checking.trials import Judge
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.program import needed_for
 from eopt.rules.language.rulebook import Contract, Instance, Rule
 
-# The effort for one rule at one opset. A user's file gets more, as it has few rules.
+# The effort for one rule at one opset. A thorough check gives each form several times as much.
 _CASES, _MUTANTS, _CLAIMS = 20, 12, 12
 _CASES_PER_OPERATOR = 2
-_EFFORT_FOR_OWN_RULES = 3
+_THOROUGH_EFFORT = 4
 
 _COMPARED = {
     Contract.EXACT: "bit for bit",
@@ -41,7 +49,8 @@ class EqualityCheck:
         self._forms = list(dict.fromkeys(instance.rule for instance in instances))
         self._first = self._forms[0]
         self._choices = shop.choices(self._first.name)
-        self._effort = _EFFORT_FOR_OWN_RULES if shop.has_own_rules else 1
+        self._effort = _THOROUGH_EFFORT * len(self._forms) if shop.is_thorough else 1
+        self._numbers = shop.numbers(instances)
         self._passed: Counter[tuple[Rule, tuple[str, ...]]] = Counter()
         self._fired: list[tuple[int, Case]] = []
         self._obstacles: dict[Rule, str] = {}
@@ -62,8 +71,15 @@ class EqualityCheck:
             return replace(result, detail=f"line {form.place.line}: {self._obstacles.get(form, UNMATCHED)}")
         compared = " or ".join(dict.fromkeys(_COMPARED[form.contract] for form in self._forms))
         tried = {kind for _, kinds in self._passed for kind in kinds}
-        detail = compared + missed_operators(self._instances, tried)
+        detail = compared + missed_operators(self._instances, tried) + missed_sizes(self._numbers)
         return replace(result, verdict=RuleVerdict.PASSED, detail=detail)
+
+    def refutes(self, opset: int, case: Case) -> bool:
+        try:
+            self._try(opset, [case], samples=False)
+        except _Refuted:
+            return True
+        return False
 
     def _untried(self) -> list[Rule]:
         return [form for form in self._forms if all(rule is not form for rule, _ in self._passed)]
@@ -71,11 +87,12 @@ class EqualityCheck:
     def _search(self) -> None:
         newest, examples = newest_opset(self._instances), self._example_batches()
         for opset, cases in examples:
-            self._try(opset, cases)
+            self._try(opset, cases, samples=False)
+        last_for_all = 3 if self._shop.is_thorough else 1
         for index, opset in enumerate((newest, *OLDER_OPSETS, newest)):
-            wanted = self._instances if index <= self._effort else self._wanting()
+            wanted = self._instances if index <= last_for_all else self._wanting()
             harder = index > 1 and bool(self._untried())
-            if not wanted or (index > self._effort + 1 and not harder):
+            if not wanted or (index > last_for_all + 1 and not harder):
                 break
             self._try(
                 opset,
@@ -90,8 +107,9 @@ class EqualityCheck:
                 self._try(opset, cases, among_others=True)
         if self._untried():
             self._try(newest, self._random_cases(self._wanting(), newest, harder=True), among_others=True)
-        if self._shop.has_own_rules:  # for the built-in ones, see `attributes` in the records
-            for opset, variants in self._shop.with_every_attribute(self._fired).items():
+        if self._shop.is_thorough:  # the built-in rules have reviewed `attributes` in the records
+            self._try(newest, self._mutants([case for _, case in self._fired], 3), samples=False)
+            for opset, variants in swept(self._shop, self._fired, self._numbers).items():
                 self._try(opset, variants, samples=False)
 
     def _example_batches(self) -> list[tuple[int, list[Case]]]:
@@ -112,13 +130,14 @@ class EqualityCheck:
         ]
 
     def _random_cases(self, instances: Sequence[Instance], opset: int, harder: bool) -> list[Case]:
-        count = max(_CASES * self._effort * (1 + harder) // len(instances), _CASES_PER_OPERATOR)
+        least = _CASES_PER_OPERATOR * (_THOROUGH_EFFORT if self._shop.is_thorough else 1)
+        count = max(_CASES * self._effort * (1 + harder) // len(instances), least)
         bench = self._shop.bench(opset)
         return [case for i in instances for case in self._shop.cases(i, bench, count, self._choices)]
 
-    def _mutants(self, cases: Sequence[Case]) -> list[Case]:
-        count = _MUTANTS * self._effort if cases else 0
-        return [mutated(case, self._choices) for case in self._choices.choices(cases, k=count)]
+    def _mutants(self, cases: Sequence[Case], times: int = 1) -> list[Case]:
+        count = _MUTANTS * self._effort * times if cases else 0
+        return [mutated(case, self._choices, self._numbers) for case in self._choices.choices(cases, k=count)]
 
     def _helpers(self, among_others: bool) -> list[Rule]:
         """The rules that state the facts asked for, and if so wished the built-in rewrites."""
@@ -148,6 +167,8 @@ class EqualityCheck:
         claims, dropped = find_claims(
             self._shop.book, self._forms, helpers, graph, services, only_loaded=not among_others
         )
+        for claim in claims:
+            self._obstacles[claim.instance.rule] = "it applies, but the runtime ran no model on which it does"
         for instance in dropped:
             self._obstacles[instance.rule] = "it applies, but the runtime cannot run what it makes"
         owners = {name: index for index, case in enumerate(cases) for name in case.names()}
@@ -162,11 +183,12 @@ class EqualityCheck:
         def refute(claim: Claim, indices: tuple[int, ...]) -> Counterexample | bool:
             if indices not in judges:
                 case, seed = Case.joined([cases[index] for index in indices]), self._choices.getrandbits(32)
-                judges[indices] = Judge(bench, case, claim.instance.rule.contract, seed)
+                judges[indices] = Judge(bench, case, claim.instance.rule.contract, seed, self._numbers)
             return judges[indices].refute(claim)
 
         for claim, indices in self._sample(found) if samples else found:
             if isinstance(outcome := refute(claim, indices), Counterexample):
+                self._shop.refuting[self._first.name] = opset, Case.joined([cases[i] for i in indices])
                 for smaller, others in sorted(found, key=lambda entry: [cases[i].weight for i in entry[1]]):
                     if isinstance(clearer := refute(smaller, others), Counterexample):
                         raise _Refuted(smaller.instance.rule, clearer)
@@ -177,7 +199,8 @@ class EqualityCheck:
 
     def _sample(self, found: list[tuple[Claim, tuple[int, ...]]]) -> list[tuple[Claim, tuple[int, ...]]]:
         """A random share of the claims, with each form and operator in it."""
-        share = max(_CLAIMS * self._effort // len(self._instances), self._effort)
+        least = _THOROUGH_EFFORT if self._shop.is_thorough else 1
+        share = max(_CLAIMS * self._effort // len(self._instances), least)
         taken: Counter[tuple[Rule, tuple[str, ...]]] = Counter()
         sample = []
         for claim, indices in self._choices.sample(found, len(found)):

@@ -2,35 +2,32 @@
 
 from __future__ import annotations
 
+import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from eopt.ir.constants import Array, Constant
-from eopt.ir.graph import Attribute, Node, Op, TensorType
+from eopt.ir.constants import KNOWN_ELEMENTS, Array, Constant
+from eopt.ir.graph import Node, Op, TensorType
 from eopt.ir.onnx.schemas import canonical
-from eopt.ir.ops.drafts import USUAL_RANKS, Draft, DrawnTensor, Misfit, Request
+from eopt.ir.ops.drafts import DrawnTensor, Misfit, Request
 from eopt.ir.ops.random_data import DTYPES, USUAL_DTYPES, Data, converted, draw, dtype_of
-from eopt.ir.ops.records import record_of
 from eopt.ir.ops.results import kept_results
-from eopt.rules.checking.attributes import proposals
 from eopt.rules.checking.cases import Bench, Case, CaseInput
+from eopt.rules.checking.extents import MAX_RANK, ShapeSupply
+from eopt.rules.checking.pattern_draft import PatternDraft
 from eopt.rules.checking.patterns import Hints, Pattern
 from eopt.rules.engine import codec
-from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, string_code
+from eopt.rules.language.operators import Signature
 from eopt.rules.language.rulebook import Rulebook
-from eopt.rules.language.terms import ABSENT, CONS, NIL, OUT, Call, Term, Variable
+from eopt.rules.language.terms import OUT, Call, Term, Variable
 
-# A case takes its sizes from one of these. With few, sizes agree by chance, as guards often need.
-PALETTES = (2,), (2,), (3,), (1, 2), (1, 2), (2, 3), (2, 3), (1, 2, 3), (2, 3, 4), (1, 2, 4, 6), (0, 1, 2)
-
-_FILLS = 0.0, 0.0, -0.0, 1.0, 1.0, -1.0, 2.0, 0.5, 3.0
+_FILLS = 0.0, 0.0, -0.0, 1.0, 1.0, -1.0, 2.0, 0.5, 3.0, -0.5
+_BOUNDS = {"value-least": np.maximum, "value-greatest": np.minimum}
 _SYMBOLIC = frozenset({"value-symbol", "value-piece", "first-holder"})
-_ABSENT = Call(ABSENT)
 
 
 class CaseGenerator:
@@ -39,10 +36,11 @@ class CaseGenerator:
     def __init__(
         self, book: Rulebook, bench: Bench, pattern: Pattern, choices: random.Random, exact: bool
     ) -> None:
-        self.book, self.bench, self.pattern, self.choices = book, bench, pattern, choices
-        self.palette = choices.choice(PALETTES)
+        self.book, self.bench, self.pattern, self.choices = book, bench, pattern.at_edges(choices), choices
+        self.extents = ShapeSupply(choices, pattern.numbers)
         named = [h.integer("layout-dtype") for h in pattern.hints.values()]
-        self.dtype = choices.choice([*USUAL_DTYPES, *[dtype for dtype in named if dtype in DTYPES] * 20])
+        rare = DTYPES * any("layout-dtype" in hints.asked for hints in pattern.hints.values())
+        self.dtype = choices.choice([*USUAL_DTYPES, *rare, *[d for d in named if d in DTYPES] * 30])
         self.bound: dict[Term, Any] = {}
         self.needs_symbols = any(not _SYMBOLIC.isdisjoint(hints.asked) for hints in pattern.hints.values())
         self._data = (
@@ -62,9 +60,6 @@ class CaseGenerator:
             self._computed_sizes(sizes)
             self._computed_sizes(sizes)
         return Case(self._inputs, self._constants, self._nodes)
-
-    def shape(self, ranks: Sequence[int] = USUAL_RANKS) -> tuple[int, ...]:
-        return tuple(self.choices.choices(self.palette, k=self.choices.choice(ranks)))
 
     def tensor(self, term: Term, request: Request) -> DrawnTensor:
         found = self._bound_to(term, request)
@@ -97,7 +92,7 @@ class CaseGenerator:
             return results[index]  # type: ignore[no-any-return]
         if not isinstance(term, Call) or not (signature := self.book.signature_of_table(term.head)):
             raise Misfit
-        draft = _PatternDraft(self, signature, term.arguments, _hinted(self, self.pattern.of(term), request))
+        draft = PatternDraft(self, signature, term.arguments, self._hinted(self.pattern.of(term), request))
         results = self._node(*draft.completed(), signature)
         return results if signature.bundles else results[0]
 
@@ -113,6 +108,8 @@ class CaseGenerator:
         if not self.bench.evaluator.supports(
             op, [t.dtype if t else 0 for t in types], [t.dtype for t in results]
         ):
+            raise Misfit
+        if any(math.prod(result.static_shape or ()) > 4 * self.extents.most_elements for result in results):
             raise Misfit
         stem = f"{op.name.lower()}{len(self._nodes) or ''}"
         made = [
@@ -132,9 +129,11 @@ class CaseGenerator:
         return DrawnTensor(name, self.bench.inference.constant(Constant.of(value)))
 
     def _leaf(self, hints: Hints, request: Request, stem: str, may_be_constant: bool = True) -> DrawnTensor:
-        choices, request = self.choices, _hinted(self, hints, request)
+        choices, request = self.choices, self._hinted(hints, request)
         dtype = request.dtype or self.dtype
-        shape = self.shape() if request.shape is None else request.shape
+        shape = self.extents.shape() if request.shape is None else request.shape
+        if len(shape) > MAX_RANK or math.prod(shape) > self.extents.most_elements:
+            raise Misfit
         needs_value = any(asked.startswith("value-") or asked == "constant" for asked in hints.asked)
         value = self.value(hints, replace(request, dtype=dtype, shape=shape))
         is_sizes = request.value is not None and request.is_sizes and value.ndim == 1 and value.size
@@ -159,7 +158,7 @@ class CaseGenerator:
             value = converted(np.full(shape, choices.choice(_FILLS)), request.dtype)
         else:
             value = draw(self._arrays, request.dtype, shape, choices.choice(self._data))
-        if (length := hints.integer("value-length")) is not None and 0 <= length <= 8:
+        if (length := hints.integer("value-length")) is not None and 0 <= length <= KNOWN_ELEMENTS:
             value = np.resize(value, length)
         if "value-fill" in hints.asked and (("value-fill",) in hints.equal or choices.random() < 0.8):
             near = [*hints.floats, sum(hints.floats) / len(hints.floats)] * 8 if hints.floats else []
@@ -168,9 +167,13 @@ class CaseGenerator:
             value = converted(np.full(value.shape, signed), dtype_of(value))
         if "value-counts-up" in hints.asked and choices.random() < 0.8:
             value = np.arange(value.size).reshape(value.shape).astype(value.dtype)
-        for key, item in hints.equal.items():
-            if key[0] == "value-item" and isinstance(key[1], int) and 0 <= key[1] < value.size:
-                value.flat[key[1]] = converted(item, dtype_of(value))
+        for (name, *place), item in hints.equal.items() if value.size else ():
+            if name in _BOUNDS:
+                value = np.array(_BOUNDS[str(name)](value, converted(item, dtype_of(value))))
+            if name in _BOUNDS or name == "value-item":
+                at = place[0] if place and isinstance(place[0], int) else choices.randrange(value.size)
+                if 0 <= at < value.size:
+                    value.flat[at] = converted(item, dtype_of(value))
         return value
 
     def _computed_sizes(self, sizes: Sequence[int]) -> DrawnTensor:
@@ -196,133 +199,34 @@ class CaseGenerator:
         self.needs_symbols = True
         return self._node(Op.of("Concat", axis=0), pieces)[0]
 
-
-def _hinted(builder: CaseGenerator, hints: Hints, request: Request) -> Request:
-    if not hints.equal or request.value is not None:
-        return request
-    shape, rank = request.shape, hints.integer("shape-rank")
-    if rank is not None and 0 <= rank <= 6 and (shape is None or len(shape) != rank):
-        shape = (*builder.shape([rank]), *(shape or ()))[-rank:] if rank else ()
-    shape = builder.shape() if shape is None else shape
-    if hints.integer("shape-size") == 1:
-        shape = (1,) * len(shape)
-    sizes = [hints.integer("shape-dim", axis) for axis in range(len(shape))]
-    shape = tuple(
-        old if new is None or not 0 <= new <= 64 else new for old, new in zip(shape, sizes, strict=True)
-    )
-    dtype = hints.integer("layout-dtype")
-    return replace(request, dtype=dtype if dtype and dtype in DTYPES else request.dtype, shape=shape)
-
-
-class _PatternDraft(Draft):
-    """One operator of the pattern while its record fills it in."""
-
-    def __init__(
-        self, builder: CaseGenerator, signature: Signature, terms: Sequence[Term], request: Request
-    ) -> None:
-        self._builder, self.signature, self.request = builder, signature, request
-        self.choices, self.dtype, self.op = (
-            builder.choices,
-            builder.dtype,
-            Op(signature.name, domain=signature.domain),
+    def _hinted(self, hints: Hints, request: Request) -> Request:
+        if not hints.equal or request.value is not None:
+            return request
+        shape, rank = request.shape, hints.integer("shape-rank")
+        if rank is not None and 0 <= rank <= MAX_RANK and (shape is None or len(shape) != rank):
+            shape = (*self.extents.shape([rank]), *(shape or ()))[-rank:] if rank else ()
+        sizes = list(self.extents.shape() if shape is None else shape)
+        if (count := hints.integer("shape-size")) is not None and count >= 0:
+            sizes = self._with_elements(sizes, count)
+        some_axis = self.choices.choice([len(sizes) - 1, *range(len(sizes))])
+        for axis in range(len(sizes)):
+            size = hints.integer("shape-dim", axis)
+            size = hints.integer("shape-dim", "?") if size is None and axis == some_axis else size
+            if size is not None and 0 <= size <= self.extents.most_elements:
+                sizes[axis] = size
+        dtype = hints.integer("layout-dtype")
+        return replace(
+            request, dtype=dtype if dtype and dtype in DTYPES else request.dtype, shape=tuple(sizes)
         )
-        self.arity = sum(parameter.is_operand for parameter in signature.parameters)
-        self.is_variadic = bool(self.arity) and signature.parameters[0].kind is Kind.OPERANDS
-        self._terms = {
-            parameter.name: term for parameter, term in zip(signature.parameters, terms, strict=True)
-        }
-        self._operands: dict[int, list[DrawnTensor | None]] = {}
-        self._attributes: dict[str, Attribute | None] = {}
 
-    def completed(self) -> tuple[Op, list[DrawnTensor | None]]:
-        """Lets the record draw the node, and fills in what that leaves open."""
-        known = record_of(self.op.kind)
-        self.fill_in(known.draw, known.valid_with)
-        for slot, parameter in enumerate(self.signature.parameters):
-            if not parameter.is_operand:
-                self.attribute(parameter.name, *proposals(self.op.kind, parameter))
-            elif slot not in self._operands:
-                self.operand(slot, Request(self.allowed_dtype(slot, self.dtype), ()), chance=0)
-        given = {name: value for name, value in self._attributes.items() if value is not None}
-        operands = [operand for _, slot in sorted(self._operands.items()) for operand in slot]
-        while operands and operands[-1] is None:
-            operands.pop()
-        return canonical(self.op.with_attributes(**given)), operands
-
-    def shape(self, ranks: Sequence[int] = USUAL_RANKS) -> tuple[int, ...]:
-        return self._builder.shape(ranks)
-
-    def has_attribute(self, name: str) -> bool:
-        return name in self._terms
-
-    def operand(self, slot: int, request: Request, chance: float = 0.6) -> DrawnTensor | None:
-        if slot >= self.arity:  # a user's declaration may leave out the last operands
-            return None
-        builder, parameter = self._builder, self.signature.parameters[slot]
-        if slot not in self._operands:
-            term = self._terms[parameter.name]
-            is_free = isinstance(term, Variable) and term not in builder.bound
-            if is_free and not parameter.required and not builder.pattern.of(term).asked - _LAYOUT:
-                chance = max(chance, 0.8 * bool(builder.pattern.of(term).asked))
-                if self.choices.random() >= chance:
-                    builder.bound[term] = None
-            absent = term == _ABSENT or builder.bound.get(term, 0) is None
-            self._operands[slot] = [None if absent else builder.tensor(term, request)]
-        return self._operands[slot][0]
-
-    def members(self) -> list[Callable[[Request], DrawnTensor]]:
-        term, members = self._terms[self.signature.parameters[0].name], []
-        while isinstance(term, Call) and term.head == CONS:
-            members.append(term.arguments[0])
-            term = term.arguments[1]
-        if term != Call(NIL):
-            count = self.choices.choice([0, 1, 1, 2] if members else [1, 2, 2, 3])
-            rest = [Variable(f"x{index}.{term}") for index in range(count)]
-            if not isinstance(known := self._builder.bound.setdefault(term, rest), list):
-                raise Misfit
-            members += known
-        return [partial(self._member, member) for member in members]
-
-    def _member(self, term: Term, request: Request) -> DrawnTensor:
-        self._operands.setdefault(0, []).append(tensor := self._builder.tensor(term, request))
-        return tensor
-
-    def attribute(self, name: str, *proposals: Attribute | None) -> Any:
-        if name not in self._attributes and name in self._terms:
-            parameter = next(p for p in self.signature.parameters if p.name == name)
-            self._attributes[name] = self._attribute(parameter, self.choices.choice(proposals))
-        return self._attributes.get(name)
-
-    def _attribute(self, parameter: Parameter, proposal: Attribute | None) -> Attribute | None:
-        builder, term = self._builder, self._terms[parameter.name]
-        if isinstance(term, Variable):
-            if term not in builder.bound:
-                builder.bound[term] = self._chosen(parameter, term, proposal)
-            value = builder.bound[term]
-        else:
-            value = term if isinstance(term, int | float) else None
-        if isinstance(value, DrawnTensor):
-            value = value.type.constant if parameter.kind is Kind.TENSOR else codec.as_int_list(value.type)
-        if isinstance(value, int | float) and value == type(value)(NO_INT):
-            return None
-        if parameter.kind is Kind.STRING and isinstance(value, int):
-            texts = [*builder.book.strings, str(parameter.default)]
-            return next((text for text in texts if string_code(text) == value), None)
-        if isinstance(value, list):
+    def _with_elements(self, shape: Sequence[int], count: int) -> list[int]:
+        """Keeps what it can of the shape, and puts the rest of the count on one axis."""
+        if count > self.extents.most_elements:
             raise Misfit
-        return value  # type: ignore[no-any-return]
-
-    def _chosen(self, parameter: Parameter, term: Variable, proposal: Attribute | None) -> Attribute | None:
-        builder = self._builder
-        hints = builder.pattern.of(term)
-        if parameter.kind is Kind.INTS and hints.asked:
-            request = Request.of(proposal if isinstance(proposal, tuple) else (1,))
-            return tuple(builder.value(hints, request).tolist()) if proposal or hints.equal else None
-        if isinstance(proposal, Constant) and hints.asked:
-            return Constant.of(builder.value(hints, Request(proposal.dtype, proposal.shape)))
-        if (near := builder.pattern.literals.get(term)) and self.choices.random() < 0.5:
-            return self.choices.choice(near) + self.choices.choice([-1, 0, 1]) * (parameter.kind is Kind.INT)
-        return proposal
-
-
-_LAYOUT = frozenset({"layout", "layout-dtype", "layout-shape", "shape-rank", "shape-dim", "shape-size"})
+        sizes = []
+        for size in shape:
+            sizes.append(math.gcd(size or 1, count))
+            count //= sizes[-1]
+        if sizes:
+            sizes[self.choices.randrange(len(sizes))] *= count
+        return sizes

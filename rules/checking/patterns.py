@@ -7,33 +7,53 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import TypeAlias
 
+from eopt.rules.checking.landmarks import Guards, Number, numbers_in
 from eopt.rules.language.rulebook import Instance
 from eopt.rules.language.terms import OUT, STRUCTURES, Call, Term, Variable, substituted, subterms, variables
 
 # A limit that protects the checker: helper rules may be recursive.
 _UNFOLDINGS = 12
+_MEASURES = "shape-rank", "shape-dim", "shape-size", "value-length"
+_CONTENTS = "value-item", "value-least", "value-greatest", "value-fill"
+
+# A look-up's name, with any literal arguments.
+Key: TypeAlias = tuple[str | int, ...]
 
 
 @dataclass
 class Hints:
-    """`asked` has the properties that the rule looks up, and `equal` the literals that they must be."""
+    """`asked` has the properties that the rule looks up, and `equal` the literals that they must be.
+
+    `edges` has the values at which a property only just meets its guards, and the chance of taking one.
+    """
 
     asked: set[str] = field(default_factory=set)
-    equal: dict[tuple[str | int, ...], int | float] = field(default_factory=dict)
+    equal: dict[Key, Number] = field(default_factory=dict)
+    edges: dict[Key, tuple[list[Number], float]] = field(default_factory=dict)
     floats: list[float] = field(default_factory=list)
 
     def integer(self, *key: str | int) -> int | None:
         return int(self.equal[key]) if key in self.equal else None
+
+    def at_edges(self, choices: random.Random) -> Hints:
+        edges = self.edges.items()
+        chosen = {key: choices.choice(values) for key, (values, chance) in edges if choices.random() < chance}
+        return replace(self, equal=chosen | self.equal) if chosen else self
 
 
 @dataclass(frozen=True)
 class Pattern:
     roots: tuple[Call, ...]
     hints: Mapping[Term, Hints]
-    literals: Mapping[Variable, list[int | float]]  # what each variable is compared with
+    guards: Guards
+    numbers: Sequence[Number]  # on either side of the rule, and in the definitions and helpers that it uses
+
+    def at_edges(self, choices: random.Random) -> Pattern:
+        return replace(self, hints={term: hints.at_edges(choices) for term, hints in self.hints.items()})
 
     def of(self, term: Term) -> Hints:
         return self.hints.get(term) or Hints()
@@ -71,7 +91,8 @@ class Patterns:
                     own = {v: Variable(f"{v.name}.{len(unfolded)}") for v in variables(source)}
                     row, *conditions = (substituted(term, own) for term in source)
                     facts += [*_equated(row, call), *conditions]
-        return _pattern(_solved(facts) if unfolded else facts)
+        later = [term for stage in instance.stages for term in (*stage.facts, *stage.actions)]
+        return pattern_of(_solved(facts) if unfolded else facts, later)
 
     def _solve_sources(self, table: str) -> list[list[Term]]:
         """For each rule that adds to the table, the row and then the conditions."""
@@ -133,9 +154,9 @@ def _solved(facts: Sequence[Term]) -> list[Term]:
     return list(dict.fromkeys(map(resolved, left)))
 
 
-def _pattern(facts: Sequence[Term]) -> Pattern:
+def pattern_of(facts: Sequence[Term], others: Sequence[Term] = ()) -> Pattern:
+    """`others` are the rule's other terms, of which only the numbers count."""
     hints: dict[Term, Hints] = {}
-    literals: dict[Variable, list[int | float]] = {}
     for fact in facts:
         inside = list(subterms([fact]))
         for term in inside:
@@ -143,18 +164,24 @@ def _pattern(facts: Sequence[Term]) -> Pattern:
                 noted = hints.setdefault(found[0], Hints())
                 noted.asked.add(str(found[1][0]))
                 noted.floats += [number for number in inside if isinstance(number, float)]
-        if isinstance(fact, Call) and fact.head in ("=", "<", "<=", ">", ">="):
+        if isinstance(fact, Call) and fact.head == "=":
             for side, other in (fact.arguments, fact.arguments[::-1]):
-                if isinstance(other, int | float) and isinstance(side, Variable):
-                    literals.setdefault(side, []).append(other)
-                elif isinstance(other, int | float) and fact.head == "=" and (found := _property(side)):
+                if isinstance(other, int | float) and (found := _property(side)):
                     hints[found[0]].equal[found[1]] = other
+    guards = Guards(facts)
+    for unknown in guards.unknowns:
+        if (found := _property(unknown)) and (name := found[1][0]) in (*_MEASURES, *_CONTENTS):
+            edges = [v for v in guards.edges(unknown, name == "value-fill") if v >= 0 or name in _CONTENTS]
+            is_easy = any(guards.allow(unknown, usual) for usual in (2, 3))
+            if edges:
+                hints[found[0]].edges[found[1]] = edges, 0.25 if is_easy else 0.8
     operators = [t for t in subterms(facts) if isinstance(t, Call) and (t.head[:3] == "op." or t.head == OUT)]
     inner = set(subterms(argument for operator in operators for argument in operator.arguments))
-    return Pattern(tuple(dict.fromkeys(term for term in operators if term not in inner)), hints, literals)
+    roots = tuple(dict.fromkeys(term for term in operators if term not in inner))
+    return Pattern(roots, hints, guards, numbers_in([*facts, *others]))
 
 
-def _property(term: Term) -> tuple[Term, tuple[str | int, ...]] | None:
+def _property(term: Term) -> tuple[Term, Key] | None:
     """The tensor that a look-up is about, and the look-up's name with any literal arguments."""
     if not isinstance(term, Call) or not term.head.startswith("t.") or not term.arguments:
         return None

@@ -16,9 +16,12 @@ from eopt.ir.constants import Array
 from eopt.ir.graph import Graph
 from eopt.ir.onnx.save import to_proto
 from eopt.rules.checking.cases import Bench
+from eopt.rules.checking.extents import out_of_reach
+from eopt.rules.checking.landmarks import Number
 from eopt.rules.language.rulebook import Instance
 
-UNMATCHED = "no random instance met its conditions; add an example on which it fires"
+UNMATCHED = "no instance could be run that meets its conditions; add an example on which it fires"
+_LONGEST_LINE = 2000
 
 
 class RuleVerdict(Enum):
@@ -59,7 +62,10 @@ class Counterexample:
 
     def __str__(self) -> str:
         shown = [*self.inputs.items(), ("the original gives", self.wanted), ("the rule gives", self.got)]
-        return "\n".join([self.model, *(f"{name}: {_text(v)}" for name, v in shown if v is not None)])
+        lines = [
+            line[:_LONGEST_LINE] + " ..." * (len(line) > _LONGEST_LINE) for line in self.model.split("\n")
+        ]
+        return "\n".join([*lines, *(f"{name}: {_text(v)}" for name, v in shown if v is not None)])
 
 
 @dataclass(frozen=True)
@@ -91,6 +97,10 @@ def missed_operators(instances: Iterable[Instance], tried: Container[str]) -> st
     return f"; no instance of {', '.join(missed)}" if missed else ""
 
 
+def missed_sizes(numbers: Iterable[Number]) -> str:
+    return "".join(f"; no size above {size:,}" for size in sorted(out_of_reach(numbers))[:1])
+
+
 def case_prefix(index: int) -> str:
     """Keeps the names of one case in a batch apart from the others'."""
     return f"case{index}__"
@@ -101,5 +111,7 @@ def _plain(text: str) -> str:
 
 
 def _text(array: Array) -> str:
-    text = np.array2string(array, separator=", ", threshold=64, formatter={"all": str})
+    text = np.array2string(
+        array, separator=", ", threshold=64, edgeitems=3 if array.ndim < 4 else 1, formatter={"all": str}
+    )
     return " ".join(text.split())

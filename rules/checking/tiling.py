@@ -17,7 +17,16 @@ from eopt.ir.tiles import TiledAxis, TileFacts
 from eopt.rules.checking.carrying import compare_carried
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.claims import EXPLODED, strict_watchdog
-from eopt.rules.checking.results import UNMATCHED, Counterexample, RuleResult, RuleVerdict, missed_operators
+from eopt.rules.checking.mutate import mutated
+from eopt.rules.checking.overruling import overruled
+from eopt.rules.checking.results import (
+    UNMATCHED,
+    Counterexample,
+    RuleResult,
+    RuleVerdict,
+    missed_operators,
+    missed_sizes,
+)
 from eopt.rules.checking.slices import (
     Mismatch,
     compare_order,
@@ -25,15 +34,19 @@ from eopt.rules.checking.slices import (
     compare_unhidden,
     impossible_axis,
 )
+from eopt.rules.checking.sweeps import swept
 from eopt.rules.checking.workshop import OLDER_OPSETS, Workshop, batch, is_valid, newest_opset
 from eopt.rules.engine.mirror import Services
 from eopt.rules.engine.program import TILING, needed_for
-from eopt.rules.engine.tile_facts import ask
+from eopt.rules.engine.stated_facts import facts_from
+from eopt.rules.engine.tile_facts import ask_for_rows
+from eopt.rules.language.operators import kinds_in
 from eopt.rules.language.rulebook import Instance, Rule
 
-# Cases for one form of a rule at one opset. A rule from a user's file gets more, as there are few of them.
+# Cases for one form of a rule at one opset. A thorough check draws several times as many.
 _CASES, _CASES_PER_OPERATOR = 6, 1
-_EFFORT_FOR_OWN_RULES = 8
+_THOROUGH_EFFORT = 10
+_MUTANTS = 60  # for each rule, in a thorough check
 _OLDEST_OPSET = 9  # for the operators that were withdrawn
 
 
@@ -43,10 +56,13 @@ class TilingCheck:
     def __init__(self, shop: Workshop, instances: Sequence[Instance], examples: Sequence[tuple[int, Case]]):
         self._shop, self._instances, self._examples = shop, instances, examples
         self._rules = needed_for(shop.book, TILING)
+        self._has_own = not all(instance.rule.built_in for instance in instances)
+        self._rivals = {i.rule for i in shop.instances if i.rule.built_in and any(kinds_in(i.reads))}
         self._checked = {instance.rule.name: instance.rule for instance in instances}
         self._passed: Counter[str] = Counter()
         self._tried: set[tuple[Rule, str]] = set()  # forms, with the operator that each applied to
-        self._cut: list[tuple[int, Case]] = []
+        self._cut: dict[str, list[tuple[int, Case]]] = {name: [] for name in self._checked}
+        self._numbers = {name: shop.numbers(self._instances_of(name)) for name in self._checked}
         self._failed: dict[str, Counterexample] = {}
         self._obstacles: dict[Rule, str] = {}
 
@@ -62,15 +78,37 @@ class TilingCheck:
             for index, opset in enumerate(
                 (newest, OLDER_OPSETS[0], _OLDEST_OPSET, newest, *OLDER_OPSETS[1:])
             ):
-                if wanted := self._instances if index < 2 else self._untried(self._instances):
+                unrefuted = [i for i in self._instances if i.rule.name not in self._failed]
+                if wanted := unrefuted if index < 2 else self._untried(unrefuted):
                     bench = self._shop.bench(opset)
                     self._try(bench, list(self._cases(bench, wanted, harder=index >= 2)))
-            for opset, variants in self._shop.with_every_attribute(self._cut).items():
+            for opset, variants in self._variants().items():
                 self._try(self._shop.bench(opset), variants)
         except LimitError:
             self._tried.clear()
             self._obstacles = {instance.rule: EXPLODED for instance in self._instances}
         return [self._result(name) for name in self._checked]
+
+    def refutes(self, opset: int, case: Case) -> bool:
+        self._try(self._shop.bench(opset), [case])
+        return bool(self._failed)
+
+    def _instances_of(self, name: str) -> list[Instance]:
+        return [instance for instance in self._instances if instance.rule.name == name]
+
+    def _variants(self) -> dict[int, list[Case]]:
+        """The cases that were cut so far, with other attributes and with small changes, by opset."""
+        cut = {name: cases for name, cases in self._cut.items() if cases and name not in self._failed}
+        if not self._shop.is_thorough:
+            return swept(self._shop, list(itertools.chain(*cut.values())))
+        variants: dict[int, list[Case]] = {}
+        for name, cases in cut.items():
+            numbers, choices = self._numbers[name], self._shop.choices(name)
+            for opset, changed in swept(self._shop, cases, numbers).items():
+                variants.setdefault(opset, []).extend(changed)
+            for opset, case in choices.choices(cases, k=_MUTANTS):
+                variants.setdefault(opset, []).append(mutated(case, choices, numbers))
+        return variants
 
     def _untried(self, instances: Sequence[Instance]) -> list[Instance]:
         """To say that a slice may round is never wrong, so a form that says no more needs no trial."""
@@ -78,7 +116,7 @@ class TilingCheck:
         return [i for i in instances if i.rule not in tried and i.writes != {"t.rounds"}]
 
     def _result(self, name: str) -> RuleResult:
-        instances = [instance for instance in self._instances if instance.rule.name == name]
+        instances = self._instances_of(name)
         result = RuleResult(name, self._checked[name].place.path, RuleVerdict.PASSED, self._passed[name])
         if found := self._failed.get(name):
             return replace(result, verdict=RuleVerdict.FAILED, detail=found.problem, counterexample=found)
@@ -86,47 +124,69 @@ class TilingCheck:
             detail = f"line {instance.rule.place.line}: {self._obstacles.get(instance.rule, UNMATCHED)}"
             return replace(result, verdict=RuleVerdict.NOT_EXERCISED, detail=detail)
         tried = {kind for rule, kind in self._tried if rule.name == name}
-        return replace(result, detail="slices match the whole" + missed_operators(instances, tried))
+        missed = missed_operators(instances, tried) + missed_sizes(self._numbers[name])
+        return replace(result, detail=f"slices match the whole{missed}")
 
     def _cases(self, bench: Bench, wanted: Sequence[Instance], harder: bool) -> Iterator[Case]:
         for rule, group in itertools.groupby(wanted, lambda instance: instance.rule):
             instances = list(group)
             count = max(_CASES // len(instances), _CASES_PER_OPERATOR)
-            count *= _EFFORT_FOR_OWN_RULES if harder or self._shop.has_own_rules else 1
+            count *= _THOROUGH_EFFORT if harder or self._shop.is_thorough else 1
             choices = self._shop.choices(f"{bench.opset} {' '.join(map(str, rule.expressions))}")
             for instance in instances:
                 yield from self._shop.cases(instance, bench, count, choices)
 
     def _try(self, bench: Bench, drawn: Sequence[Case]) -> None:
-        cases, graph, services = batch(bench, sorted(drawn, key=lambda case: case.weight))
+        drawn = sorted(drawn, key=lambda case: case.weight)
+        cases, graph, services = batch(bench, drawn)
+        originals = dict(zip(cases, drawn, strict=True))
         cases = [case for case in cases if case.nodes and is_valid(case, graph)]
-        answers = ask(
-            self._shop.book,
-            self._rules,
-            services,
-            strict_watchdog(),
-            graph,
-            [case.nodes[-1] for case in cases],
-        )
-        for case, (facts, applied) in zip(cases, answers, strict=True):
+        answers = self._ask(self._rules, services, graph, [case.nodes[-1] for case in cases])
+        for case, (readings, applied) in zip(cases, answers, strict=True):
+            node = case.nodes[-1]
             suspects = [name for name in self._checked if name in {rule.name for rule in applied}]
-            if suspects and self._failed.keys().isdisjoint(suspects):
-                outcome = self._compare(bench, case, facts)
-                if isinstance(outcome, bool):
-                    self._passed.update(suspects * outcome)
-                    self._cut += [(bench.opset, case)] * outcome
-                    self._tried.update((rule, case.nodes[-1].op.kind) for rule in applied if outcome)
-                    for rule in () if outcome else applied:
-                        self._obstacles.setdefault(rule, self._obstacle(case.nodes[-1], facts, graph))
-                    continue
-                axis, counterexample = outcome
-                for name in self._blamed(suspects, services, graph, case.nodes[-1], facts, axis):
-                    self._failed[name] = counterexample
+            if refuted := [name for name in suspects if name in self._failed]:
+                for rule in applied:
+                    self._obstacles.setdefault(
+                        rule, f'it applies, but only beside "{refuted[0]}", which failed'
+                    )
+                continue
+            outcomes = [self._compare(bench, case, facts) for facts in readings if suspects]
+            if wrong := next((outcome for outcome in outcomes if not isinstance(outcome, bool)), None):
+                for name in self._blamed(suspects, services, graph, node, readings, wrong[0]):
+                    self._failed[name] = wrong[1]
+                    self._shop.refuting[name] = bench.opset, originals[case]
+            elif any(outcomes):
+                self._passed.update(suspects)
+                self._tried.update((rule, node.op.kind) for rule in applied)
+                for name in suspects:
+                    self._cut[name].append((bench.opset, originals[case]))
+            else:
+                for rule in applied if suspects else ():
+                    self._obstacles.setdefault(rule, self._obstacle(node, readings[0], graph))
+
+    def _ask(
+        self, rules: Sequence[Rule], services: Services, graph: Graph, nodes: Sequence[Node]
+    ) -> list[tuple[list[TileFacts], set[Rule]]]:
+        """For each node, its facts and the rules that applied.
+
+        Where built-in facts hide a user's, a second reading has the facts as the user stated them.
+        """
+        book = self._shop.book
+        joint = ask_for_rows(book, rules, services, strict_watchdog(), graph, nodes)
+        answers = [([facts_from(*rows)], applied) for rows, applied in joint]
+        if self._has_own and any(not self._rivals.isdisjoint(applied) for _, applied in joint):
+            unrivalled = [rule for rule in rules if rule not in self._rivals]
+            own = ask_for_rows(book, unrivalled, services, strict_watchdog(), graph, nodes)
+            for (readings, _), (rows, _), (own_rows, _) in zip(answers, joint, own, strict=True):
+                if (facts := overruled(rows, own_rows)) not in readings:
+                    readings.append(facts)
+        return answers
 
     def _obstacle(self, node: Node, facts: TileFacts, graph: Graph) -> str:
         """Why a node that the rules matched was not cut."""
         if facts.tiled_axes or facts.regroups:
-            return f"ONNX Runtime ran no {node.op.kind} that could be cut; add an example on which it fires"
+            return f"it applies, but ONNX Runtime ran no {node.op.kind} that could be cut; add an example"
         if graph.type_of(node.writes[0]).shape is None:
             return f"{node.op.kind} cannot be cut, as its shape is unknown; declare it with :like"
         signature = self._shop.book.signature(node.op.kind)
@@ -170,19 +230,21 @@ class TilingCheck:
         services: Services,
         graph: Graph,
         node: Node,
-        facts: TileFacts,
+        readings: Sequence[TileFacts],
         axis: int | None,
     ) -> list[str]:
         """The rules without which the wrong fact goes away. Shared helpers are seldom the cause."""
 
-        def fact(found: TileFacts) -> object:
-            return (found.regroups, found.hiding) if axis is None else found.tiled_axes.get(axis)
+        def fact(found: Sequence[TileFacts]) -> object:
+            ends = found[0], found[-1]
+            return [(one.regroups, one.hiding) if axis is None else one.tiled_axes.get(axis) for one in ends]
 
-        def without(name: str) -> TileFacts:
-            rules: list[Rule] = [rule for rule in self._rules if rule.name != name]
-            return ask(self._shop.book, rules, services, strict_watchdog(), graph, [node])[0][0]
+        def without(name: str) -> Sequence[TileFacts]:
+            return self._ask([rule for rule in self._rules if rule.name != name], services, graph, [node])[0][
+                0
+            ]
 
-        needed = [name for name in suspects if fact(without(name)) != fact(facts)] or suspects
+        needed = [name for name in suspects if fact(without(name)) != fact(readings)] or suspects
         naming = {i.rule.name for i in self._instances if f"op.{node.op.kind}" in i.reads}
         return [name for name in needed if name in naming] or needed
 

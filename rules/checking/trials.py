@@ -14,8 +14,10 @@ from eopt.ir.shapes import dims
 from eopt.rules.checking import agreement
 from eopt.rules.checking.cases import Bench, Case, Values
 from eopt.rules.checking.claims import Claim
+from eopt.rules.checking.landmarks import Number
+from eopt.rules.checking.pointed import pointed_feeds
 from eopt.rules.checking.results import Counterexample
-from eopt.rules.checking.undefined import is_hazardous
+from eopt.rules.checking.undefined import is_hazardous, rounds_coarsely
 from eopt.rules.language.rulebook import Contract
 
 _NUDGES = 4
@@ -27,20 +29,44 @@ class Trial:
 
     values: Values
     sizes: Mapping[str, int]
+    may_overflow: bool = False  # or underflow, on either side, which then proves nothing
 
 
-def trials(bench: Bench, case: Case, random: np.random.Generator, exact: bool) -> Iterator[Trial]:
+def trials(
+    bench: Bench, case: Case, random: np.random.Generator, exact: bool, numbers: Sequence[Number]
+) -> Iterator[Trial]:
     """Other rounding may overflow where the original does not, so only integers go to its extremes."""
+    if not exact and any(rounds_coarsely(node.op) for node in case.nodes):
+        return
     plan = [(data, case.sizes) for data in Data]
     plan += [(Data.PLAIN, case.other_sizes(random)) for _ in range(4 if case.sizes else 0)]
     for data, sizes in plan if case.inputs else plan[:1]:
         feeds = case.feeds(random, data, sizes)
         if data is Data.EXTREME and not exact and any(map(is_float, feeds.values())):
             continue
-        if (values := bench.outcome(case, feeds)) is not None:
+        values = bench.outcome(case, feeds)
+        if values is None and data is Data.EXTREME and any(x.dtype.kind in "iu" for x in feeds.values()):
+            values = bench.outcome(case, {name: _as_divisor(feed) for name, feed in feeds.items()})
+        if values is not None:
             yield Trial(values, sizes)
         elif data is Data.PLAIN and sizes is case.sizes:
             return
+    for feeds in pointed_feeds(case, random, numbers):
+        if (values := bench.outcome(case, feeds)) is not None:
+            yield Trial(values, case.sizes, may_overflow=not exact)
+
+
+def _as_divisor(array: Array) -> Array:
+    """One zero among the divisors would keep all the other integers from being tried."""
+    return np.where(array == 0, np.ones_like(array), array) if array.dtype.kind in "iu" else array
+
+
+def _is_out_of_range(array: Array) -> bool:
+    """Whether it overflowed, or is so near zero that it has lost bits."""
+    if array.dtype.kind != "f":
+        return is_float(array) and not np.isfinite(array).all()
+    is_subnormal = (array != 0) & (np.abs(array) < np.finfo(array.dtype).tiny)
+    return bool((is_subnormal | ~np.isfinite(array)).any())
 
 
 def _are_alike(claim: Claim, values: Values) -> bool:
@@ -50,10 +76,10 @@ def _are_alike(claim: Claim, values: Values) -> bool:
 class Judge:
     """Decides the claims about one case."""
 
-    def __init__(self, bench: Bench, case: Case, contract: Contract, seed: int) -> None:
+    def __init__(self, bench: Bench, case: Case, contract: Contract, seed: int, numbers: Sequence[Number]):
         self._bench, self._case, self._contract = bench, case, contract
         self._random = np.random.default_rng(seed)
-        self._trials = list(trials(bench, case, self._random, contract is Contract.EXACT))
+        self._trials = list(trials(bench, case, self._random, contract is Contract.EXACT, numbers))
 
     def refute(self, claim: Claim) -> Counterexample | bool:
         """A counterexample, or else whether the claim could be tried at all."""
@@ -65,6 +91,8 @@ class Judge:
             if stuck and is_hazardous(stuck.op, [values.get(name) for name in stuck.inputs]):
                 continue
             if not stuck and self._bench.is_open(claim.nodes, values) and _are_alike(claim, values):
+                continue
+            if trial.may_overflow and any(map(_is_out_of_range, values.values())):
                 continue
             tried = True
             if problem := self._problem(claim, trial, values, stuck):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import TensorProto
 
 from eopt.ir.constants import Array
 from eopt.ir.graph import Op
@@ -13,12 +14,32 @@ from eopt.ir.ops.random_data import is_float
 from eopt.ir.ops.records import RECORDS
 
 _SMALL_INTEGER = 100
+_INTEGER_PRODUCTS = "MatMulInteger", "QLinearMatMul"
+_PRECISIONS = "precision", "softmax_precision", "stash_type"
+_WIDE_ENOUGH = TensorProto.UNDEFINED, TensorProto.FLOAT, TensorProto.DOUBLE
 
 
 def is_hazardous(op: Op, operands: Sequence[Array | None]) -> bool:
     """On an empty image or weight, the runtime may hang or give garbage."""
+    if _is_invalid_unnoticed(op, [() if array is None else array.shape for array in operands]):
+        return True
     is_empty = any(array is not None and 0 in array.shape[slot == 0 :] for slot, array in enumerate(operands))
-    return is_empty and (op.kind in traits.LAYER or op.kind not in RECORDS)
+    is_fragile = (
+        op.kind in traits.LAYER or op.kind in _INTEGER_PRODUCTS or op.domain or op.kind not in RECORDS
+    )
+    return is_empty and bool(is_fragile)
+
+
+def _is_invalid_unnoticed(op: Op, shapes: Sequence[tuple[int, ...]]) -> bool:
+    """These kernels take it on trust that the shapes of their operands fit together."""
+    match op.name, shapes:
+        case "GatherND", [data, indices]:
+            return data[: (batch := op.get("batch_dims", 0))] != indices[:batch]
+        case "MultiHeadAttention", [_, _, (_, _, width), _, _, _, _, (_, _, _, cached), *_]:
+            return bool(width != cached * op.get("num_heads", 1))
+        case "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization", [x, (samples, _, _), *_]:
+            return len(x) != 3 or samples not in (1, x[0])
+    return False
 
 
 def is_undefined(op: Op, operands: Sequence[Array], result: Array) -> bool:
@@ -41,6 +62,11 @@ def is_undefined(op: Op, operands: Sequence[Array], result: Array) -> bool:
     if op.kind in traits.CONVERSION and is_float(first):
         return not ((wide > limits.min - 1.0) & (wide < limits.max + 1.0)).all()
     return op.kind == "QuantizeLinear" and bool(np.isnan(wide).any())
+
+
+def rounds_coarsely(op: Op) -> bool:
+    """Whether it computes in a narrow type inside, whose error the types of its tensors do not tell."""
+    return any(name in _PRECISIONS and value not in _WIDE_ENOUGH for name, value in op.attributes)
 
 
 def _has_both_zeros(array: Array) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -12,40 +12,46 @@ import numpy as np
 from onnx import defs
 
 from eopt.ir.graph import Evaluator, Graph, Op
+from eopt.ir.onnx.attribute_values import are_odd
 from eopt.ir.onnx.forms import schema_of
 from eopt.ir.onnx.schemas import LEGACY
 from eopt.ir.ops import traits
 from eopt.ir.ops.drafts import Misfit
-from eopt.rules.checking.attributes import with_other_attributes
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.generate import CaseGenerator
+from eopt.rules.checking.landmarks import Number
 from eopt.rules.checking.mutate import with_symbols
 from eopt.rules.checking.patterns import Patterns
 from eopt.rules.checking.results import case_prefix
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.operators import POSITIONAL_OPSET, kinds_in, standard_names
-from eopt.rules.language.rulebook import BUILT_IN, Contract, Instance, Rulebook
+from eopt.rules.language.rulebook import Contract, Instance, Rulebook
 
 # Between these, most operators changed their form or their meaning.
 OLDER_OPSETS = 13, 18, 11, 21
 
 _ATTEMPTS_PER_CASE = 6
-_CASES_VARIED = 4
 _MOST_OPSETS_AHEAD = 20
 
 
 class Workshop:
+    """It `is_thorough` where few rules are checked, so that each can have several times the effort."""
+
     def __init__(
-        self, book: Rulebook, evaluator_for: Callable[[Mapping[str, int]], Evaluator], seed: int
+        self,
+        book: Rulebook,
+        evaluator_for: Callable[[Mapping[str, int]], Evaluator],
+        seed: int,
+        is_thorough: bool,
     ) -> None:
-        self.book, self._seed = book, seed
-        self.has_own_rules = any(path.parent != BUILT_IN for path in book.files)
+        self.book, self._seed, self.is_thorough = book, seed, is_thorough
         self.bench = cache(lambda opset: Bench(book, opset, evaluator_for))
         self.instances = [
-            expand(book, rule, choice, checked=True) for rule in book.rules for choice in bindings(book, rule)
+            expand(book, rule, choice) for rule in book.rules for choice in bindings(book, rule)
         ]
         self._patterns = Patterns(self.instances)
+        self.refuting: dict[str, tuple[int, Case]] = {}  # by rule, the opset and case on which it failed
 
     @cached_property
     def latest_opset(self) -> int:
@@ -55,21 +61,11 @@ class Workshop:
         running = (opset for opset in opsets if self.bench(opset).evaluator.run(Op("Relu"), zero, [True]))
         return next(running, POSITIONAL_OPSET)
 
-    def with_every_attribute(self, cases: Sequence[tuple[int, Case]]) -> dict[int, list[Case]]:
-        """Variants of the largest few cases of each form, by the opset at which to try them."""
-        alike: dict[tuple[str, ...], list[tuple[int, Case]]] = {}
-        for opset, case in sorted(cases, key=lambda entry: (entry[1].weight[0], -entry[1].weight[2])):
-            alike.setdefault(tuple(node.op.kind for node in case.nodes), []).append((opset, case))
-        variants: dict[int, list[Case]] = {}
-        for group in alike.values():
-            for opset, case in group[: _CASES_VARIED if self.has_own_rules else 1]:
-                is_current = all(
-                    node.op.domain or is_in_force(node.op, self.latest_opset) for node in case.nodes
-                )
-                variants.setdefault(self.latest_opset if is_current else opset, []).extend(
-                    with_other_attributes(case, self.book)
-                )
-        return variants
+    def numbers(self, instances: Iterable[Instance]) -> list[Number]:
+        """Those in these rules, and in the definitions and some helpers that they use."""
+        forms = {instance.rule: instance for instance in instances}.values()
+        patterns = (self._patterns.of(form, self.choices(form.rule.name)) for form in forms)
+        return list(dict.fromkeys(number for pattern in patterns for number in pattern.numbers))
 
     def choices(self, name: str) -> random.Random:
         """A rule's cases do not depend on which other rules are checked."""
@@ -79,8 +75,9 @@ class Workshop:
         """Up to `count` valid cases in the form of the instance's left side."""
         cases: list[Case] = []
         exact = instance.rule.contract is Contract.EXACT and "union" in instance.writes
-        for attempt in range(count * _ATTEMPTS_PER_CASE):
-            if attempt == 0 or (attempt % 2 == 0 and self._patterns.has_choices(instance)):
+        per_pattern = max(2, count // 10)  # one takes longer to unfold than a case to draw
+        for attempt in range(count * _ATTEMPTS_PER_CASE if _exist_at(instance.reads, bench.opset) else 0):
+            if attempt == 0 or (attempt % per_pattern == 0 and self._patterns.has_choices(instance)):
                 pattern = self._patterns.of(instance, choices)
             with contextlib.suppress(Misfit):
                 case = (builder := CaseGenerator(self.book, bench, pattern, choices, exact)).case()
@@ -96,13 +93,16 @@ def is_in_force(op: Op, opset: int) -> bool:
     return schema is not None and not schema.deprecated and not op.get(LEGACY)
 
 
+def _exist_at(tables: Iterable[str], opset: int) -> bool:
+    return all(defs.has(kind, opset) for kind in standard_names().intersection(kinds_in(tables)))
+
+
 def newest_opset(instances: Sequence[Instance]) -> int:
     """The usual one, or the first that has all the operators of some instance."""
     opsets = range(POSITIONAL_OPSET, POSITIONAL_OPSET + _MOST_OPSETS_AHEAD)
 
     def first_opset(instance: Instance) -> int:
-        kinds = standard_names().intersection(kinds_in(instance.reads | instance.writes))
-        return next(opset for opset in opsets if all(defs.has(kind, opset) for kind in kinds))
+        return next(opset for opset in opsets if _exist_at(instance.reads | instance.writes, opset))
 
     return min(map(first_opset, instances))
 
@@ -119,5 +119,7 @@ def is_valid(case: Case, graph: Graph) -> bool:
     """Whether inference accepts every standard node. The runtime lets some others through, or crashes."""
     if any(node.op.kind in traits.ON_CONTAINERS for node in case.nodes):  # inference gives those no type
         return True
+    if any(not node.op.domain and are_odd(node.op.kind, dict(node.op.attributes)) for node in case.nodes):
+        return False  # no rule would see it in a model
     known = (node for node in case.nodes if not node.op.domain or node.op.kind in traits.CONTRIBUTED)
     return all(graph.type_of(node.writes[0]).dtype for node in known)

@@ -26,6 +26,14 @@ class Results(NamedTuple):
     rank: int | None
 
 
+class NodeRows(NamedTuple):
+    """All that `facts_from` needs to know of one node."""
+
+    stated: Stated
+    operands: Sequence[int]
+    results: Results
+
+
 def facts_from(stated: Stated, operands: Sequence[int], results: Results) -> TileFacts:
     """An axis passes only if the facts account for every operand and every result."""
     spelled = next((slot for slot, o in enumerate(operands) if (o,) in stated.get("spells-shape", ())), None)

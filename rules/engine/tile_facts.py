@@ -22,7 +22,7 @@ from eopt.ir.tiles import TileFacts
 from eopt.rules.engine.database import Database
 from eopt.rules.engine.mirror import Mirror, Services
 from eopt.rules.engine.program import TILING, Program
-from eopt.rules.engine.stated_facts import Results, facts_from
+from eopt.rules.engine.stated_facts import NodeRows, Results, facts_from
 from eopt.rules.engine.trace import Trace
 from eopt.rules.engine.watchdog import Watchdog
 from eopt.rules.language.rulebook import Instance, Rule, Rulebook, Table, in_library
@@ -84,6 +84,18 @@ def ask(
     nodes: Sequence[Node],
 ) -> list[tuple[TileFacts, set[Rule]]]:
     """Each node's facts and the rules that applied to it, or nothing at a limit."""
+    found = ask_for_rows(book, rules, services, watchdog, graph, nodes)
+    return [(facts_from(*rows), applied) for rows, applied in found]
+
+
+def ask_for_rows(
+    book: Rulebook,
+    rules: Sequence[Rule],
+    services: Services,
+    watchdog: Watchdog,
+    graph: Graph,
+    nodes: Sequence[Node],
+) -> list[tuple[NodeRows, set[Rule]]]:
     book = replace(book, tables=book.tables | {_APPLIED.name: _APPLIED})
     applied = table_name(_APPLIED.name)
     # The user's counts are for the model's e-graph. Cut short here, a fact might lack its `rounds`.
@@ -119,7 +131,7 @@ def ask(
             stated.setdefault(number, {}).setdefault(table[2:], []).append(tuple(rest))
     return [
         (
-            facts_from(stated.get(number, {}), operands, _results(node, graph, book)),
+            NodeRows(stated.get(number, {}), operands, _results(node, graph, book)),
             {rules[i] for n in (number, *operands) if n for (i,) in stated.get(n, {}).get(_APPLIED.name, ())},
         )
         for node, (number, operands) in zip(nodes, loaded.items(), strict=True)

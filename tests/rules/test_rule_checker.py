@@ -1,8 +1,11 @@
 """The checker refutes wrong rules, passes right ones, and owns up to those that it could not try."""
 
+import re
+
 import numpy as np
 import pytest
 
+from eopt.commands.rule_examples import read_examples, run_example
 from eopt.commands.rules import check_rules
 from eopt.ir.graph import Op
 from eopt.rules.checking.results import RuleVerdict
@@ -31,7 +34,7 @@ WRONG = {
                                   ((carries e 0 x 0) (eopt/resumes e 0 1 5) (rounds e 0)))""",
 }
 UNTRIED = {
-    "rare guard": "(rewrite (Sign x) x :when ((= (dim x 0) 1234)))",
+    "rare guard": "(rewrite (Sign x) x :when ((= (rank x) 9)))",
     "no kernel": "(operator com.example.F (x) :like x) (rewrite (com.example.F x) x)",
     "unused facts": "(relation lonely (Tensor)) (rule ((= e (Relu _))) ((lonely e)))",
     "one form of two": """(rule ((= e (Relu x)) (= (rank x) 9)) ((regroups e x)) :name "one form of two")
@@ -79,7 +82,8 @@ def test_a_rule_that_was_not_tried_does_not_pass(results, name):
 
 
 def test_an_example_reaches_a_rare_guard(tmp_path):
-    (tmp_path / "own.txt").write_text("=== fires own:1\ng (float[1234] x) => (float[1234] y) {y = Sign(x)}")
+    tensor = "float[1,1,1,1,1,1,1,1,2]"
+    (tmp_path / "own.txt").write_text(f"=== fires own:1\ng ({tensor} x) => ({tensor} y) {{y = Sign(x)}}")
     assert checked(tmp_path, UNTRIED["rare guard"]).results[0].verdict is RuleVerdict.FAILED
 
 
@@ -122,3 +126,25 @@ def test_a_recurrent_layer_is_not_tried_on_steps_without_features(kind, gates):
 
     assert is_hazardous(Op.of(kind, hidden_size=1), operands(0))
     assert not is_hazardous(Op.of(kind, hidden_size=1), operands(2))
+
+
+FIRING = """
+(operator com.example.Swirl (x) :like x)
+(rule ((= e (com.example.Swirl x)) (has-axis e i)) ((carries e i x i)) :name "a-tiling-fact")
+(relation magnitude (Tensor))
+(rule ((= e (Abs _))) ((magnitude e)) :name "a-helper")
+(rewrite (Abs x) (Abs x) :name "changes-nothing")
+(rewrite (Abs x) y :let ((y (Abs (Neg x)))) :when ((= (rank y) 1)) :name "waits-for-a-term")
+"""
+
+
+@pytest.mark.parametrize("name", re.findall(r':name "(.+?)"', FIRING))
+def test_an_example_knows_whether_any_kind_of_rule_fired(tmp_path, name):
+    (path := tmp_path / "own.egg").write_text(FIRING)
+    header = '<ir_version: 10, opset_import: ["" : 17, "com.example" : 1]>'
+    matching = f"{header} g (float[4] x) => (float[4] y) {{ t = Abs(x) y = com.example.Swirl(t) }}"
+    other = "g (float[4,4] x) => (float[4,4] y) { y = Relu(x) }"
+    (tmp_path / "own.txt").write_text(f"=== fires {name}\n{matching}\n=== fires {name}\n{other}")
+    fired, spared = (run_example(example, [path]) for example in read_examples(path))
+    assert fired is None
+    assert "did not fire" in spared
