@@ -17,7 +17,7 @@ SIGNATURES = {
     "optimize_file": "source target external_data fit verify measure report options",
     "frontier": "model_or_path report options",
     "explain": "model_or_path tensor options",
-    "inspect": "model_or_path dims inputs runtime trust_dim_names report on_warning",
+    "inspect": "model_or_path dims inputs runtime trust_dim_names rules report on_warning",
     "run": "model_or_path dims inputs runtime trust_dim_names on_warning",
     "verify": "a b dims inputs outputs fixed_shapes tolerance seed exact slices",
     "list_rules": "rules",
@@ -26,7 +26,7 @@ SIGNATURES = {
 CLASSES = """Stats Usage CostModel MemoryCost FlopsCost SizeCost
     EoptError ModelError NodeInfo OptionError RuleError OutputError CheckError BudgetError LimitError"""
 OPTIONS = """cost budget dims inputs threads trust_dim_names outputs slices input_shapes opset rules skip
-    enable exact runtime effort max_nodes max_iterations time_limit memory_limit strict"""
+    enable exact runtime unroll effort max_nodes max_iterations time_limit memory_limit strict"""
 DIMS = {"a": 8, "b": 16, "c": 32}
 
 
