@@ -37,6 +37,7 @@ from eopt.ir.ops.traits import (
     OVERWRITES_WIDENED,
     PERIODIC,
     SATURATING,
+    SCALING,
     VECTORIZED,
 )
 from eopt.ir.shapes import dims
@@ -129,9 +130,9 @@ class Biased(SameShape):
 
 
 @record("Add-14", COMMUTATIVE, on_items=operator.add, on_floats=np.add)
-@record("Mul-14", COMMUTATIVE, on_items=operator.mul, on_floats=np.multiply)
+@record("Mul-14", COMMUTATIVE, SCALING, on_items=operator.mul, on_floats=np.multiply)
 @record("Sub-14", EXACT_BINARY, on_items=operator.sub, on_floats=np.subtract)
-@record("Div-14", EXACT_BINARY, on_items=contents.truncated_quotient, on_floats=np.divide, effort=25)
+@record("Div-14", EXACT_BINARY, SCALING, on_items=contents.truncated_quotient, on_floats=np.divide, effort=25)
 @record("And-7", COMMUTATIVE, on_items=operator.and_)
 @record("Or-7", COMMUTATIVE, on_items=operator.or_)
 @record("Xor-7", COMMUTATIVE, on_items=operator.xor)

@@ -18,6 +18,7 @@ from eopt.ir.ops.site import UNKNOWN_LENGTH, is_exact, is_guess, is_made_up
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.shapes.facts import SizeFacts
+from eopt.ir.shapes.fractions import FloatSizes
 from eopt.ir.shapes.nodes import NodeTyper, Operands, Outcome, guess_bytes, is_open
 from eopt.ir.shapes.symbols import DEFAULT_LENGTH, Symbols, declared_dtype, declared_shape
 
@@ -72,15 +73,17 @@ class Scope:
     def _visit(self, node: Node) -> Node:
         if time.monotonic() > self.context.deadline:
             raise TimeoutError
-        types, op = self.types, node.op
+        types, op, typer = self.types, node.op, self.context.typer
         inputs = tuple([types.get(name, UNKNOWN) if name else None for name in node.inputs])
         wanted = tuple(map(bool, node.outputs))
         if (found := self.compound(self, op, inputs, wanted)) is not None:
             op, outcome = found
         elif self._picks_lesser(node):
-            outcome = self.context.typer.infer(Op("Min"), inputs[1:], wanted)
+            outcome = typer.infer(Op("Min"), inputs[1:], wanted)
+        elif op.kind == "Cast" and inputs and (whole := FloatSizes(self.graph, types, typer).truncated(node)):
+            outcome = typer.infer(op, (whole,), wanted)
         else:
-            outcome = self.context.typer.infer(op, inputs, wanted)
+            outcome = typer.infer(op, inputs, wanted)
         if outcome is None:
             outcome = Outcome((TensorType(guessed_bytes=guess_bytes(inputs)),) * len(wanted))
             # It breaks the standard, yet the runtime may accept it.

@@ -15,6 +15,7 @@ from eopt.ir.graph import Graph, Node, TensorType
 from eopt.ir.limits import Caps
 from eopt.rules.engine import codec
 from eopt.rules.engine.database import Database
+from eopt.rules.engine.hints import hints_everywhere
 from eopt.rules.engine.mirror import Mirror, Services
 from eopt.rules.engine.program import Program
 from eopt.rules.engine.rounds import Overrun, Rounds
@@ -130,6 +131,8 @@ def _recording(instance: Instance, index: int, only_loaded: bool) -> Instance:
 
 class _Terms(Mirror):
     """Spells classes out as nodes, each by the first e-node that it had."""
+
+    find_hints = staticmethod(hints_everywhere)
 
     def claim(self, instance: Instance, left: int, right: int) -> Claim:
         claim = Claim(instance)

@@ -70,6 +70,7 @@ class Patterns:
                     isinstance(action, Call)
                     and isinstance(row := _stated(action), Call)
                     and row.head[:2] == "t."
+                    and row.head not in ("t.read-once", "t.eopt/unshared")  # rules only pass these on
                 ):
                     self._sources.setdefault(row.head, []).append((_without_new_terms(row), helper))
         self._solved_sources = cache(self._solve_sources)

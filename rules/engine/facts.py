@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from itertools import pairwise
 
 import numpy as np
@@ -11,9 +11,11 @@ from onnx import TensorProto
 
 from eopt.ir.constants import Constant, Pool
 from eopt.ir.elements import BITS
-from eopt.ir.graph import Shape, TensorType
+from eopt.ir.graph import Op, Shape, TensorType
 from eopt.ir.shapes.dims import Dim, product
 from eopt.rules.engine.database import Database
+from eopt.rules.language.equations import common_spelling, equations_among, letter_facts
+from eopt.rules.language.operators import string_code
 
 # Merged classes keep the lowest layout and value, so the less informative are numbered from here.
 _VAGUE = 1 << 40
@@ -27,6 +29,27 @@ class FactLoader:
         self._shapes: dict[Shape, int] = {}
         self._layouts: dict[tuple[int, Shape | None], int] = {}
         self._values: dict[Hashable, int] = {}
+        self._strings, self._equations = database.book.strings, set[str]()
+
+    def describe_setting(self, opsets: Mapping[str, int]) -> None:
+        """What holds whatever the graph: the opsets, and the letters of the equations that rules write."""
+        for domain, version in opsets.items():
+            self._add("t.eopt/opset-of", string_code(domain), version)
+        for equation in equations_among(self._strings):
+            self._describe_equation(equation)
+
+    def respelled(self, op: Op) -> Op:
+        """The operator as rules see it, which for an Einsum is with one spelling for each contraction."""
+        if op.kind != "Einsum" or not isinstance(given := op.get("equation"), str):
+            return op
+        self._describe_equation(equation := common_spelling(given, self._strings))
+        return op.with_attributes(equation=equation)
+
+    def _describe_equation(self, equation: str) -> None:
+        if equation not in self._equations:
+            self._equations.add(equation)
+            for table, row in letter_facts(equation):
+                self._add(table, string_code(equation), *row)
 
     def code(self, dim: Dim) -> int:
         return dim if isinstance(dim, int) else self._symbols.setdefault(dim, -1 - len(self._symbols))

@@ -17,8 +17,10 @@ from eopt.ir.ops.records import is_reviewed
 from eopt.ir.ops.results import kept_results, without_unread_results
 from eopt.ir.shapes.engine import Inference
 from eopt.rules.engine import codec
+from eopt.rules.engine.chains import Product
 from eopt.rules.engine.database import Cell, Database
 from eopt.rules.engine.facts import FactLoader
+from eopt.rules.engine.hints import Hinted, hints
 from eopt.rules.engine.surroundings import (
     concatenations,
     drops_nothing,
@@ -61,6 +63,8 @@ class Entry:
 
 
 class Mirror:
+    find_hints = staticmethod(hints)
+
     def __init__(self, database: Database, services: Services) -> None:
         self.database, self.services = database, services
         self.facts = FactLoader(database, services.pool)
@@ -77,6 +81,7 @@ class Mirror:
         database.add(NIL, _NIL)
         for number in (_ABSENT, _NIL):
             database.add("t.age", number, number)
+        self.facts.describe_setting(services.opsets)
 
     def type_of(self, number: int) -> TensorType:
         types = self.entries[number].types
@@ -157,6 +162,18 @@ class Mirror:
         for node, pieces in concatenations(graph, frozen):
             members = self._list([number_of[name] for name in pieces])
             add("t.pieces", number_of[node.outputs[0]], members, node.op.get("axis"))
+        for table, row in self.find_hints(graph, frozen, self.database.book):
+            add(table, *map(self._hinted, row))
+
+    def _hinted(self, tensor: Hinted) -> int:
+        if not isinstance(tensor, Product):
+            return self.number_of[tensor] if isinstance(tensor, str) else int(self._cell(tensor, Kind.TENSOR))
+        if (row := ("op.MatMul", tuple(map(self._hinted, tensor)))) not in self._interned:
+            node, types = self.interpret(*row) or (None, ())
+            self._interned[row] = (
+                self._computed(node, types, row, pure=True) if isinstance(node, Apply) else 0
+            )
+        return self._interned[row]
 
     def _name(self, name: str, number: int) -> None:
         self.number_of[name] = number
@@ -257,7 +274,7 @@ class Mirror:
     ) -> tuple[Cell, ...] | None:
         """Those of the operator's constructor, if the signature can express the node."""
         types = [self.type_of(operand) for operand in operands]
-        op = codec.explicit(node.op, types)
+        op = self.facts.respelled(codec.explicit(node.op, types))
         if op not in self._attributes:
             values = codec.attribute_values(op, signature)
             kinds = [parameter.kind for parameter in signature.parameters if not parameter.is_operand]

@@ -12,7 +12,7 @@ from eopt.ir.ops.records import record_of
 from eopt.rules.language.functions import FUNCTIONS
 from eopt.rules.language.habits import ADVICE, DTYPES, misspelled_value
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
-from eopt.rules.language.parameters import default_term, require_kind
+from eopt.rules.language.parameters import default_term, require_kind, respelled
 from eopt.rules.language.rulebook import BUILT_IN, Contract, Instance, Rule, Rulebook, in_library
 from eopt.rules.language.sorts import PRIMITIVES, validate
 from eopt.rules.language.syntax import (
@@ -367,7 +367,7 @@ class _Expander:
         def argument(parameter: Parameter) -> Term:
             if parameter.name in given:
                 require_kind(signature, parameter, given[parameter.name])
-                term = self.term(given[parameter.name], parameter.kind.sort)
+                term = self.term(respelled(signature, given[parameter.name], self.book), parameter.kind.sort)
                 return single(term) if isinstance(term, float) else term
             is_open = parameter.is_operand or record_of(signature.kind).passes_over(parameter.name)
             if not (is_open or signature.is_declared) and in_library(form.place):

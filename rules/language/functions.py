@@ -12,7 +12,7 @@ from onnx import TensorProto
 from eopt.ir.constants import KNOWN_ELEMENTS, Constant, ints
 from eopt.ir.elements import numpy_dtype
 from eopt.ir.graph import TensorType
-from eopt.ir.shapes.dims import Dim, lower_bound, product
+from eopt.ir.shapes.dims import Dim, divide, lower_bound, product
 from eopt.ir.weights import narrowed
 
 Built: TypeAlias = Constant | TensorType | None
@@ -166,8 +166,7 @@ def _permuted(tensor: TensorType, perm: TensorType) -> Built:
     return vector([tensor.items[axis] for axis in axes]) if len(axes) == len(tensor.items) else None
 
 
-@_function("added-axes", "Tensor", "Tensor")
-def _added_axes(short: TensorType, long: TensorType) -> Built:
+def added_axes(short: TensorType, long: TensorType) -> list[int] | None:
     """The axes of size 1 that `long` has beyond those of `short`, if that is all the difference."""
     if short.shape is None or long.shape is None:
         return None
@@ -177,7 +176,24 @@ def _added_axes(short: TensorType, long: TensorType) -> Built:
         if short.shape[matched : matched + 1] != (dim,):
             added.append(axis)
     fits = len(long.shape) - len(added) == len(short.shape) and all(long.shape[axis] == 1 for axis in added)
-    return ints(added) if added and fits else None
+    return added if added and fits else None
+
+
+@_function("added-axes", "Tensor", "Tensor")
+def _added_axes(short: TensorType, long: TensorType) -> Built:
+    return None if (added := added_axes(short, long)) is None else ints(added)
+
+
+def remaining_perm(perm: Sequence[int], dropped: Sequence[int]) -> tuple[int, ...]:
+    """What `perm` does to the axes that are left once those in `dropped` are gone."""
+    kept = [axis for axis in perm if axis not in dropped]
+    return tuple(map(sorted(kept).index, kept))
+
+
+@_function("eopt/remaining-perm", "Tensor", "Tensor")
+def _remaining_perm(perm: TensorType, dropped: TensorType) -> Built:
+    order, gone = _axes(perm, perm.elements), _axes(dropped, perm.elements)
+    return ints(remaining_perm(order, gone)) if order and gone else None
 
 
 @_function("squeezed-perm", "Tensor", "Tensor")
@@ -229,3 +245,33 @@ def _channel_count(operand: TensorType, layer: TensorType) -> Built:
     aligned = enumerate(operand.shape, len(layer.shape) - len(operand.shape))
     fits = all(dim == 1 or (axis, dim) == (1, count) for axis, dim in aligned)
     return ints([count]) if fits and isinstance(count, int) and count else None
+
+
+@_function("eopt/feature-count", "Tensor", "Tensor")
+def _feature_count(operand: TensorType, layer: TensorType) -> Built:
+    """As `channel-count`, for the last axis."""
+    if operand.shape is None or not layer.shape or len(layer.shape) < len(operand.shape):
+        return None
+    count = layer.shape[-1]
+    fits = all(dim == 1 for dim in operand.shape[:-1]) and operand.shape[-1:] in ((), (1,), (count,))
+    return ints([count]) if fits and isinstance(count, int) and count else None
+
+
+@_function("eopt/scales", "Tensor", "Tensor", "Tensor")
+def _scales(source: TensorType, result: TensorType, axes: TensorType) -> Built:
+    """The float32 ratios of the sizes along `axes`, if they are constant and give those sizes back."""
+    if source.shape is None or result.shape is None or len(source.shape) != len(result.shape):
+        return None
+    listed = list(range(len(source.shape))) if axes is OMITTED else _axes(axes, len(source.shape))
+    ratios = [_ratio(source.shape[axis], result.shape[axis]) for axis in listed or ()]
+    return Constant.of(np.array(ratios, np.float32)) if ratios and all(ratios) else None
+
+
+def _ratio(before: Dim, after: Dim) -> float | None:
+    if isinstance(before, int) and isinstance(after, int) and before:
+        ratio = np.float32(after) / np.float32(before)
+        return float(ratio) if int(ratio * np.float32(before)) == after else None
+    if isinstance(times := divide(after, before), int):
+        return times
+    parts = divide(before, after)
+    return 1 / parts if isinstance(parts, int) and parts.bit_count() == 1 else None

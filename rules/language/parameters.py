@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from eopt.ir.onnx.attributes import single
+from eopt.rules.language.equations import common_spelling
 from eopt.rules.language.operators import NO_INT, Kind, Parameter, Signature, standard_names, string_code
+from eopt.rules.language.rulebook import Rulebook
 from eopt.rules.language.syntax import Atom, Expression, Form
 from eopt.rules.language.terms import ABSENT, Call, Term
 
@@ -27,6 +31,14 @@ def require_kind(signature: Signature, parameter: Parameter, given: Expression) 
         raise given.place.error(
             f"{signature.kind}'s {wanted.replace('an ints', 'a vector')}; write {signature}"
         )
+
+
+def respelled(signature: Signature, given: Expression, book: Rulebook) -> Expression:
+    """An Einsum's equation as the e-graph spells it. Any other argument stays as it is."""
+    if signature.kind != "Einsum" or not isinstance(given, Atom) or given.string is None:
+        return given
+    book.strings.add(equation := common_spelling(given.string, book.strings))
+    return given if equation == given.string else replace(given, text=f'"{equation}"')
 
 
 def default_term(parameter: Parameter) -> Term:

@@ -1,8 +1,8 @@
 """Optimizes one of the small traps in cases/ and compares it with the original.
 
 Comment lines steer a case: `# feeds: {...}` and `# dims: {...}` give inputs and sizes (one run
-a line), `# options: {...}` are keywords for eopt.optimize, and `# max_bytes: N` bounds the
-result's size under every cost but flops.
+a line), `# options: {...}` are keywords for eopt.optimize, `# max_bytes: N` bounds the result's
+size under every cost but flops, and `# max_nodes: N` its nodes under the size cost.
 """
 
 from __future__ import annotations
@@ -103,6 +103,8 @@ def check(text: str, optimize: Callable[..., onnx.ModelProto], cost: str) -> Non
     onnx.checker.check_model(new)
     assert interface(new, old.ir_version) == interface(old, old.ir_version), "the interface changed"
     assert all(entry in new.metadata_props for entry in old.metadata_props), "metadata was lost"
+    for limit in notes(text, "max_nodes"):
+        assert cost != "size" or len(new.graph.node) <= limit, f"{len(new.graph.node)} nodes are left"
     for limit in notes(text, "max_bytes"):
         assert cost == "flops" or new.ByteSize() <= limit, f"grew to {new.ByteSize()} bytes"
     assert loads_at_defaults(new) or not loads_at_defaults(old), "fails to load at default settings"

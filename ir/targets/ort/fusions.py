@@ -16,7 +16,6 @@ from eopt.ir.targets.ort.loading import has_only_a_size
 from eopt.ir.targets.quantized import DEQUANTIZE, PASS_QUANTIZATION, QUANTIZE
 
 _MERGED_ELEMENTS = 8
-_SCALING = "Mul", "Div"
 _ONCE_TOOK_ATTRIBUTES = {"Clip", "Pad"}
 # The pieces of normalizations and activations, and the kernels that take them as an epilogue.
 _POINTWISE = {
@@ -84,12 +83,12 @@ def taken_into_products(graph: Graph) -> set[str]:
     """Operands that products read as they lie, with no node to scale them or to swap their last two axes."""
     taken: set[str] = set()
     for node in reversed(graph.nodes):
-        if node.op.kind not in (*_SCALING, "Transpose") or not node.writes:
+        if node.op.kind not in (*traits.SCALING, "Transpose") or not node.writes:
             continue
         result, readers = graph.type_of(name := node.writes[0]), graph.consumers.get(node.writes[0], [node])
         if name in graph.outputs or result.dtype not in (TensorProto.FLOAT, TensorProto.DOUBLE):
             continue
-        if node.op.kind in _SCALING:
+        if node.op.kind in traits.SCALING:
             factors = map(graph.constants.get, node.inputs[node.op.kind == "Div" :])
             fits = [reader.op.kind for reader in readers] == ["MatMul"] and any(
                 f and f.size == 1 for f in factors
@@ -99,7 +98,7 @@ def taken_into_products(graph: Graph) -> set[str]:
             fits = len(axes) > 1 and node.op.get("perm", axes[::-1]) == (*axes[:-2], *axes[:-3:-1])
             fits = fits and all(
                 (reader.op.kind in traits.MATRIX_PRODUCT and name not in reader.inputs[2:])
-                or (reader.op.kind in _SCALING and reader.writes[0] in taken)
+                or (reader.op.kind in traits.SCALING and reader.writes[0] in taken)
                 for reader in readers
             )
         taken.update([name] * fits)
@@ -215,7 +214,7 @@ def fused_tensors(graph: Graph) -> set[str]:
 
     def scales(node: Node) -> bool:
         factors = (graph.constants.get(name) for name in node.inputs)
-        return node.op.name in _SCALING and any(c is not None and c.size == 1 for c in factors)
+        return node.op.name in traits.SCALING and any(c is not None and c.size == 1 for c in factors)
 
     def fuses(producer: Node, readers: list[Node]) -> bool:
         kinds = [reader.op.name for reader in readers]
@@ -247,7 +246,7 @@ def computed_scales(graph: Graph, ask_for_kept_bits: Callable[[], set[str]]) -> 
             before = filter(None, map(graph.producers.get, product.inputs))
             for node in (*before, *graph.consumers.get(product.outputs[0], ())):
                 scales = [name for name in node.inputs if name in graph.producers]
-                if node.op.kind in _SCALING:
+                if node.op.kind in traits.SCALING:
                     pending += [(node, name) for name in scales if _is_known_scalar(graph.type_of(name))]
     if not pending:
         return set()
