@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Sequence
 
 from eopt.extract.context import PlanningContext
@@ -15,6 +16,7 @@ from eopt.ir.tiles import tile_graphs
 from eopt.reasons.tile_blocks import TileBlocks
 from eopt.rules.language.rulebook import Rulebook
 from eopt.stats import Obstacle
+from eopt.suggestions import slice_example
 
 _MOST_FOR_A_MOVE = 3
 # The causes that are given where no other is found.
@@ -27,8 +29,11 @@ def obstacles(
     """They are sought in the graph without tiles, whose nodes and tensors the user knows."""
     peak, found = leanest.usage.peak_bytes, list[Obstacle]()
     untiled = {node.origin for node in _outside_tiles(leanest.graph)}
-    whole = _large_at_peak(leanest.graph, context, peak)
-    for graph in (top := context.under_premises(simplified)).walk():
+    top = context.under_premises(simplified)
+    returned = set(_returned(top, top.outputs))
+    whole = [name for name in _large_at_peak(leanest.graph, context, peak) if name not in returned]
+    found += _of_outputs(top, peak)
+    for graph in top.walk():
         scheduled = ScheduledGraph(graph, context, True, False)
         large = [
             node
@@ -37,14 +42,40 @@ def obstacles(
         ]
         held = [name for name in whole if name in graph.producers]
         if large or held:
-            blocks = TileBlocks(scheduled, book, is_main=graph is top)
+            blocks = TileBlocks(scheduled, book)
             large.sort(key=lambda node: -scheduled.own_bytes[node])
             certain = [*filter(None, map(blocks.of_node, large)), *filter(None, map(blocks.of_tensor, held))]
             found += certain or map(blocks.of_region, held[:1])
             found += _of_copies(scheduled, held, peak)
-    distinct = list({(own.move, own.cause, own.operator): own for own in reversed(found)}.values())[::-1]
-    moves = dict.fromkeys(own.move for own in distinct)
-    return [own for move in moves for own in [o for o in distinct if o.move == move][:_MOST_FOR_A_MOVE]]
+    by_move: dict[str, dict[object, Obstacle]] = {}
+    for own in sorted(found, key=lambda own: own.cause in UNSPECIFIC):
+        if not (own.cause in UNSPECIFIC and own.move in by_move):
+            by_move.setdefault(own.move, {}).setdefault((own.cause, own.operator), own)
+    return [own for some in by_move.values() for own in [*some.values()][:_MOST_FOR_A_MOVE]]
+
+
+def _returned(graph: Graph, names: Sequence[str]) -> Iterator[str]:
+    """These tensors, and those that the branches of an If give in their place."""
+    for name in names:
+        yield name
+        if (node := graph.producers.get(name)) and node.op.kind == "If":
+            for branch in node.op.graphs:
+                yield from _returned(branch, [branch.outputs[node.outputs.index(name)]])
+
+
+def _of_outputs(graph: Graph, peak: int) -> Iterator[Obstacle]:
+    sizes = {name: graph.type_of(name).nbytes for name in graph.outputs if name in graph.producers}
+    if not sizes or (total := sum(sizes.values())) < 2 * WHOLE_SHARE * peak:
+        return
+    name = max(sizes, key=sizes.__getitem__)
+    if sizes[name] > BARRIER_SHARE * total:
+        example = shlex.quote(slice_example(name, graph.type_of(name).sizes))
+        detail = f"{name} is an output, which is returned whole"
+        advice = f"if you need only a part of {name}, say which, as in --slice {example}"
+    else:
+        detail = f"{len(sizes)} outputs take {format_bytes(total)}, and are returned whole"
+        advice = "if you need only some of the outputs, name them with --outputs"
+    yield Obstacle("tile", "output", detail, name, advice=advice)
 
 
 def _outside_tiles(graph: Graph) -> Iterator[Node]:
@@ -70,8 +101,7 @@ def _of_copies(scheduled: ScheduledGraph, held: Sequence[str], peak: int) -> Ite
         detail = f"{node.op.kind} {node.writes[0]} needs {format_bytes(own)} by itself, in any order"
         yield Obstacle("recompute", "one step", detail, node.writes[0], node.op.kind)
         return
-    waiting = (name for name in held if name not in graph.outputs)
-    for name in sorted(waiting, key=lambda name: scheduled.liveness.home.get(name) is None):
+    for name in held:
         source = graph.producers[name]
         if not scheduled.may_copy(source):
             detail = f"no rule lets {source.op.kind} {name} run twice"

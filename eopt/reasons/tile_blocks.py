@@ -20,7 +20,6 @@ from eopt.ir.tiles import TileFacts
 from eopt.rules.engine.program import TILING, needed_for
 from eopt.rules.language.rulebook import Rulebook
 from eopt.stats import Obstacle
-from eopt.suggestions import slice_example
 
 _FIX_SHAPES = "if the inputs' sizes never change, fix them with --input-shape"
 _WHY_UNTILED = {kind: reason for kinds, reason in UNTILED.items() for kind in kinds.split()}
@@ -29,9 +28,9 @@ _WHY_UNTILED = {kind: reason for kinds, reason in UNTILED.items() for kind in ki
 class TileBlocks:
     """A size is to blame if the same question has a better answer with every size fixed."""
 
-    def __init__(self, scheduled: ScheduledGraph, book: Rulebook, is_main: bool) -> None:
+    def __init__(self, scheduled: ScheduledGraph, book: Rulebook) -> None:
         self._scheduled, self._graph, self._context = scheduled, scheduled.graph, scheduled.context
-        self._book, self._is_main = book, is_main
+        self._book = book
         self._cutter = Cutter(self._graph, scheduled.tile_facts)
 
     @cached_property
@@ -78,12 +77,6 @@ class TileBlocks:
     def of_tensor(self, name: str) -> Obstacle | None:
         """None if its writer and all its readers can cut it along one axis."""
         graph = self._graph
-        if self._is_main and name in graph.outputs:
-            example = shlex.quote(slice_example(name, graph.type_of(name).sizes))
-            advice = f"if you need only a part of {name}, say which, as in --slice {example}"
-            return Obstacle(
-                "tile", "output", f"{name} is an output, which is returned whole", name, advice=advice
-            )
         nodes = [graph.producers[name], *_readers(name, graph)]
         if of_node := next(filter(None, map(self.of_node, nodes)), None):
             return of_node

@@ -116,6 +116,18 @@ def test_a_tensor_that_cannot_be_made_again_is_named(tmp_path):
     assert details == ["no rule lets RandomNormalLike r run twice"]
 
 
+def test_outputs_are_known_through_the_branches_of_an_if():
+    branch = "{0} () => (float[n,4096] {0}1, float[n,4096] {0}2) {{ {0}1 = MatMul(x, w) {0}2 = {1}({0}1) }}"
+    text = f"""g (float[n,8] x, float[8,4096] w, bool c) => (float[n,4096] y, float[n,4096] z) {{
+        y, z = If<then_branch = {branch.format("a", "Tanh")},
+            else_branch = {branch.format("b", "Erf")}>(c) }}"""
+    found = diagnosis_of(model_of(text), **ROWS)
+    assert [own.detail for own in found.obstacles if own.move == "tile"] == [
+        "2 outputs take 128 MiB, and are returned whole"
+    ]
+    assert "--outputs" in found.next_step
+
+
 def test_weights_point_to_a_data_file_and_then_to_a_fit(tmp_path):
     model = model_of("g (float[1,2048] x) => (float[1,2048] y) { y = MatMul(x, w) }")
     weight = np.random.default_rng(0).standard_normal((2048, 2048), np.float32)
