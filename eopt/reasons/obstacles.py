@@ -43,7 +43,6 @@ def obstacles(
         held = [name for name in whole if name in graph.producers]
         if large or held:
             blocks = TileBlocks(scheduled, book)
-            large.sort(key=lambda node: -scheduled.own_bytes[node])
             certain = [*filter(None, map(blocks.of_node, large)), *filter(None, map(blocks.of_tensor, held))]
             found += certain or map(blocks.of_region, held[:1])
             found += _of_copies(scheduled, held, peak)
@@ -64,7 +63,8 @@ def _returned(graph: Graph, names: Sequence[str]) -> Iterator[str]:
 
 
 def _of_outputs(graph: Graph, peak: int) -> Iterator[Obstacle]:
-    sizes = {name: graph.type_of(name).nbytes for name in graph.outputs if name in graph.producers}
+    made = {name: graph.type_of(name) for name in graph.outputs if name in graph.producers}
+    sizes = {name: tensor.nbytes for name, tensor in made.items() if tensor.shape is not None}
     if not sizes or (total := sum(sizes.values())) < 2 * WHOLE_SHARE * peak:
         return
     name = max(sizes, key=sizes.__getitem__)
