@@ -55,6 +55,10 @@ class NodeInfo:
 def _checked_operator(name: str) -> str:
     """A misspelled name would have no effect, and say nothing."""
     name = name.removeprefix("ai.onnx.") if name.count(".") == 2 else name
+    if "::" in name:
+        raise ValueError(f"write {name.replace('::', '.')} for {name}")
+    if f"{name}." in {kind[: kind.rfind(".") + 1] for kind in RECORDS}:
+        raise ValueError(f"{name} is a domain; write {name}.* for all its operators")
     if "." not in name and name != "*" and name not in RECORDS and not (name.isascii() and defs.has(name)):
         known = {kind.rpartition(".")[2].lower(): kind for kind in sorted(RECORDS, key=len, reverse=True)}
         close = get_close_matches(name.lower(), known, n=1)

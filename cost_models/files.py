@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import inspect
 import os
 import re
 import runpy
+import sys
 import tomllib
 import traceback
 from collections.abc import Iterator
@@ -28,6 +30,12 @@ def cost_model(cost: str | os.PathLike[str] | CostModel) -> CostModel:
     if isinstance(cost, CostModel):
         if type(cost).score is CostModel.score:
             raise OptionError(f"{type(cost).__name__} does not define score(usage)")
+        for method in ("score", "allows_operator", "node_time"):
+            wanted = list(inspect.signature(getattr(CostModel, method)).parameters)
+            try:
+                inspect.signature(getattr(cost, method)).bind(*wanted[1:])
+            except TypeError:
+                raise OptionError(f"{type(cost).__name__}.{method} must take ({', '.join(wanted)})") from None
         return cost
     if not isinstance(cost, str | os.PathLike):
         raise OptionError(f"cost takes a name, a path or an instance of eopt.CostModel, not {cost!r}")
@@ -68,6 +76,7 @@ def _run(path: Path, name: str) -> CostModel:
         raise OptionError(f"cannot read {path}: no such file")
     if not name:
         raise OptionError(f"name the class too, as in --cost {path}:MyCost")
+    sys.path.insert(0, folder := str(path.absolute().parent))  # as for a script, to import what is beside it
     try:
         with blaming(path):
             names = runpy.run_path(str(path), run_name="eopt_cost_file")
@@ -82,6 +91,8 @@ def _run(path: Path, name: str) -> CostModel:
         raise OptionError(f"{path}: {name}: {_first_fault(problem)}") from None
     except SyntaxError as problem:  # one without a line, as for a wrong encoding
         raise OptionError(f"{path}: {problem.msg}") from None
+    finally:
+        sys.path.remove(folder)
     raise OptionError(
         f"{path} has no subclass of eopt.CostModel named {name!r}; it has {', '.join(classes) or 'none'}"
     )

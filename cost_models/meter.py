@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from eopt.cost_models.back_end import NodeInfo
-from eopt.cost_models.objectives import CostModel, Usage
+from eopt.cost_models.objectives import CostModel, Usage, is_allowed
 from eopt.cost_models.operators import ROW_COPY_SHARE, Load, load_of
 from eopt.ir.errors import OptionError
 from eopt.ir.graph import MOST_COUNTED, Graph, Node, Op, TensorType
@@ -48,7 +48,8 @@ class Workpiece(NamedTuple):
 class Meter:
     """Memory is measured at the sizes that types are estimated at, and work also at the other `points`.
 
-    If it `unrolls`, the back end has no control flow, and a plan may add no Loop, Scan or If.
+    If it `unrolls`, the back end has no control flow, and a plan may add no Loop, Scan or If. Without
+    `bans`, it allows the operators that the cost model forbids.
     """
 
     cost: CostModel
@@ -57,6 +58,7 @@ class Meter:
     threads: tuple[int, ...] = (1,)
     packaging: Packaging = Packaging()  # noqa: RUF009 (it is frozen)
     unrolls: bool = False
+    bans: bool = True
 
     def packaged(self, packaging: Packaging) -> Meter:
         return self if packaging == self.packaging else replace(self, packaging=packaging)
@@ -136,7 +138,7 @@ class Meter:
     @cached_property
     def allows(self) -> Callable[[str], bool]:
         """Whether the back end has an operator."""
-        return cache(self.cost.allows_operator)
+        return cache(lambda kind: not self.bans or is_allowed(self.cost, kind))
 
     def forbidden(self, graph: Graph) -> list[Node]:
         return [node for part in graph.walk() for node in part.nodes if not self.allows(node.op.kind)]

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationInfo, field_validator
 
 from eopt.cost_models.back_end import NodeInfo, OperatorName, OperatorPrice, is_named
 from eopt.cost_models.operators import Load
+from eopt.ir.errors import OptionError
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Usage:
 class CostModel(BaseModel):
     """Subclass this and define `score`. The fields here describe the machine."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
 
     flops_per_ns: float = Field(default=120, gt=0, description="Speed of a large matrix product")
     bytes_per_ns: float = Field(default=18, gt=0, description="Memory bandwidth")
@@ -106,6 +108,13 @@ class CostModel(BaseModel):
     forbidden_operators: tuple[OperatorName, ...] = Field(default=(), description="What the back end lacks")
     supported_operators: tuple[OperatorName, ...] | None = Field(default=None, description="All that it has")
     operator_prices: tuple[OperatorPrice, ...] = Field(default=(), description="The first that fits counts")
+
+    @field_validator("forbidden_operators", "supported_operators", "operator_prices")
+    @classmethod
+    def _as_declared_here(cls, value: object, info: ValidationInfo) -> object:
+        """A subclass that gives one of these another default must give it a type too, which may be looser."""
+        declared: Any = CostModel.model_fields[info.field_name or ""].annotation
+        return value and TypeAdapter(declared).validate_python(value)
 
     def score(self, usage: Usage) -> float:
         raise NotImplementedError
@@ -142,6 +151,13 @@ class CostModel(BaseModel):
 
     def file_bytes(self, usage: Usage) -> float:
         return usage.stored_bytes + self.file_bytes_per_node * usage.nodes
+
+
+def is_allowed(cost: CostModel, operator: str) -> bool:
+    """By the lists, and by a subclass's own method too."""
+    if (answer := cost.allows_operator(operator)) not in (True, False):
+        raise OptionError(f"allows_operator gave {answer!r} for {operator}; return True or False")
+    return answer and CostModel.allows_operator(cost, operator)
 
 
 class MemoryCost(CostModel):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from eopt.cost_models.meter import Meter
 from eopt.executor.fusions.optimizer import UnansweredError
 from eopt.extract.context import PlanningContext
 from eopt.extract.decisions import Candidate, preceded_by, step_between
@@ -22,10 +23,12 @@ from eopt.guesses import setting_the_peak, warn_of_guesses
 from eopt.ir.errors import BudgetError, CheckError, OptionError
 from eopt.ir.graph import Graph, Model
 from eopt.ir.liveness import as_run
+from eopt.ir.onnx.inlining import kind_of
 from eopt.ir.onnx.references import with_true_references
 from eopt.ir.ops.records import RECORDS
 from eopt.ir.shapes.premises import proven
 from eopt.ir.targets.ownership import with_weights_at_top
+from eopt.ir.tiles import has_tiles
 from eopt.job import Job
 from eopt.reasons.obstacles import UNSPECIFIC, obstacles
 from eopt.rules.engine.program import TILING, needed_for
@@ -82,10 +85,9 @@ class Extraction:
         goal = replace(self.goal, budget=budget, doubt=doubt)
 
         def plan_from(graph: Graph) -> Candidate:
-            return plan(SearchSpace(self.context, job.model.graph, graph), goal)
+            return self._searched(self.context, graph, goal)
 
         best = plan_from(self.simplified.graph)
-        self._require_allowed(best.graph)
         if self.fidelity is None:
             return best
         cautious: dict[str, Callable[[], Candidate]] = {
@@ -120,14 +122,23 @@ class Extraction:
             job.progress.warn(f"{first}, so {outcome}")
         return checked
 
-    def trial_plan(self, budget: int) -> Candidate | None:
+    def _searched(self, context: PlanningContext, graph: Graph, goal: Goal) -> Candidate:
+        """A loop takes more kinds of operators than unrolled tiles do, and the back end may lack one."""
+        best = plan(SearchSpace(context, self.job.model.graph, graph), goal)
+        if context.meter.unrolls or has_tiles(best.graph) or all(map(context.meter.allows, RECORDS)):
+            return best
+        unrolling = replace(context, meter=replace(context.meter, unrolls=True))
+        other = plan(SearchSpace(unrolling, self.job.model.graph, graph), goal)
+        context.timed_out |= unrolling.timed_out
+        return goal.best_of(best, other)
+
+    def trial_plan(self, budget: int, meter: Meter) -> Candidate | None:
         """What a budget would give, or None if time runs out. The run's statistics stay as they are."""
-        context = replace(self.context, strict=False, timed_out=False)
-        space = SearchSpace(context, self.job.model.graph, self.simplified.graph)
-        best = plan(space, replace(self.goal, budget=budget))
+        context = replace(self.context, meter=meter, strict=False, timed_out=False)
+        best = self._searched(context, self.simplified.graph, replace(self.goal, budget=budget))
         return None if context.timed_out else best
 
-    def _require_allowed(self, *graphs: Graph) -> None:
+    def require_allowed(self, *graphs: Graph) -> None:
         if left := {node.op.kind: node for graph in graphs for node in self.job.meter.forbidden(graph)[::-1]}:
             listed = ", ".join(f"{kind} (for {node.origin!r})" for kind, node in sorted(left.items()))
             raise CheckError(
@@ -223,7 +234,9 @@ class Extraction:
     def model(self, plan: Candidate) -> Model:
         original = replace(self.job.model, graph=self.job.whole)
         written = self._written(plan.graph, plan.packaging.wrapped)
-        self._require_allowed(*written.roots)
+        # A declared function stands for a kernel of the back end's.
+        bodies = (f.body for f in written.functions if kind_of(f) not in self.job.book.operators)
+        self.require_allowed(written.graph, *bodies)
         return with_true_references(written, original, self.job.progress.warn)
 
     def _written(self, planned: Graph, wrapped: bool = False) -> Model:

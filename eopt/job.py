@@ -12,6 +12,7 @@ from typing import Any
 import onnx
 
 from eopt.cost_models.meter import Meter
+from eopt.cost_models.objectives import is_allowed
 from eopt.executor.evaluator import RuntimeEvaluator
 from eopt.ir import interface
 from eopt.ir.arguments import GivenFeeds
@@ -91,7 +92,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
             typed, services = _typed(model, replace(sizes, dims=planned), book, watchdog)
         model, ranges, inference = typed, replace(ranges, graph=typed.graph), services.inference
     _note_sizes(ranges, inference, settings, progress)
-    for problem in misfits(model, book):
+    for problem in misfits(model, book, settings.cost):
         progress.warn(problem)
     whole = graph = corrected(model.graph, inference.input_dims)
     if settings.input_shapes:
@@ -102,7 +103,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     if settings.slices:
         model = replace(model, graph=with_slices(model, settings.slices, inference))
     points = tuple(map(ranges.point, ranges.priced))
-    unrolls = settings.unroll or not all(map(settings.cost.allows_operator, sorted(traits.CONTROL_FLOW)))
+    unrolls = settings.unroll or not all(is_allowed(settings.cost, kind) for kind in traits.CONTROL_FLOW)
     packaging = _planned_packaging(model, settings, unrolls)
     meter = Meter(settings.cost, settings.target, points, settings.threads, packaging, unrolls)
     given_meter = meter.packaged(packaging_of(loaded))

@@ -1,18 +1,22 @@
-"""Warns where a model is not as the built-in rules or a user's declarations take it to be."""
+"""Warns where a model is not as the built-in rules, a user's declarations or a cost model take it to be."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from difflib import get_close_matches
 
+from eopt.cost_models import CostModel
 from eopt.ir.graph import Graph, Model, Node
 from eopt.ir.ops.formulas import declared_amount
-from eopt.ir.ops.records import is_reviewed
+from eopt.ir.ops.records import RECORDS, is_reviewed
 from eopt.ir.shapes.symbols import declared_dtype
 from eopt.rules.engine.codec import misfit
 from eopt.rules.language.rulebook import Rulebook
 
+_NEARLY = 0.92
 
-def misfits(model: Model, book: Rulebook) -> Iterator[str]:
+
+def misfits(model: Model, book: Rulebook, cost: CostModel) -> Iterator[str]:
     opset = model.opsets.get("", 0)
     kinds = {node.op.kind for part in model.walk() for node in part.nodes}
     if unreviewed := sorted(kind for kind in kinds if not is_reviewed(kind, opset)):
@@ -26,6 +30,17 @@ def misfits(model: Model, book: Rulebook) -> Iterator[str]:
                 elif problem := next(_against_declaration(node, graph), None):
                     problems[kind] = f"the declaration of {kind} does not suit {node.writes[0]!r}: {problem}"
     yield from problems.values()
+    yield from _misspelled(cost, {kind for kind in (*kinds, *book.operators, *RECORDS) if "." in kind})
+
+
+def _misspelled(cost: CostModel, known: set[str]) -> Iterator[str]:
+    """One cost file serves many models, so only a name that nearly fits is a mistake."""
+    known = {*known, *(f"{kind.rpartition('.')[0]}.*" for kind in known)}
+    for name in (*cost.forbidden_operators, *(price.operator for price in cost.operator_prices)):
+        if "." in name and name not in known:
+            close = {kind for kind in known if kind.lower() in (name.lower(), f"{name}.*")}
+            for meant in sorted(close) or get_close_matches(name, sorted(known), 1, _NEARLY):
+                yield f"the cost model names {name}, which nothing here is called; did you mean {meant}?"
 
 
 def _against_declaration(node: Node, graph: Graph) -> Iterator[str]:

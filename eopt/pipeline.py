@@ -14,6 +14,8 @@ from eopt.extract.decisions import Candidate
 from eopt.extraction import Extraction
 from eopt.fidelity import fidelity_check
 from eopt.inspection import Inspection
+from eopt.ir.errors import CheckError
+from eopt.ir.graph import Model
 from eopt.ir.host.files import scratch_folder
 from eopt.ir.host.outputs import Outputs
 from eopt.ir.onnx.load import Source
@@ -42,6 +44,16 @@ def extraction(source: Source, settings: Settings, progress: Progress) -> Iterat
             yield Extraction.of(job, simplified, simplifier, fidelity)
 
 
+def _model_of(extracted: Extraction, plan: Candidate) -> Model:
+    """If a forbidden operator remains, the user's rules were perhaps meant to remove it."""
+    try:
+        return extracted.model(plan)
+    except CheckError as refusal:
+        outcomes = extracted.job.progress.stats.rule_outcomes = rule_outcomes(extracted, plan, None)
+        idle = [f"  {own.rule} {own.detail}" for own in outcomes if own.outcome not in ("used", "stated")]
+        raise CheckError("\n".join([str(refusal), *idle])) from None
+
+
 def give_reasons(extracted: Extraction, plan: Candidate) -> None:
     progress = extracted.job.progress
     with progress.stage("plan"):
@@ -51,7 +63,7 @@ def give_reasons(extracted: Extraction, plan: Candidate) -> None:
 
 def extract_to_memory(source: Source, settings: Settings, progress: Progress, reasons: bool) -> ModelProto:
     with extraction(source, settings, progress) as extracted:
-        model = extracted.model(plan := extracted.best())
+        model = _model_of(extracted, plan := extracted.best())
         if reasons:
             give_reasons(extracted, plan)
         with progress.stage("write"):
@@ -74,7 +86,7 @@ def extract_to_file(
         job = extracted.job
         outputs.sources += job.model.files
         plan = extracted.best()
-        model, external_data = extracted.model(plan), plan.packaging.external
+        model, external_data = _model_of(extracted, plan), plan.packaging.external
         give_reasons(extracted, plan)
         if verify or measure:
             from eopt import trials

@@ -18,6 +18,7 @@ from eopt.ir.amplifiers import ahead_of_amplifiers, weights_to_leave_computed
 from eopt.ir.errors import OptionError
 from eopt.ir.folding import ConstantFolder
 from eopt.ir.graph import Function, Graph, Model, Node
+from eopt.ir.onnx.inlining import kind_of
 from eopt.job import Job
 from eopt.rules.engine.saturate import Saturator
 from eopt.rules.language.rulebook import Rule
@@ -46,6 +47,10 @@ class Simplifier:
             job.services.evaluator, scratch / "folded", largest_fold, self._has_time_for
         )
         self._saturator = Saturator(job.book, rules, job.services, job.watchdog)
+        # In a function's body, a rule that builds a call could make the function call itself.
+        local = set(map(kind_of, job.model.functions))
+        inner = [rule for rule in rules if not local or local.isdisjoint(job.book.operators_named(rule))]
+        self._body_saturator = replace(self._saturator, rules=inner)
         self._chooser = Chooser(job.meter, prices, self.folder, self.names, job.settings.effort)
         self.selections: list[Selection] = []
         self.saturated: list[Saturated] = []
@@ -63,14 +68,14 @@ class Simplifier:
         amplified = bool(model.functions) and any(map(self._keep_bits, model.roots))
         functions = [self._function(function, amplified) for function in model.functions]
         inner_amplifier = any(self._keep_bits(function.body) for function in model.functions)
-        graph = self._graph(model.graph, inner_amplifier)
+        graph = self._graph(model.graph, inner_amplifier, self._saturator)
         opsets = self._imports(model.opsets, graph, *(function.body for function in functions))
         return replace(model, graph=graph, functions=functions, opsets=opsets)
 
     def _function(self, function: Function, all_bits: bool) -> Function:
         if function.opsets.get("") != self._job.model.opsets.get(""):
             return function
-        body = self._graph(function.body, all_bits)
+        body = self._graph(function.body, all_bits, self._body_saturator)
         return replace(function, body=body, opsets=self._imports(function.opsets, body))
 
     def _imports(self, opsets: Mapping[str, int], *graphs: Graph) -> dict[str, int]:
@@ -82,21 +87,24 @@ class Simplifier:
     def _keep_bits(self, graph: Graph, all_bits: bool = False) -> set[str]:
         return ahead_of_amplifiers(graph, self._job.settings.target, all_bits)
 
-    def _graph(self, graph: Graph, all_bits: bool) -> Graph:
+    def _graph(self, graph: Graph, all_bits: bool, saturator: Saturator) -> Graph:
         graph = graph.pruned()
         keep_bits = self._keep_bits(graph, all_bits)
         if any(node.op.graphs for node in graph.nodes):
             nodes = [
-                node.with_graphs(partial(self._graph, all_bits=not keep_bits.isdisjoint(node.writes)))
+                node.with_graphs(
+                    partial(self._graph, all_bits=not keep_bits.isdisjoint(node.writes), saturator=saturator)
+                )
                 for node in graph.nodes
             ]
             graph = replace(graph, nodes=nodes)
         if not graph.nodes:
             return graph
         frozen = self._job.settings.target.frozen(graph, self._job.settings.exact)
-        self.saturated.append((graph, frozen, keep_bits))
+        if len(saturator.rules) == len(self._saturator.rules):
+            self.saturated.append((graph, frozen, keep_bits))
         with self._job.progress.stage("saturate"):
-            egraph = self._saturator.saturate(graph, frozen, keep_bits)
+            egraph = saturator.saturate(graph, frozen, keep_bits)
         if egraph is None:
             return graph
         computed = weights_to_leave_computed(graph, self._job.settings.target, keep_bits)

@@ -99,8 +99,19 @@ class Diagnosis:
     next_step: str | None
 
 
-# From a rule that got all the way, to one that never started.
-RULE_OUTCOMES = "used", "lost", "dropped", "superseded", "guarded", "unknown", "unmatched", "absent", "off"
+# A rule with several forms has the first of these that any of them has.
+RULE_OUTCOMES = (
+    "used",
+    "lost",
+    "dropped",
+    "superseded",
+    "guarded",
+    "unknown",
+    "unmatched",
+    "absent",
+    "stated",
+    "off",
+)
 
 
 @dataclass(frozen=True)

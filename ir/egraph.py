@@ -76,10 +76,14 @@ class EClass:
 
 @dataclass(frozen=True, slots=True)
 class Firing:
-    """A user's rule applied to the class `number`. If it `built` an e-node, that, or why it was dropped."""
+    """A user's rule applied to the class `number`. It `equates` that with something, or only states a fact.
+
+    If it `built` an e-node, that, or why it was dropped.
+    """
 
     rule: str
     number: int
+    equates: bool
     built: ENode | str | None
 
 

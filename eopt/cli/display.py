@@ -129,6 +129,7 @@ def show_extraction(stats: Stats) -> None:
 
 
 def _show_outcomes(outcomes: Sequence[RuleOutcome], most: int) -> None:
+    outcomes = [own for own in outcomes if own.outcome != "stated"]  # they only serve other rules
     idle = [own for own in outcomes if own.outcome != "used"]
     if outcomes:
         say(f"\nYour rules: {len(outcomes) - len(idle)} of {len(outcomes)} changed the result.")

@@ -81,7 +81,8 @@ def _explanation(extracted: Extraction, tensor: str | None) -> Explanation:
     if tensor not in types:
         raise unknown_name("tensor", tensor, types)
     title = f"{tensor}: {types[tensor]}, {format_bytes(types[tensor].nbytes)}"
-    selection = next((s for s in extracted.context.selections if tensor in s.egraph.class_of), None)
+    # The outermost graph that knows it is the one that makes it.
+    selection = next((s for s in reversed(extracted.context.selections) if tensor in s.egraph.class_of), None)
     if selection is None:
         return replace(found, tensor=title, reasons=("It never entered the e-graph: no output needs it.",))
     number = selection.egraph.class_of[tensor]
@@ -90,7 +91,7 @@ def _explanation(extracted: Extraction, tensor: str | None) -> Explanation:
         tensor=title,
         alternatives=alternatives_of(number, selection),
         reasons=tuple(_reasons(tensor, selection, extracted, best)),
-        egraph=neighbourhood_of(number, selection),
+        egraph=neighbourhood_of(number, selection, extracted.job.meter.allows),
     )
 
 
@@ -126,7 +127,7 @@ def _reasons(
 def _why_kept(names: list[str], recomputable: bool, plan: Candidate, extracted: Extraction) -> str:
     run = as_run(plan.graph, extracted.job.settings.target)
     readers = sum(len(plan.graph.consumers.get(name, ())) for name in names)
-    kept = f"Kept whole for its {counted(readers, 'reader')}"
+    kept = f"Kept whole for its {counted(readers, 'reader')}" if readers else "Kept whole as an output"
     at_peak = {buffer.name for buffer in run.at_peak()}
     if not any(name in run.home and run.home[name].name in at_peak for name in names):
         return (

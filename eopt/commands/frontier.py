@@ -64,7 +64,9 @@ def _rows(extracted: Extraction) -> list[FrontierRow]:
     within = extracted.plan
     goal, before = extracted.goal, extracted.job.progress.stats.before
     assert before
-    least, most = (max(goal.need(within(budget).usage), 1) for budget in (0, _NO_BUDGET))
+    leanest, quickest = within(0), within(_NO_BUDGET)
+    extracted.require_allowed(quickest.graph)
+    least, most = (max(goal.need(plan.usage), 1) for plan in (leanest, quickest))
     budgets = [least, *np.geomspace(least, max(most, least), _BUDGETS)[1:-1].astype(int).tolist(), most]
     rows = []
     for size in dict.fromkeys(map(flag_bytes, budgets)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from eopt.cost_models import Usage
 from eopt.extract.decisions import Candidate, summary_of
@@ -13,7 +14,8 @@ from eopt.extract.tuning import WHOLE_SHARE, WORTH_MENTIONING, WORTH_TILES
 from eopt.extraction import Extraction
 from eopt.inspection import at_peak
 from eopt.ir.host.units import flag_bytes, format_bytes
-from eopt.reasons.obstacles import obstacles
+from eopt.ir.ops.records import RECORDS
+from eopt.reasons.obstacles import UNSPECIFIC, obstacles
 from eopt.stats import Diagnosis, Obstacle
 
 # A result that keeps more than this share of the memory has saved little.
@@ -29,7 +31,7 @@ def diagnosis(extracted: Extraction, plan: Candidate) -> Diagnosis | None:
     is_stuck = after.peak_bytes > _LITTLE * before.peak_bytes
     tensors_matter = after.working_bytes >= WHOLE_SHARE * after.private_bytes
     is_little = after.private_bytes > _LITTLE * before.private_bytes
-    is_little |= is_stuck and 2 * after.working_bytes > after.private_bytes
+    is_little |= is_stuck and after.working_bytes > max(after.private_bytes / 2, before.private_bytes / 4)
     if not (is_little and settings.budget is settings.fit is None and _weighs_memory(extracted, after)):
         return None
     found = list(_of_weights(extracted, plan, after))
@@ -46,7 +48,7 @@ def diagnosis(extracted: Extraction, plan: Candidate) -> Diagnosis | None:
             f"see the other forms of {tensor} with `eopt explain MODEL {shlex.quote(tensor)} --egraph`"
         )
     advice += ["a larger --dim, if you run larger inputs"] * bool(stats.dims)
-    if stats.egraph.stops or extracted.context.timed_out:
+    if extracted.context.timed_out or not all(stop.rules for stop in stats.egraph.stops):
         advice.insert(0, "raise the limit that the warning names")
     return Diagnosis(_holders(extracted, plan, after), found, next(iter(advice), None))
 
@@ -103,10 +105,12 @@ def _of_tensors(extracted: Extraction, plan: Candidate) -> list[Obstacle]:
         detail = f"tensors take only {own} of a process of {whole}, so no move could pay"
         return [Obstacle("all", "price", detail)]
     budget = _round_half(usage.peak_bytes)
-    if (leanest := extracted.trial_plan(budget)) is None:
+    if (leanest := extracted.trial_plan(budget, context.meter)) is None:
         return [Obstacle("all", "unknown", "no time was left to find out", advice="raise --time-limit")]
+    blocked = partial(obstacles, extracted.simplified.graph, leanest, context, extracted.job.book)
     if (need := goal.need(leanest.usage)) > _LITTLE * usage.peak_bytes:
-        return obstacles(extracted.simplified.graph, leanest, context, extracted.job.book)
+        lacking = list(_of_back_end(extracted, budget, usage))
+        return [*lacking, *(own for own in blocked() if not (lacking and own.move == "tile"))]
     lean = extracted.packager.plain(leanest).usage
     slowdown = max(
         goal.cost.slowdowns(replace(lean, input_work=usage.work, input_range_work=usage.range_work))
@@ -122,7 +126,32 @@ def _of_tensors(extracted: Extraction, plan: Candidate) -> list[Obstacle]:
     move = "tile" if any(made.kind == "tiled" for made in moves) else "recompute"
     is_leaner = lean.private_bytes < (1 - WORTH_MENTIONING) * usage.private_bytes
     advice = f"--budget {flag_bytes(max(need, budget))}, which takes that plan"
-    return [Obstacle(move, "price", detail, advice=advice * is_leaner)]
+    if is_leaner or need <= budget:
+        return [Obstacle(move, "price", detail, advice=advice * is_leaner)]
+    return [*(own for own in blocked() if own.cause not in UNSPECIFIC), Obstacle(move, "price", detail)]
+
+
+def _of_back_end(extracted: Extraction, budget: int, usage: Usage) -> Iterator[Obstacle]:
+    """Plans once more, for a back end that has every operator."""
+    meter = extracted.context.meter
+    if all(map(meter.allows, RECORDS)) and not meter.unrolls:
+        return
+    free = extracted.trial_plan(budget, replace(meter, bans=False, unrolls=False))
+    if free is None or free.usage.peak_bytes > _LITTLE * usage.peak_bytes:
+        return
+    gain = f"a plan that peaks at {format_bytes(free.usage.peak_bytes)}"
+    graph, is_unrolled = extracted.simplified.graph, extracted.job.settings.unroll
+    is_fixed = all(tensor.static_shape is not None for tensor in graph.types_of(graph.inputs))
+    banned = sorted({node.op.kind for node in meter.forbidden(free.graph)})
+    advice = "allow those operators" if banned else "leave out --unroll"
+    advice = (
+        advice if is_fixed else f"fix the inputs' sizes with --input-shape, so that tiles unroll, or {advice}"
+    )
+    if banned:
+        detail = f"{gain} needs {', '.join(banned)}, which the cost model forbids"
+        yield Obstacle("tile", "forbidden", detail, operator=banned[0], advice=advice)
+    elif is_unrolled:
+        yield Obstacle("tile", "no loop", f"{gain} needs a loop, which --unroll forbids", advice=advice)
 
 
 def _round_half(size: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from eopt.extract.select.choose import Selection
-from eopt.ir.egraph import ENode
+from eopt.ir.egraph import Apply, ENode
 from eopt.reasons.expressions import expression, small_value, written
 
 # Limits that keep a drawing small: classes on one side, and e-nodes of a class other than the one asked for.
@@ -51,7 +51,7 @@ def alternatives_of(number: int, selection: Selection) -> tuple[Alternative, ...
     return _alternatives(number, selection, lambda node: expression(node, selection.egraph), lambda _: "")
 
 
-def neighbourhood_of(number: int, selection: Selection) -> Neighbourhood:
+def neighbourhood_of(number: int, selection: Selection, allows: Callable[[str], bool]) -> Neighbourhood:
     """Small constants stand in the e-nodes that read them. Neighbours that are in the result come first."""
     egraph, offers, unnamed = selection.egraph, selection.offers, dict[int, int]()
 
@@ -60,7 +60,8 @@ def neighbourhood_of(number: int, selection: Selection) -> Neighbourhood:
         return names[0] if names else f"#{unnamed.setdefault(own, len(unnamed) + 1)}"
 
     def text(node: ENode | None) -> str:
-        return written(node, lambda operand: small_value(operand, egraph) or label(operand))
+        mark = " (forbidden)" * (isinstance(node, Apply) and not allows(node.op.kind))
+        return written(node, lambda operand: small_value(operand, egraph) or label(operand)) + mark
 
     def reads(own: int) -> list[int]:
         return [child for offer in offers.get(own, ()) if offer.node for child in offer.node.children]

@@ -42,7 +42,7 @@ def obstacles(
         ]
         held = [name for name in whole if name in graph.producers]
         if large or held:
-            blocks = TileBlocks(scheduled, book)
+            blocks = TileBlocks(scheduled, top, book)
             certain = [*filter(None, map(blocks.of_node, large)), *filter(None, map(blocks.of_tensor, held))]
             found += certain or map(blocks.of_region, held[:1])
             found += _of_copies(scheduled, held, peak)

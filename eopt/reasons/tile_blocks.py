@@ -17,20 +17,25 @@ from eopt.ir.ops.opaque import UNTILED
 from eopt.ir.ops.records import record_of
 from eopt.ir.shapes.dims import Dim, estimate, symbols
 from eopt.ir.tiles import TileFacts
-from eopt.rules.engine.program import TILING, needed_for
+from eopt.rules.engine.codec import misfit
+from eopt.rules.engine.program import TILING
 from eopt.rules.language.rulebook import Rulebook
 from eopt.stats import Obstacle
 
-_FIX_SHAPES = "if the inputs' sizes never change, fix them with --input-shape"
 _WHY_UNTILED = {kind: reason for kinds, reason in UNTILED.items() for kind in kinds.split()}
 
 
 class TileBlocks:
     """A size is to blame if the same question has a better answer with every size fixed."""
 
-    def __init__(self, scheduled: ScheduledGraph, book: Rulebook) -> None:
+    def __init__(self, scheduled: ScheduledGraph, top: Graph, book: Rulebook) -> None:
+        """The scheduled graph is `top`, or one of its subgraphs."""
         self._scheduled, self._graph, self._context = scheduled, scheduled.graph, scheduled.context
-        self._book = book
+        self._top, self._book = top, book
+        is_fixed = all(tensor.static_shape is not None for tensor in top.types_of(top.inputs))
+        self._fix_shapes = (
+            "" if is_fixed else "if the inputs' sizes never change, fix them with --input-shape"
+        )
         self._cutter = Cutter(self._graph, scheduled.tile_facts)
 
     @cached_property
@@ -40,39 +45,43 @@ class TileBlocks:
 
     def of_node(self, node: Node) -> Obstacle | None:
         """None if some axis of it tiles."""
-        if _tiles(self._cutter.facts.get(node)) or node.op.kind in traits.READS_SHAPE or node.op.kind == "If":
+        facts, kind, name = self._cutter.facts.get(node), node.op.kind, node.writes[0]
+        if _tiles(facts) or kind in traits.READS_SHAPE or kind == "If":
             return None
-        kind, name = node.op.kind, node.writes[0]
-
-        def blocked(cause: str, detail: str, advice: str = "") -> Obstacle:
-            return Obstacle("tile", cause, detail, name, kind, advice)
-
-        if not needed_for(self._book, TILING):
-            return Obstacle("tile", "off", "the rules for tiles are turned off", advice="leave out --skip")
-        if unknown := next(
-            (n for n in (*node.reads, *node.writes) if self._graph.type_of(n).shape is None), None
-        ):
+        book, context, shapes = self._book, self._context, self._graph.type_of
+        if unknown := next((own for own in (*node.reads, *node.writes) if shapes(own).shape is None), None):
             return self._of_unknown_shape(unknown)
-        if node in self._context.target.untileable(self._graph, self._context.exact):
-            cause = "would round otherwise" if self._context.exact else "could not extend its cache in place"
-            return blocked("bits" if self._context.exact else "no fact", f"in tiles, {kind} {name} {cause}")
+        if node in context.target.untileable(self._graph, context.exact):
+            cause = "would round otherwise" if context.exact else "could not extend its cache in place"
+            detail = f"in tiles, {kind} {name} {cause}"
+            return Obstacle("tile", "bits" if context.exact else "no fact", detail, name, kind)
         if _tiles(self._fixed.facts.get(node)):
             return self._of_sizes(node, name)
-        if self._is_undeclared(node):
-            return blocked(
-                "no fact", f"{kind} {name} is not declared, so it has no tiling facts", _declare(kind)
-            )
+        off = [rule for rule in book.switched_off if not rule.writes.isdisjoint(TILING)]
+        if rule := next((rule for rule in off if kind in book.operators_named(rule)), None):
+            detail = f"the rule {rule.name}, for tiles of {kind}, is turned off"
+            return Obstacle("tile", "off", detail, name, advice="turn it on again: see --skip and --exact")
+        detail, advice = self._missing_fact(node, facts.unaccounted if facts else ())
+        return Obstacle("tile", "no fact", detail, name, kind, advice)
+
+    def _missing_fact(self, node: Node, unaccounted: Sequence[int]) -> tuple[str, str]:
+        """What is wrong, and the advice."""
+        kind, named = node.op.kind, f"{node.op.kind} {node.writes[0]}"
         advice = f"state how {kind} tiles in a rule file, and give that with --rules"
-        slots = facts.unaccounted if (facts := self._cutter.facts.get(node)) else ()
-        if 0 < len(slots) < len(node.reads):
-            return blocked(
-                "no fact",
-                f"no tiling fact of {kind} {name} covers its operand {node.inputs[slots[0]]}",
-                advice,
-            )
+        if self._is_undeclared(node):
+            return f"{named} is not declared, so it has no tiling facts", _declare(kind)
+        if (signature := self._book.operators.get(kind)) and (problem := misfit(node, signature)):
+            return f"no rule matches {named}: it {problem}", f"mend the declaration of {kind}"
         if reason := _WHY_UNTILED.get(kind):
-            return blocked("no fact", f"{kind} {name} has no tiling facts: {reason}", _rewrite(kind))
-        return blocked("no fact", f"no tiling fact holds for {kind} {name}", advice)
+            return f"{named} has no tiling facts: {reason}", _rewrite(kind)
+        if len(unaccounted) == len(node.reads):
+            return f"no tiling fact holds for {named} along any axis from 0 to its last", advice
+        if unaccounted:
+            return f"no tiling fact of {named} covers its operand {node.inputs[unaccounted[0]]}", advice
+        if len(node.writes) > 1:
+            advice = f"state (eopt/along e i n) for each later result n of {kind}"
+            return f"the tiling facts of {named} cover no axis for all its operands and results", advice
+        return f"the tiling facts of {named} cover no axis for all its operands", advice
 
     def of_tensor(self, name: str) -> Obstacle | None:
         """None if its writer and all its readers can cut it along one axis."""
@@ -112,9 +121,7 @@ class TileBlocks:
             return Obstacle("tile", "size", detail, name)
         if context.meter.unrolls:
             detail = f"without a Loop, the tiles of {name} need a fixed count, and must be few"
-            return Obstacle(
-                "tile", "no loop", detail, name, advice=_FIX_SHAPES * (tensor.static_shape is None)
-            )
+            return Obstacle("tile", "no loop", detail, name, advice=self._fix_shapes)
         if context.opset < LOOP_SINCE:
             detail = (
                 f"a Loop over the tiles of {name} needs opset {LOOP_SINCE}, and the model has {context.opset}"
@@ -125,7 +132,9 @@ class TileBlocks:
         detail = (
             f"the facts let tiles pass through {name}, but eopt found no region around it that needs less"
         )
-        return Obstacle("tile", "no region", detail, name, advice="search further with --effort 3")
+        return Obstacle(
+            "tile", "no region", detail, name, advice="search further with --effort 3" * (context.effort < 3)
+        )
 
     @cached_property
     def _input_symbols(self) -> frozenset[object]:
@@ -138,21 +147,22 @@ class TileBlocks:
 
     def _of_unknown_shape(self, name: str) -> Obstacle:
         """Blames the node at which shapes were lost."""
-        graph = self._graph
-        while (node := graph.producers.get(name)) and (
-            earlier := [operand for operand in node.reads if graph.type_of(operand).shape is None]
-        ):
-            name = earlier[0]
+        made = {own: (node, graph) for graph in self._top.walk() for own, node in graph.producers.items()}
+        node = None
+        while name in made:
+            node, graph = made[name]
+            if not (earlier := [operand for operand in node.reads if graph.type_of(operand).shape is None]):
+                break
+            name, node = earlier[0], None
         if node is None:
-            advice = f"give it one with --input-shape {shlex.quote(name)}:..."
+            advice = f"give it one with --input-shape {shlex.quote(name)}:SIZES" * (name in self._top.inputs)
             return Obstacle("tile", "shape", f"the input {name} has no shape", name, advice=advice)
         kind = node.op.kind
         if self._is_undeclared(node):
             detail = f"{kind} {name} is not declared, so it has no shape and no tiling facts"
             return Obstacle("tile", "no fact", detail, name, kind, _declare(kind))
-        advice = (
-            f"give the declaration of {kind} a :like or a :result" if node.op.declaration else _FIX_SHAPES
-        )
+        advice = f"give the declaration of {kind} a :result for each result, or a :like for its only one"
+        advice = advice if node.op.declaration else self._fix_shapes
         reason = record_of(kind).opaque * (not node.op.declaration)
         detail = f"the shape of {kind} {name} is not known" + f": {reason}" * bool(reason)
         return Obstacle("tile", "shape", detail, name, kind, advice)
@@ -171,7 +181,7 @@ class TileBlocks:
         detail = (
             f"{node.op.kind} {node.writes[0]} would tile at these sizes, but eopt could not prove {claim}"
         )
-        return Obstacle("tile", "size", detail, name, node.op.kind, _FIX_SHAPES)
+        return Obstacle("tile", "size", detail, name, node.op.kind, self._fix_shapes)
 
     def _of_bits(self, node: Node) -> Obstacle:
         exact = self._context.exact

@@ -24,6 +24,8 @@ from eopt.rules.language.probes import (
     probing,
 )
 from eopt.rules.language.rulebook import Contract, Rule, Rulebook
+from eopt.rules.language.sorts import PRIMITIVES
+from eopt.rules.language.syntax import Form, walk
 from eopt.stats import RuleOutcome
 
 _SPELLED_DEPTH = 3
@@ -40,6 +42,8 @@ class Sighting:
 
 def unfired_outcomes(extracted: Extraction, rules: Sequence[Rule], of_tiles: bool) -> Iterator[RuleOutcome]:
     """One for each of these forms of rules, which are all about tiles or all about the e-graph."""
+    if not rules:
+        return
     job, present = extracted.job, _kinds_seen(extracted, of_tiles)
     book, probes = probing(job.book), dict[Rule, list[RuleProbe]]()
     for rule in rules:
@@ -75,7 +79,7 @@ def _outcome(
     if failed and failed.step == PATTERN and last:
         detail = (
             f"never matched. It comes closest{at}, where an attribute or an operand differs. "
-            "What a pattern leaves out must have its default, unless it ends in ..."
+            "Without `...`, what a pattern leaves out must have its default"
         )
         return RuleOutcome(rule.name, "unmatched", detail, tensor)
     if failed and failed.step in (OPERATORS, PATTERN):
@@ -88,11 +92,16 @@ def _outcome(
     book, opset = extracted.job.book, extracted.context.opset
     built = filter(book.signature, book.heads([*(rule.sides or ())[1:], *rule.actions]))
     if missing := missing_at(opset, built):
-        cause = f"opset {opset} has no {', '.join(missing)}; see --opset"
-    elif last and last.keeps_bits and rule.contract is Contract.ROUNDING:
+        detail = f"matched{at}, but opset {opset} has no {', '.join(missing)}; see --opset"
+        return RuleOutcome(rule.name, "dropped", detail, tensor)
+    if last and last.keeps_bits and rule.contract is Contract.ROUNDING:
         cause = "its contract is rounding, and a quantizer or an oscillator depends on these bits"
+    elif book.heads([*(rule.sides or ())[1:], *rule.actions]) & {*book.tables, *PRIMITIVES} - rule.writes:
+        cause = "what it builds asks for a property or a number that has no value there"
     else:
-        cause = "what it builds asks for a property that has no value there"
+        return RuleOutcome(
+            rule.name, "superseded", f"matched{at}, but a rule with :subsume came first", tensor
+        )
     return RuleOutcome(rule.name, "guarded", f"matched{at}, but {cause}", tensor)
 
 
@@ -102,7 +111,9 @@ def _unjoined(rule: Rule, extracted: Extraction) -> str:
     frozen = {node.op.kind for _, nodes, _ in extracted.saturated for node in nodes}
     if closed := sorted(frozen.intersection(kind for kinds in named for kind in kinds)):
         return f"the model's {closed[0]} must reach the runtime as it is, so no rule may look inside"
-    return "the model has its operators, but nowhere joined as in its pattern"
+    if len(named) == 1 and pattern and sum(isinstance(item, Form) for item in walk(pattern)) == 1:
+        return "no node fits it; rules never match one that is random, odd, or not as it is declared"
+    return "the model has its operators, but no one graph joins them as its pattern does"
 
 
 def _kinds_seen(extracted: Extraction, of_tiles: bool) -> set[str]:
@@ -110,13 +121,14 @@ def _kinds_seen(extracted: Extraction, of_tiles: bool) -> set[str]:
         return {node.op.kind for graph in extracted.simplified.walk() for node in worth_asking(graph)}
     classes = (eclass for found in extracted.context.selections for eclass in found.egraph.classes)
     made = {node.op.kind for eclass in classes for node in eclass.nodes if isinstance(node, Apply)}
-    return made.union(node.op.kind for graph in extracted.job.model.walk() for node in graph.nodes)
+    return made.union(node.op.kind for graph, _, _ in extracted.saturated for node in graph.nodes)
 
 
 def _in_egraphs(
     extracted: Extraction, book: Rulebook, probes: Mapping[Rule, Rule], watchdog: Watchdog
 ) -> Iterator[tuple[str, Sighting]]:
-    saturator = Saturator(book, [*needed_for(book, REWRITING), *probes], extracted.job.services, watchdog)
+    rules = [*probes, *needed_for(book, REWRITING)]  # so that they see what others will withdraw
+    saturator = Saturator(book, rules, extracted.job.services, watchdog)
     named = {probe.name: rule for probe, rule in probes.items()}
     for graph, frozen, keep_bits in extracted.saturated:
         if not (egraph := saturator.saturate(graph, frozen, keep_bits)):

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
-from eopt.ir.graph import Names, Op, domain_of
+from eopt.ir.graph import Function, Names, Op, domain_of
 from eopt.ir.onnx.forms import form_at
 from eopt.ir.onnx.messages import parts_of
 
@@ -141,3 +141,8 @@ def _bind(node: NodeProto, given: Mapping[str, AttributeProto]) -> None:
             attribute.name = name
         elif source:
             del node.attribute[index]
+
+
+def kind_of(function: Function) -> str:
+    """That of the nodes that call it."""
+    return Op(function.shell.name, domain=domain_of(function.shell.domain)).kind

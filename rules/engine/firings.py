@@ -12,8 +12,10 @@ from eopt.rules.language.operators import string_code
 from eopt.rules.language.rulebook import Instance, Rulebook, Table
 from eopt.rules.language.terms import ABSENT, OUT, Call, EgglogRule, Term, Variable, table_name
 
-# No rule file can declare a name that starts so. The name of the table that was added to follows it.
+# No rule file can declare a name that starts so. What the action was follows it: the table that
+# it added an e-node to, a union of classes that were there, or nothing for a fact.
 _LOG = "_fired."
+_UNION = "union"
 
 # What became of a constructor's row: its e-node, or else why it has none.
 RowFate: TypeAlias = Callable[[str, tuple[Cell, ...]], ENode | str]
@@ -33,22 +35,19 @@ def logged(book: Rulebook, instance: Instance) -> Instance:
     notes = []
     book.strings.add(instance.rule.name)
     for action in (action for action in last.actions if isinstance(action, Call)):
-        place, built = _target(book, action), None
-        if action.head == "union":
-            sides = (terms[side] if side in lets else side for side in reversed(action.arguments))
-            built = next(filter(None, map(_construction, sides)), None)
-        elif action.head == "subsume":
-            continue
-        name = _LOG + (built.head if built else "")
-        book.tables[name] = Table(name, ("Tensor", "i64", *(book.sorts(built.head) if built else ())))
-        arguments = place, string_code(instance.rule.name), *(built.arguments if built else ())
-        notes.append(Call(table_name(name), arguments))
+        sides = (terms[side] if side in lets else side for side in action.arguments)
+        built = list(filter(None, map(_construction, sides))) if action.head == _UNION else []
+        for term in built or [Call(_UNION if action.head == _UNION else "")]:
+            name, sorts = _LOG + term.head, book.sorts(term.head) if built else ()
+            book.tables[name] = Table(name, ("Tensor", "i64", *sorts))
+            arguments = _target(book, action), string_code(instance.rule.name), *term.arguments
+            notes.append(Call(table_name(name), arguments))
     return replace(instance, stages=(*early, EgglogRule(last.facts, (*last.actions, *notes))))
 
 
 def _target(book: Rulebook, action: Call) -> Term:
     is_of_tensor = action.head.startswith("t.") and book.sorts(action.head)[:1] == ("Tensor",)
-    return action.arguments[0] if is_of_tensor or action.head == "union" else Call(ABSENT)
+    return action.arguments[0] if is_of_tensor or action.head == _UNION else Call(ABSENT)
 
 
 def _construction(term: Term) -> Call | None:
@@ -66,4 +65,6 @@ def firings_in(
     names = {string_code(text): text for text in book.strings}
     built = table.removeprefix(table_name(_LOG))
     for _, number, code, *cells in rows:
-        yield Firing(names[code], number, fate(built, tuple(cells)) if built else None)
+        yield Firing(
+            names[code], number, bool(built), None if built in ("", _UNION) else fate(built, tuple(cells))
+        )

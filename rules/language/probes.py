@@ -9,7 +9,7 @@ from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.operators import Kind, Signature
 from eopt.rules.language.rulebook import Contract, Rule, Rulebook, Table
 from eopt.rules.language.sorts import can_be_matched
-from eopt.rules.language.syntax import Atom, Expression, Form, split_options, walk
+from eopt.rules.language.syntax import Atom, Expression, Form, split_options
 from eopt.rules.language.terms import CONS, OUT, ROOT
 
 _REACHED = Table("_reached", ("Tensor",))  # no rule file can declare this name
@@ -36,13 +36,14 @@ def pattern_of(book: Rulebook, rule: Rule) -> Form | None:
     """A rewrite's left side, or the first condition of any other rule that is an operator's pattern."""
     found = [*(rule.sides or ())[:1], *(_matched(c) for c in rule.conditions if not rule.waits(c))]
     forms = [form for form in found if isinstance(form, Form)]
-    return next((form for form in forms if rule.sides or operators_in(book, rule, form)), None)
+    heads = {OUT, *dict(rule.families)}
+    return next((f for f in forms if rule.sides or f.head in heads or book.signature(f.head)), None)
 
 
 def operators_in(book: Rulebook, rule: Rule, pattern: Form) -> list[list[str]]:
     """For each operator that the pattern names, the kinds that it may stand for."""
-    families, heads = dict(rule.families), (item.head for item in walk(pattern) if isinstance(item, Form))
-    named = (head for head in dict.fromkeys(heads) if head in families or book.signature(head))
+    families = dict(rule.families)
+    named = (head for head in sorted(book.heads([pattern])) if head in families or book.signature(head))
     return [list(book.members(families[head])) if head in families else [head] for head in named]
 
 

@@ -199,6 +199,11 @@ class Rulebook:
                 pending += form.items
         return heads
 
+    def operators_named(self, rule: Rule) -> set[str]:
+        """All that it may match or build."""
+        members = (kind for _, names in rule.families for kind in self.members(names))
+        return {*members, *filter(self.signature, self.heads(rule.expressions))}
+
     def members(self, names: Iterable[Atom], within: tuple[str, ...] = ()) -> Iterator[str]:
         """The operators that a list of operators and families stands for."""
         for name in names:

@@ -49,9 +49,19 @@ def diagnosis_of(model, **options):
             "its operand w",
             "--rules",
         ),
+        (
+            "(operator my.Two (x) :result (a FLOAT (shape x)) :result (b FLOAT (shape x)))"
+            "(family elementwise my.Two)",
+            "a, b = my.Two(t) s = Add(a, b)",
+            "no fact",
+            "operands and results",
+            "eopt/along",
+        ),
+        ("(operator my.Swirl (x) :like x)", "s = my.Swirl<turns = 2>(t)", "no fact", "'turns'", "mend"),
         ("", "s = Compress<axis = 0>(t, keep)", "no fact", "the data decide", "a rewrite"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:rules leave")
 def test_the_operator_that_blocks_tiles_is_named(rules, nodes, cause, words, advice, tmp_path):
     (path := tmp_path / "own.egg").write_text(rules, encoding="utf-8")
     model = around(nodes)
@@ -79,7 +89,7 @@ def test_the_blocker_is_found_behind_an_equal_peak_that_would_tile():
             model_of(RESHAPED),
             {"dims": dict.fromkeys("nkmj", 4096)},
             "size",
-            "could not prove that axis -1 of t (k) equals that of r",
+            "could not prove that axis -1 of r (r:1) equals that of z (j)",
             {"dims": {}, "input_shapes": {"x": [4096, 8], "w": [8, 4096], "z": [4096, 4096]}},
         ),
     ],
@@ -126,6 +136,23 @@ def test_outputs_are_known_through_the_branches_of_an_if():
         "2 outputs take 128 MiB, and are returned whole"
     ]
     assert "--outputs" in found.next_step
+
+
+@pytest.mark.parametrize(
+    ("options", "cause", "words"),
+    [
+        (
+            {"cost": eopt.MemoryCost(forbidden_operators=["Slice", "Gather"])},
+            "forbidden",
+            "needs Gather, Slice",
+        ),
+        ({"unroll": True}, "no loop", "--unroll forbids"),
+    ],
+)
+def test_what_the_back_end_lacks_is_named(options, cause, words):
+    model = model_of(OLD.replace("float[8,4096] w", "float[8,m] w"), 17)
+    first = diagnosis_of(model, dims={"n": 4096, "m": 4096}, **options).obstacles[0]
+    assert first.cause == cause and words in first.detail and "--input-shape" in first.advice
 
 
 def test_weights_point_to_a_data_file_and_then_to_a_fit(tmp_path):

@@ -24,6 +24,16 @@ def test_the_neighbours_have_prices_and_one_chosen_node():
         assert sum(node.chosen for node in eclass.nodes) == ("not in the result" not in eclass.notes)
 
 
+def test_a_tensor_that_a_branch_reads_is_drawn_where_it_is_made():
+    model = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["" : 17]>
+        g (float[8] x, bool c) => (float[8] y) { a = Tanh(x) y = If<
+            then_branch = t () => (float[8] u) { u = Abs(a) },
+            else_branch = e () => (float[8] v) { v = Neg(a) }
+        >(c) }""")
+    around = eopt.explain(model, "a", cost=eopt.MemoryCost(forbidden_operators=["Tanh"])).egraph
+    assert around.own.nodes[0].expression == "Tanh(x) (forbidden)"
+
+
 def test_boxes_stay_square_and_names_stay_text(command):
     model = onnx.ModelProto.FromString(MODEL.SerializeToString())
     model.graph.node[0].output[0] = model.graph.node[1].input[1] = "<t>\x1b[2J"

@@ -24,6 +24,7 @@ SWIRL = """g (float[4096,8] x, float[8,4096] w) => (float[4096] y) <int64[1] las
 DECLARED = "(operator my.Swirl (x) (turns int 1) :like x)"
 DEAR_TO_START = eopt.MemoryCost(operator_prices=[{"operator": "my.Swirl", "extra_ns": 1e9}])
 SQUARE = "(rewrite (Mul a a) (Pow (Sqrt a) (like a 4.0))"
+HELPER = '(relation odd (Tensor)) (rule ((= e (Abs x))) ((odd e)) :name "mine"'
 
 
 def outcome_of(rules, tmp_path, model=LAYER, opset=18, **options):
@@ -41,7 +42,7 @@ def outcome_of(rules, tmp_path, model=LAYER, opset=18, **options):
         ("(rewrite (Mul (Abs x) (Abs x)) m :let ((m (Mul x x)))", "used", "at 1 tensor"),
         ("(rewrite (Tanh (Relu x)) x", "absent", "never matched: the model has no Tanh"),
         ("(rewrite (Op x) x :for (Op Sin Cos)", "absent", "has no Sin, Cos"),
-        ("(rewrite (Abs (Relu x)) (Relu x)", "unmatched", "nowhere joined"),
+        ("(rewrite (Abs (Relu x)) (Relu x)", "unmatched", "no one graph joins"),
         (
             "(rewrite (Gemm a b) (MatMul a b)",
             "unmatched",
@@ -62,7 +63,7 @@ def outcome_of(rules, tmp_path, model=LAYER, opset=18, **options):
         ("(relation odd (Tensor)) (rewrite (Abs x) x :when ((odd x))", "guarded", "guard (odd x)"),
         ("(rewrite (Abs x) t :let ((t (Neg x))) :when ((= (rank t) 5))", "guarded", "guard (= (rank t) 5)"),
         ("(rewrite (Abs x) (Flatten x :axis (dim x 7))", "guarded", "has no value"),
-        ("(rewrite (Abs x) (Gelu x)", "guarded", "opset 18 has no Gelu"),
+        ("(rewrite (Abs x) (Gelu x)", "dropped", "opset 18 has no Gelu"),
         (
             "(rewrite (Abs x) (Transpose x (ints 1 0))",
             "dropped",
@@ -71,6 +72,20 @@ def outcome_of(rules, tmp_path, model=LAYER, opset=18, **options):
         ("(rewrite (Abs x) (Neg (MatMul x x))", "dropped", "MatMul has no result for float[64, 512]"),
         (SQUARE, "lost", "fired at s and lost: Pow(Sqrt(a), 4.0) against Mul(a, a) costs"),
         ("(relation odd (Tensor)) (rule ((Abs x)) ((odd x))", "off", "no rule reads"),
+        (
+            "(birewrite (Mul a a) (Mul (Neg a) (Neg a)) :when ((= (generation a) 0))",
+            "lost",
+            "Mul(Neg(a), Neg(a))",
+        ),
+        ("(rule ((= s (Mul a a))) ((union (Pow (Sqrt a) (like a 4.0)) (Mul a a)))", "lost", "Pow(Sqrt(a)"),
+        ("(rewrite (Abs x) (Abs x)", "superseded", "what the model has already"),
+        ("(define (sine x) (Sin x)) (rewrite (sine x) x", "absent", "has no Sin"),
+        (f"{HELPER}) {SQUARE} :when ((odd a) (= (rank a) 3))", "guarded", "(= (rank a) 3)"),
+        (
+            f"(relation odd (Tensor)) {SQUARE} :when ((odd a))) (rule ((= e (Abs x))) ((odd e))",
+            "stated",
+            "1 time",
+        ),
         (f"{SQUARE} :contract opt-in", "off", "--enable"),
     ],
 )
@@ -93,6 +108,18 @@ def test_a_rule_has_its_outcome(rule, outcome, words, tmp_path):
 def test_the_settings_and_the_runtime_are_named_too(rule, options, outcome, words, tmp_path):
     found, detail = outcome_of(f'{rule} :name "mine")', tmp_path, **options)
     assert found == outcome and words in detail
+
+
+def test_a_rule_sees_the_node_that_a_built_in_one_withdraws(tmp_path):
+    model = "g (float[8] x) => (float[8] y) { c = Cast<to = 1>(x) y = Abs(c) }"
+    rule = '(rewrite (Cast x FLOAT) x :when ((= (rank x) 5)) :name "mine")'
+    assert outcome_of(rule, tmp_path, model)[0] == "guarded"
+
+
+def test_a_ban_that_is_not_met_says_why_the_rule_did_not_help(tmp_path):
+    with pytest.raises(eopt.CheckError, match=r"forbids Abs.*\n  mine stopped by the guard"):
+        rule = '(rewrite (Abs x) (Max x (Neg x)) :when ((= (rank x) 5)) :name "mine")'
+        outcome_of(rule, tmp_path, cost=eopt.MemoryCost(forbidden_operators=["Abs"]))
 
 
 def test_a_rule_whose_tensor_is_gone_is_superseded(tmp_path):

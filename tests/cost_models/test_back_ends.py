@@ -58,7 +58,9 @@ def test_an_operator_that_must_stay_fails_the_run(command):
     assert not Path("square.opt.onnx").exists()
 
 
-@pytest.mark.parametrize("forbidden", ["Loop", "Scan", "If", "Shape", "SequenceConstruct", "Concat"])
+@pytest.mark.parametrize(
+    "forbidden", ["Loop", "Scan", "If", "Shape", "ArgMin", "Range", "SequenceConstruct", "Concat"]
+)
 def test_eopt_brings_in_no_forbidden_operator(forbidden):
     synthetic.merged_dims(Path("model.onnx"))
     cost, shape = eopt.MemoryCost(forbidden_operators=[forbidden]), {"x": [4, 16, 64, 64]}
@@ -91,6 +93,25 @@ def test_a_class_in_a_python_file(command, name, kind):
     assert Path("mine.py").read_text(encoding="utf-8") == SLOW_MUL
 
 
+def test_a_class_may_import_its_neighbour_and_keeps_its_lists(command):
+    saved("PRICES = [{'operator': 'Sqrt', 'factor': 2}]", "device_prices.py")
+    text = f"""import device_prices\n{CLASS}
+    operator_prices: list = device_prices.PRICES
+    forbidden_operators: list = ["Mul"]
+    def allows_operator(self, operator): return operator != "Sin"
+    """
+    assert (
+        command("extract", "square.onnx", "--cost", f"{saved(text, 'c.py')}:C", "--rules", "pow.egg").code
+        == 0
+    )
+    assert kinds(onnx.load("square.opt.onnx").graph) == {"Abs", "Sqrt", "Pow"}
+
+
+def test_a_name_that_nearly_fits_gets_a_warning():
+    with pytest.warns(UserWarning, match="did you mean com.microsoft.QuickGelu"):
+        eopt.optimize(SQUARE, cost=eopt.MemoryCost(forbidden_operators=["com.microsoft.QuickGELU"]))
+
+
 CLASS = "import eopt\nclass C(eopt.MemoryCost):\n"
 
 
@@ -105,6 +126,11 @@ CLASS = "import eopt\nclass C(eopt.MemoryCost):\n"
         ("c.toml", "[[operator_prices]]\nfactor = 2", "operator needs a value"),
         ("c.toml", '[[operator_prices]]\noperator = "Mul"\nwork_weight = 2', "above the first"),
         ("c.toml", '[[operator_prices]]\noperator = "Mul"\nfactor = -1', "greater than or equal to 0"),
+        ("c.toml", 'forbidden_operators = ["com.microsoft"]', "write com.microsoft.*"),
+        ("c.toml", 'forbidden_operators = ["com.microsoft::Gelu"]', "write com.microsoft.Gelu"),
+        ("c.py:C", CLASS + '  forbidden_operators: tuple[str, ...] = ("loop",)', "did you mean Loop?"),
+        ("c.py:C", CLASS + "  def node_time(self, node): return 1", "must take (self, node, estimate)"),
+        ("c.py:C", CLASS + "  def allows_operator(self, operator): pass", "return True or False"),
         ("c.py", CLASS + "  pass", "name the class too"),
         ("c.py:D", CLASS + "  pass", "it has C"),
         ("c.py:C", CLASS + "  def (", "c.py:3: "),

@@ -86,6 +86,14 @@ def test_its_work_decides_whether_a_rule_brings_it_in(egg, factor, is_fused):
     assert fused == [["y", "top"]] * is_fused
 
 
+def test_no_rule_makes_a_function_call_itself(egg):
+    cost = eopt.FlopsCost(supported_operators=["acme.*"])  # and its body is no business of the back end's
+    result = eopt.optimize(mlp(SPELLED, FUNCTION), rules=egg(MLP + FUSE), dims={"n": 512}, cost=cost)
+    assert [node.op_type for node in result.graph.node] == ["Mlp"]
+    assert "Mlp" not in [node.op_type for node in result.functions[0].node]
+    session(result, defaults=True)
+
+
 def test_a_new_node_has_every_result_and_may_omit_an_operand(egg):
     rules = egg("""(operator acme.F (x bias gain) :result (y (dtype x) (shape x)) :result (s INT64))
         (rewrite (Relu x) (acme.F x none x) :subsume)""")
