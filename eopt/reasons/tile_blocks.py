@@ -18,7 +18,7 @@ from eopt.ir.ops.records import record_of
 from eopt.ir.shapes.dims import Dim, estimate, symbols
 from eopt.ir.tiles import TileFacts
 from eopt.rules.engine.codec import misfit
-from eopt.rules.engine.program import TILING
+from eopt.rules.engine.program import TILING, needed_for
 from eopt.rules.language.rulebook import Rulebook
 from eopt.stats import Obstacle
 
@@ -57,7 +57,9 @@ class TileBlocks:
             return Obstacle("tile", "bits" if context.exact else "no fact", detail, name, kind)
         if _tiles(self._fixed.facts.get(node)):
             return self._of_sizes(node, name)
-        off = [rule for rule in book.switched_off if not rule.writes.isdisjoint(TILING)]
+        off = [
+            r for r in needed_for(book, TILING, [*book.rules, *book.switched_off]) if r in book.switched_off
+        ]
         if rule := next((rule for rule in off if kind in book.operators_named(rule)), None):
             detail = f"the rule {rule.name}, for tiles of {kind}, is turned off"
             return Obstacle("tile", "off", detail, name, advice="turn it on again: see --skip and --exact")

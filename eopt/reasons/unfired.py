@@ -75,7 +75,9 @@ def _outcome(
     rule: Rule, failed: RuleProbe | None, last: Sighting | None, extracted: Extraction
 ) -> RuleOutcome:
     tensor = last.tensor if last else None
-    at = f" at {tensor} = {last.expression}" if last and tensor else ""
+    at = ""
+    if last and tensor:  # a node that was withdrawn can no longer be spelled out
+        at = f" at {tensor}" + f" = {last.expression}" * (not last.expression.startswith(f"{tensor}:"))
     if failed and failed.step == PATTERN and last:
         detail = (
             f"never matched. It comes closest{at}, where an attribute or an operand differs. "

@@ -82,6 +82,7 @@ def test_the_blocker_is_found_behind_an_equal_peak_that_would_tile():
     ("model", "options", "cause", "words", "remedy"),
     [
         (around("s = Tanh(t)"), {"skip": "tile"}, "off", "turned off", {"skip": ()}),
+        (around("s = Tanh(t)"), {"skip": "tile-elementwise"}, "off", "tile-elementwise", {"skip": ()}),
         (model_of(SUMMED), {"exact": True}, "bits", "ReduceSum y rounds", {"exact": False}),
         (model_of(OLD, 10), {}, "no loop", "needs opset 11", {"opset": 11}),
         (model_of(WIDE), {}, "output", "y is an output", {"slices": {"y": np.s_[-1:]}}),
