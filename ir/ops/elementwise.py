@@ -24,6 +24,7 @@ from eopt.ir.ops.records import Operator, Shapes, Types, Values, microsoft, ml, 
 from eopt.ir.ops.site import Site, UnprovenError, broadcast
 from eopt.ir.ops.traits import (
     APPROXIMATED,
+    ARITHMETIC,
     BINARY,
     COMMUTATIVE,
     COMPARISON,
@@ -129,9 +130,9 @@ class Biased(SameShape):
         draft.operand(1, x.like(x.shape[-1:]))
 
 
-@record("Add-14", COMMUTATIVE, on_items=operator.add, on_floats=np.add)
+@record("Add-14", COMMUTATIVE, ARITHMETIC, on_items=operator.add, on_floats=np.add)
 @record("Mul-14", COMMUTATIVE, SCALING, on_items=operator.mul, on_floats=np.multiply)
-@record("Sub-14", EXACT_BINARY, on_items=operator.sub, on_floats=np.subtract)
+@record("Sub-14", EXACT_BINARY, ARITHMETIC, on_items=operator.sub, on_floats=np.subtract)
 @record("Div-14", EXACT_BINARY, SCALING, on_items=contents.truncated_quotient, on_floats=np.divide, effort=25)
 @record("And-7", COMMUTATIVE, on_items=operator.and_)
 @record("Or-7", COMMUTATIVE, on_items=operator.or_)

@@ -21,7 +21,8 @@ COMMUTATIVE = Trait("commutative", EXACT_BINARY)
 APPROXIMATED = Trait("approximated-unary", UNARY)
 VECTORIZED = Trait("vectorized")  # rounds a float32 element by where it lies in its tensor
 PERIODIC = Trait()
-SCALING = Trait()  # it multiplies or divides
+ARITHMETIC = Trait()  # with one constant operand it is an affine map, or a reciprocal
+SCALING = Trait(within=ARITHMETIC)  # it multiplies or divides
 SATURATING = Trait()  # right to a few units in the last place of 1, however small the result
 OVERWRITES_WIDENED = Trait()  # the runtime does not keep a float16 operand's float32 copy beside the result
 COMPARISON = Trait()

@@ -13,7 +13,6 @@ from eopt.ir.ops import traits
 from eopt.rules.engine.spelled import ends_layer
 from eopt.rules.engine.surroundings import only_reader
 
-_AFFINE = {"Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization"}
 # A layer's operand is taken to be near 1. A shift this much larger cancels leading bits of the data, as in
 # (year - 2000) / 5, and inside the layer it would do so only after the products have been rounded.
 _LARGEST_SHIFT = 256
@@ -30,13 +29,15 @@ def unshared_weights(graph: Graph, nodes: Sequence[Node]) -> Iterator[str]:
 
 
 def feeding_layers(graph: Graph, nodes: Sequence[Node]) -> Iterator[str]:
-    """Results of affine nodes, Transposes and views that reach only layers, through more of their kind."""
+    """Results of affine nodes, Transposes, views and Pads that reach only layers, through more of their kind."""
     computed = graph.activations()
     # By how much each node's operand is multiplied on its way to a layer.
     gains = {n: np.ones(()) for n in nodes if _is_layer(n) and computed.isdisjoint(n.inputs[1:])}
     for node in reversed(nodes):
-        name, is_affine = node.outputs[0], node.op.kind in _AFFINE
-        if not (is_affine or _rearranges(node)) or name not in computed or name in graph.outputs:
+        name, kind = node.outputs[0], node.op.kind
+        is_affine = kind in traits.ARITHMETIC or kind in ("Neg", "BatchNormalization")
+        is_passed = _rearranges(node) or kind == "Pad"  # which may become the layer's own padding
+        if not (is_affine or is_passed) or name not in computed or name in graph.outputs:
             continue
         readers = [r for r in graph.consumers.get(name, ()) if r.op.kind not in traits.READS_SHAPE]
         if not readers or not all(reader in gains for reader in readers):

@@ -14,21 +14,14 @@ from eopt.ir.graph import Graph, Node
 from eopt.ir.ops import traits
 from eopt.rules.engine.cuts import source_side
 from eopt.rules.engine.spelled import feeds_product, is_layer_statistic
+from eopt.rules.engine.surroundings import only_reader
 from eopt.rules.language.functions import added_axes, remaining_perm
 
 Perm: TypeAlias = tuple[int, ...]
 
 _TURNED, _KEPT = "turned", "kept"
-# What a Transpose weighs in the cut. One beside a layer also keeps a Pad or a bias from joining that layer.
-_AS_VIEW, _AS_COPY, _BESIDE_LAYER = 1, 4, 5
-
-
-class _Border(NamedTuple):
-    """One side of a Transpose, which would cancel if this tensor were turned by `perm`."""
-
-    tensor: str
-    perm: Perm
-    is_beside_layer: bool
+# What a Transpose weighs in the cut. Behind a Pad or ahead of a bias, it may keep that from joining a layer.
+_AS_VIEW, _AS_COPY, _AS_OBSTACLE = 1, 4, 5
 
 
 class _Drop(NamedTuple):
@@ -79,8 +72,8 @@ class LayoutFinder:
         perm = tuple(transpose.op.get("perm") or axes[::-1])
         return perm if sorted(perm) == list(axes) else ()
 
-    def _find_borders(self, nodes: Sequence[Node]) -> Iterator[_Border]:
-        """Transposes in a row count as one."""
+    def _find_borders(self, nodes: Sequence[Node]) -> Iterator[tuple[str, Perm]]:
+        """Each side of each row of Transposes, with the perm under which the row would cancel."""
         graph, origins = self._graph, dict[str, tuple[str, Perm]]()
         for node in filter(self._transposes.__contains__, nodes):
             source, first = origins.get(node.inputs[0], (node.inputs[0], range(self._rank(node.inputs[0]))))
@@ -92,9 +85,7 @@ class LayoutFinder:
             elif feeds_product(node, graph):
                 self._transposes.remove(node)
             elif source in self._computed and (readers or result in graph.outputs):
-                writer, back = graph.producers.get(source), tuple(map(perm.index, range(len(perm))))
-                yield _Border(source, perm, any(reader.op.kind in traits.LAYER for reader in readers))
-                yield _Border(result, back, bool(writer and writer.op.kind in traits.LAYER))
+                yield from ((source, perm), (result, tuple(map(perm.index, range(len(perm))))))
 
     def _drop(self, node: Node) -> _Drop | None:
         graph, source, result = self._graph, node.inputs[0], node.outputs[0]
@@ -132,7 +123,7 @@ class LayoutFinder:
     def _elect(self) -> dict[str, Perm]:
         """The perm of each tensor whose region has a vote. Votes pass on to where axes were dropped."""
         regions, votes = self._regions(), defaultdict[str, Counter[Perm]](Counter)
-        for tensor, perm, _ in self._borders:
+        for tensor, perm in self._borders:
             votes[regions.setdefault(tensor, tensor)][perm] += 1
         for long, short, axes in sorted(self._drops.values(), key=lambda drop: -self._rank(drop.long)):
             for perm, count in votes[regions.get(self._same(long), long)].items():
@@ -151,26 +142,26 @@ class LayoutFinder:
 
     def _edges(self, movable: dict[Node, Perm]) -> Iterator[tuple[Collection[Hashable], int]]:
         """For each tensor, who writes or reads it in which layout, and what its Transpose weighs."""
-        graph, perms, beside_layers = self._graph, self._perms, set[str]()
+        graph, perms = self._graph, self._perms
         members = defaultdict[tuple[str, Perm], dict[Hashable, None]](dict)
-        for tensor, perm, is_beside_layer in self._borders:
+        for tensor, perm in self._borders:
             if perm == perms[tensor]:  # any other merges with a new Transpose, whichever way
                 members[tensor, perm][_TURNED] = None
-                beside_layers.update([tensor] * is_beside_layer)
         kept = [*graph.inputs, *graph.captures, *graph.outputs]
         for node in graph.nodes:
             names = [self._same(name) for name in (*node.reads, *node.writes) if name in self._computed]
             if node in movable:
                 for name, perm in self._turned_by(node, movable[node], names):
                     members[name, perm].update(dict.fromkeys([node, *[_KEPT] * (perm != perms.get(name))]))
-            elif node.op.kind in traits.RESHAPING:  # it merges with a Transpose that is a view
-                kept += [name for name in names if name in perms and not self._is_view(name, perms[name])]
+            elif node.op.kind in traits.RESHAPING:
+                kept += [name for name in names if name in perms and not self._absorbs(node, name)]
             elif node not in self._transposes and node.op.kind not in traits.READS_SHAPE:
                 kept += names
         for name in filter(perms.__contains__, map(self._same, kept)):
             members[name, perms[name]][_KEPT] = None
+        obstacles = {name for node in movable for name in self._towards_layer(node)}
         for (name, perm), sides in members.items():
-            weight = _BESIDE_LAYER if name in beside_layers else _AS_COPY
+            weight = _AS_OBSTACLE if name in obstacles else _AS_COPY
             yield sides, _AS_VIEW if self._is_view(name, perm) else weight
 
     def _turned_by(self, node: Node, perm: Perm, names: Sequence[str]) -> Iterator[tuple[str, Perm]]:
@@ -180,6 +171,23 @@ class LayoutFinder:
             own = remaining_perm(perm, drop.axes) if drop and name == self._same(drop.short) else perm
             if self._rank(name) and not _is_identity(own):
                 yield name, own
+
+    def _towards_layer(self, node: Node) -> Sequence[str]:
+        """The side on which a layer could take this node in."""
+        if node.op.kind == "Pad":
+            return node.writes
+        is_affine = node.op.kind in traits.ARITHMETIC and not self._computed.issuperset(node.inputs)
+        return node.inputs if is_affine or node.op.kind in traits.RESHAPING else ()
+
+    def _absorbs(self, view: Node, name: str) -> bool:
+        """Whether a Transpose beside it is a view too, or only reorders what a weight's rows multiply."""
+        graph, perm, result = self._graph, self._perms[name], view.outputs[0]
+        reader = only_reader(result, graph)
+        is_flattened = name != result and self._rank(result) == 2 and perm[0] == 0
+        is_dense = (
+            reader and reader.op.kind in traits.MATRIX_PRODUCT and reader.inputs[-1] not in self._computed
+        )
+        return self._is_view(name, perm) or bool(is_flattened and is_dense)
 
     def _is_view(self, name: str, perm: Perm) -> bool:
         shape = (1,) * len(perm) + (self._graph.type_of(name).shape or ())

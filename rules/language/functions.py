@@ -257,6 +257,15 @@ def _feature_count(operand: TensorType, layer: TensorType) -> Built:
     return ints([count]) if fits and isinstance(count, int) and count else None
 
 
+@_function("eopt/reciprocals", "Tensor")
+def _reciprocals(tensor: TensorType) -> Built:
+    """Of a stored or known tensor, if no element is so large or small that a product could overflow."""
+    if tensor.constant is None or tensor.dtype not in (TensorProto.FLOAT, TensorProto.DOUBLE):
+        return None
+    array = tensor.constant.array()
+    return Constant.of(np.asarray(1 / array)) if ((abs(array) > 1e-6) & (abs(array) < 1e6)).all() else None
+
+
 @_function("eopt/scales", "Tensor", "Tensor", "Tensor")
 def _scales(source: TensorType, result: TensorType, axes: TensorType) -> Built:
     """The float32 ratios of the sizes along `axes`, if they are constant and give those sizes back."""

@@ -52,6 +52,16 @@ def test_a_long_residual_stream_turns_as_one_region():
     assert kinds(new).count("Transpose") == 2
 
 
+def test_a_convolution_along_one_axis_takes_in_the_maps_behind_its_view():
+    steps = """a = Unsqueeze(x, one) b = Transpose<perm=[0,3,1,2]>(a) c = Conv(b, w)
+        d = Transpose<perm=[0,2,3,1]>(c) e = Squeeze(d, one) f = Add(e, t) h = Mul(f, k) y = Add(h, t)"""
+    weights = {"one": np.array([1]), "w": normal(2, 3, 1, 1), "t": normal(2), "k": normal(2, seed=1)}
+    old = model_of(f"g (float[2,5,3] x) => (float[2,5,2] y) {{ {steps} }}", **weights)
+    new = eopt.optimize(old, cost="size")
+    assert {"Add", "Mul"}.isdisjoint(kinds(new))
+    assert_alike(old, new, x=normal(2, 5, 3))
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_the_cut_is_the_least(seed):
     choices, free = random.Random(seed), range(6)
