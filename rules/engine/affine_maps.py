@@ -29,7 +29,7 @@ def unshared_weights(graph: Graph, nodes: Sequence[Node]) -> Iterator[str]:
 
 
 def feeding_layers(graph: Graph, nodes: Sequence[Node]) -> Iterator[str]:
-    """Results of affine nodes, Transposes, views and Pads that reach only layers, through more of their kind."""
+    """Results of affine nodes, Transposes, views and Pads that reach only layers, through more such."""
     computed = graph.activations()
     # By how much each node's operand is multiplied on its way to a layer.
     gains = {n: np.ones(()) for n in nodes if _is_layer(n) and computed.isdisjoint(n.inputs[1:])}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from onnx import TensorProto
@@ -46,8 +47,8 @@ def regroupings(graph: Graph, nodes: Sequence[Node]) -> Iterator[tuple[Product |
         for name in parts.values():
             unclaimed.pop(name, None)
         if len(factors) > 2:
-            sizes = [tensor.sizes for tensor in graph.types_of(factors)]
-            splits = _splits(sizes, [name in computed for name in factors])
+            sizes = tuple(tensor.sizes for tensor in graph.types_of(factors))
+            splits = _splits(sizes, tuple(name in computed for name in factors))
             yield from _products(splits, {(i, i + 1): name for i, name in enumerate(factors)} | parts)
 
 
@@ -83,7 +84,8 @@ def _is_associative(ranks: Sequence[int]) -> bool:
     return min(ranks) > 1 or (max(ranks) == 2 and min(ranks[1:-1], default=2) == 2)
 
 
-def _splits(sizes: Sequence[tuple[int, ...]], varies: Sequence[bool]) -> set[tuple[int, int, int]]:
+@lru_cache(16)  # the pieces of a long chain are mostly alike
+def _splits(sizes: tuple[tuple[int, ...], ...], varies: tuple[bool, ...]) -> set[tuple[int, int, int]]:
     """Each is a start, the place of the split, and an end."""
     if len(sizes) <= _MOST_FOR_ALL_ORDERS:
         return set(itertools.combinations(range(len(sizes) + 1), 3))
