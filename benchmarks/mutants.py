@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import hashlib
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import Enum
@@ -22,7 +21,7 @@ from eopt.rules.checking.checker import Examples, check_instances, refutes
 from eopt.rules.checking.results import RuleVerdict
 from eopt.rules.checking.workshop import Workshop
 from eopt.rules.language.reader import read_rulebook
-from eopt.rules.language.rulebook import Instance
+from eopt.rules.language.rulebook import Instance, Rulebook
 
 HARMLESS = Path(__file__).with_name("harmless_mutants.txt")
 GOAL = 0.95
@@ -42,19 +41,27 @@ def harmless_labels() -> set[str]:
     return {line.split()[0] for line in lines if line.startswith(" ") and line.strip()}
 
 
+def sample(book: Rulebook, seed: int, one_in: int) -> list[Mutant]:
+    """Each is drawn by its own label, so a new rule leaves the sample of the others as it was."""
+
+    def lot(mutant: Mutant) -> int:
+        return int.from_bytes(hashlib.sha256(f"{seed} {mutant.label}".encode()).digest()[:8])
+
+    return sorted((mutant for mutant in mutants(book) if lot(mutant) * one_in < 1 << 64), key=lot)
+
+
 def outcomes(
-    seed: int, only: Sequence[str] = (), recheck: bool = False
+    book: Rulebook, chosen: Sequence[Mutant], seed: int, recheck: bool = False
 ) -> Iterator[tuple[Mutant, MutantOutcome, str]]:
-    """The mutants that are legal rules, shuffled. A new rule leaves the order of the others as it was."""
-    book, harmless = read_rulebook(), harmless_labels()
+    """Of the mutants that are legal rules. Each is checked as a user's file would be."""
+    harmless = harmless_labels()
     examples = models_by_rule(example for path in book.files for example in read_examples(path))
-    chosen = [m for m in mutants(book) if not only or m.label in only or m.label.partition("#")[0] in only]
     with IsolatedProcess() as process:
         new_shop = partial(
             Workshop, evaluator_for=partial(IsolatedEvaluator, process), seed=seed, is_thorough=True
         )
         unchanged = new_shop(book)
-        for mutant in sorted(chosen, key=lambda m: hashlib.sha256(f"{seed} {m.label}".encode()).digest()):
+        for mutant in chosen:
             if not (applied := mutant.applied(book)) or not applied[1]:
                 continue
             if mutant.label in harmless and not recheck:
@@ -62,9 +69,8 @@ def outcomes(
                 continue
             outcome, detail = _outcome(new_shop(applied[0]), applied[1], examples, unchanged)
             if mutant.label in harmless:
-                outcome = (
-                    MutantOutcome.MISJUDGED if outcome is MutantOutcome.REFUTED else MutantOutcome.HARMLESS
-                )
+                is_refuted = outcome is MutantOutcome.REFUTED
+                outcome = MutantOutcome.MISJUDGED if is_refuted else MutantOutcome.HARMLESS
             yield mutant, outcome, detail
 
 
@@ -86,14 +92,14 @@ def _outcome(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("only", nargs="*", help="names of rules and definitions, or labels of mutants")
-    parser.add_argument(
-        "--sample", type=int, help="how many mutants to try (default: all, which takes hours)"
-    )
+    parser.add_argument("--one-in", type=int, default=1, metavar="N", help="try a sample; all take hours")
     parser.add_argument("--seed", type=int, default=0, help="for the sample and for the check")
     parser.add_argument("--recheck", action="store_true", help="also run those that are listed as harmless")
     options, counts = parser.parse_args(), Counter[MutantOutcome]()
-    found = outcomes(options.seed, options.only, options.recheck)
-    for mutant, outcome, detail in itertools.islice(found, options.sample):
+    book, only = read_rulebook(), set(options.only)
+    drawn = sample(book, options.seed, options.one_in)
+    chosen = [m for m in drawn if not only or only & {m.label, m.label.partition("#")[0]}]
+    for mutant, outcome, detail in outcomes(book, chosen, options.seed, options.recheck):
         counts[outcome] += 1
         print(f"{outcome.value:<13} {mutant.label}  {mutant.change}")
         print(f"{'':<14}{mutant.text if outcome is MutantOutcome.MISSED else detail}".rstrip(), flush=True)

@@ -32,6 +32,10 @@ _IR_VERSION = 10
 _ANY_SIZE = 0, 1, 2, 3, 4, 5
 
 
+class TooLarge(Exception):
+    """A result has more than `MAX_ELEMENTS`, which says nothing against a rule."""
+
+
 @dataclass(frozen=True)
 class CaseInput:
     """A name in `shape` is a symbolic size. `value` is set where only certain values make sense."""
@@ -199,7 +203,10 @@ class Bench:
         return inference.annotate().graph, Services(inference, self.evaluator, pool, self.opsets)
 
     def run(self, nodes: Iterable[Node], values: MutableMapping[str, Array]) -> Node | None:
-        """Adds the results that `values` lacks. Returns the node that could not run, if there is one."""
+        """Adds the results that `values` lacks. Returns the node that could not run, if there is one.
+
+        Raises `TooLarge`.
+        """
         for node in nodes:
             if all(name in values for name in node.writes):
                 continue
@@ -214,7 +221,9 @@ class Bench:
             else:
                 results = self.evaluator.run(node.op, inputs, [bool(name) for name in node.outputs])
             arrays = [array for array in results or () if array is not None]
-            if len(arrays) != len(node.writes) or any(array.size > MAX_ELEMENTS for array in arrays):
+            if any(array.size > MAX_ELEMENTS for array in arrays):
+                raise TooLarge
+            if len(arrays) != len(node.writes):
                 return node
             values.update(zip(node.writes, arrays, strict=True))
         return None
@@ -222,7 +231,10 @@ class Bench:
     def outcome(self, case: Case, feeds: Values) -> Values | None:
         """Every tensor of the case, or None if it does not run or ONNX leaves a result open."""
         values = {**case.constants, **feeds}
-        return None if self.run(case.nodes, values) or self.is_open(case.nodes, values) else values
+        try:
+            return None if self.run(case.nodes, values) or self.is_open(case.nodes, values) else values
+        except TooLarge:
+            return None
 
     def is_open(self, nodes: Iterable[Node], values: Values) -> bool:
         """Whether one of these nodes, which have run, could as well have given something else."""

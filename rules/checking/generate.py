@@ -19,7 +19,7 @@ from eopt.ir.ops.results import kept_results
 from eopt.rules.checking.cases import Bench, Case, CaseInput
 from eopt.rules.checking.extents import MAX_RANK, ShapeSupply
 from eopt.rules.checking.pattern_draft import PatternDraft
-from eopt.rules.checking.patterns import Hints, Pattern
+from eopt.rules.checking.patterns import SYMBOLIC_SIZE, Hints, Pattern
 from eopt.rules.engine import codec
 from eopt.rules.language.operators import Signature
 from eopt.rules.language.rulebook import Rulebook
@@ -27,7 +27,7 @@ from eopt.rules.language.terms import OUT, Call, Term, Variable
 
 _FILLS = 0.0, 0.0, -0.0, 1.0, 1.0, -1.0, 2.0, 0.5, 3.0, -0.5
 _BOUNDS = {"value-least": np.maximum, "value-greatest": np.minimum}
-_SYMBOLIC = frozenset({"value-symbol", "value-piece", "first-holder"})
+_SYMBOLIC = frozenset({"value-symbol", "value-piece", "first-holder", SYMBOLIC_SIZE})
 
 
 class CaseGenerator:

@@ -19,6 +19,7 @@ from eopt.rules.language.terms import OUT, STRUCTURES, Call, Term, Variable, sub
 _UNFOLDINGS = 12
 _MEASURES = "shape-rank", "shape-dim", "shape-size", "value-length"
 _CONTENTS = "value-item", "value-least", "value-greatest", "value-fill"
+SYMBOLIC_SIZE = "shape-symbol"  # asked for by a guard that wants the negative code of one
 
 # A look-up's name, with any literal arguments.
 Key: TypeAlias = tuple[str | int, ...]
@@ -174,6 +175,8 @@ def pattern_of(facts: Sequence[Term], others: Sequence[Term] = ()) -> Pattern:
         if (found := _property(unknown)) and (name := found[1][0]) in (*_MEASURES, *_CONTENTS):
             edges = [v for v in guards.edges(unknown, name == "value-fill") if v >= 0 or name in _CONTENTS]
             is_easy = any(guards.allow(unknown, usual) for usual in (2, 3))
+            if name == "shape-dim" and not is_easy and guards.allow(unknown, -2):
+                hints[found[0]].asked.add(SYMBOLIC_SIZE)
             if edges:
                 hints[found[0]].edges[found[1]] = edges, 0.25 if is_easy else 0.8
     operators = [t for t in subterms(facts) if isinstance(t, Call) and (t.head[:3] == "op." or t.head == OUT)]

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
+from eopt.ir.ops import traits
 from eopt.ir.ops.drafts import Misfit
 from eopt.ir.ops.random_data import DTYPES
 from eopt.rules.checking.attributes import with_other_attributes
@@ -17,6 +20,8 @@ _CASES_VARIED, _CASES_GROWN = 4, 2
 _AMPLE_ELEMENTS = 4096
 # Past what a byte, and what a float16, can count.
 _VERY_LONG_SIZES = 300, 4099
+_ROWS = 32  # of such a length, in all of a case
+_SHORT = 8
 
 
 def swept(
@@ -43,7 +48,9 @@ def swept(
             key=lambda entry: (_poverty(entry[1])[:3], -entry[0], -len(entry[1].inputs), entry[1].weight)
         )
         for opset, case in free[:_CASES_GROWN]:
-            variants.setdefault(opset, []).extend([*_with_other_types(case), *_with_long_axes(case)])
+            variants.setdefault(opset, []).extend(
+                [*_with_other_types(case), *_with_long_axes(case), *_with_other_items(case)]
+            )
     return variants
 
 
@@ -63,11 +70,22 @@ def _with_other_types(case: Case) -> list[Case]:
 
 def _with_long_axes(case: Case) -> Iterator[Case]:
     """Each axis of the first input: by itself, and with all the others of its size."""
-    for name, given in list(case.inputs.items())[:1]:
-        for long in _VERY_LONG_SIZES if given.value is None else ():
-            for axis in range(len(given.shape)):
-                with contextlib.suppress(Misfit):
-                    yield stretched(case, name, axis, long)
-            for size in dict.fromkeys(given.shape):
-                with contextlib.suppress(Misfit):
-                    yield resized(case, size, long)
+    is_heavy = any(node.op.domain or node.op.kind in traits.LAYER for node in case.nodes)
+    name, given = next(iter(case.inputs.items()))
+    for long in _VERY_LONG_SIZES[: 1 if is_heavy else None] if given.value is None else ():
+        changes = [partial(stretched, case, name, axis) for axis in range(len(given.shape))]
+        for change in (*changes, *(partial(resized, case, size) for size in dict.fromkeys(given.shape))):
+            with contextlib.suppress(Misfit):
+                if (longer := change(long)).weight[2] <= _ROWS * long:
+                    yield longer
+
+
+def _with_other_items(case: Case) -> Iterator[Case]:
+    """Each item of the constants that steer it, such as axes, pads and scales, a little off."""
+    for name in sorted(case.steering.intersection(case.constants)):
+        constant = case.constants[name]
+        for at in range(constant.size if constant.size <= _SHORT and constant.dtype.kind in "fi" else 0):
+            for step in (-0.25, 0.25) if constant.dtype.kind == "f" else (-1, 1):
+                other = constant.copy()
+                other.reshape(-1)[at : at + 1] += step
+                yield replace(case, constants={**case.constants, name: other})

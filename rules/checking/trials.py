@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,7 @@ from eopt.ir.graph import Graph, Node, Op
 from eopt.ir.ops.random_data import Data, converted, is_float, type_of
 from eopt.ir.shapes import dims
 from eopt.rules.checking import agreement
-from eopt.rules.checking.cases import Bench, Case, Values
+from eopt.rules.checking.cases import Bench, Case, TooLarge, Values
 from eopt.rules.checking.claims import Claim
 from eopt.rules.checking.landmarks import Number
 from eopt.rules.checking.pointed import pointed_feeds
@@ -87,7 +88,10 @@ class Judge:
         for trial in self._trials:
             if (values := self._extended(claim, trial.values, trial.sizes)) is None:
                 continue
-            stuck = self._bench.run(claim.nodes, values)
+            try:
+                stuck = self._bench.run(claim.nodes, values)
+            except TooLarge:
+                break
             if stuck and is_hazardous(stuck.op, [values.get(name) for name in stuck.inputs]):
                 continue
             if not stuck and self._bench.is_open(claim.nodes, values) and _are_alike(claim, values):
@@ -135,7 +139,8 @@ class Judge:
         for _ in range(_NUDGES):
             leaves = (*self._case.inputs, *self._case.constants)
             values = {leaf: agreement.nudge(trial.values[leaf], self._random) for leaf in leaves}
-            self._bench.run(self._case.nodes, values)
+            with contextlib.suppress(TooLarge):
+                self._bench.run(self._case.nodes, values)
             if name in values and values[name].shape == trial.values[name].shape:
                 results.append(values[name])
         return results
