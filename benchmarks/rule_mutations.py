@@ -73,7 +73,7 @@ def _of_rule(book: Rulebook, rule: Rule) -> Iterator[Mutant]:
         changed.append((change, replace(rule, lets=tuple(zip(names, terms, strict=True)))))
     for change, new in changed:
         families = [member for _, members in new.families for member in members]
-        yield Mutant(rule, new, change, _text([*new.expressions, *families]))
+        yield Mutant(rule, replace(new, is_edited=True), change, _text([*new.expressions, *families]))
 
 
 def _symmetric(book: Rulebook) -> set[str]:

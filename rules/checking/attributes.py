@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -42,6 +43,18 @@ def proposals(kind: str, parameter: Parameter) -> Sequence[Attribute | None]:
         return 1, 2
     current = (word for word, opsets in record_of(kind).words.get(name, {}).items() if NEWEST in opsets)
     return (*current, *[default] * (not parameter.required)) or (None,)
+
+
+def random_equation(choices: random.Random, operands: int) -> str:
+    """For an Einsum: with diagonals, sums, ellipses, and results that are left implicit."""
+    letters, dots = choices.sample("ijkl", choices.randint(2, 4)), "..." * (choices.random() < 0.2)
+    terms = []
+    for _ in range(operands):
+        pick = choices.choices if choices.random() < 0.15 else choices.sample
+        terms.append("".join(pick(letters, k=min(choices.choice([1, 2, 2, 2, 3]), len(letters)))))
+    used = sorted(set("".join(terms)))
+    result = "->" + dots + "".join(choices.sample(used, choices.randint(0, len(used))))
+    return ",".join(dots + term for term in terms) + result * (choices.random() < 0.85)
 
 
 def with_other_attributes(case: Case, book: Rulebook, numbers: Sequence[Number] = ()) -> Iterator[Case]:

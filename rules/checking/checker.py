@@ -53,7 +53,10 @@ def check_instances(
     book = shop.book
     rewriting = set(needed_for(book, REWRITING))
     named: dict[str, list[Instance]] = {name: [] for name in names}
-    for instance in _concerned(shop, chosen, rewriting):
+    concerned = _concerned(shop, chosen, rewriting)
+    if shop.is_thorough:
+        shop.favour(chosen, concerned)
+    for instance in concerned:
         named.setdefault(instance.rule.name, []).append(instance)
     tiling = set(needed_for(book, TILING)) - rewriting
     tiling |= {rule for rule in book.rules if not TILING.isdisjoint(rule.writes)}

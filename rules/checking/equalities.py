@@ -49,7 +49,7 @@ class EqualityCheck:
         self._forms = list(dict.fromkeys(instance.rule for instance in instances))
         self._first = self._forms[0]
         self._choices = shop.choices(self._first.name)
-        self._effort = _THOROUGH_EFFORT * len(self._forms) if shop.is_thorough else 1
+        self._effort = 1
         self._numbers = shop.numbers(instances)
         self._passed: Counter[tuple[Rule, tuple[str, ...]]] = Counter()
         self._fired: list[tuple[int, Case]] = []
@@ -88,6 +88,11 @@ class EqualityCheck:
         newest, examples = newest_opset(self._instances), self._example_batches()
         for opset, cases in examples:
             self._try(opset, cases, samples=False)
+        if self._shop.is_thorough:  # most wrong rules fail in a first, small round
+            self._try(newest, self._random_cases(self._instances, newest, harder=False))
+            self._effort = _THOROUGH_EFFORT * len(self._forms)
+        for opset in self._shop.named_opsets(self._instances):
+            self._try(opset, self._random_cases(self._instances, opset, harder=False))
         last_for_all = 3 if self._shop.is_thorough else 1
         for index, opset in enumerate((newest, *OLDER_OPSETS, newest)):
             wanted = self._instances if index <= last_for_all else self._wanting()
@@ -108,7 +113,7 @@ class EqualityCheck:
         if self._untried():
             self._try(newest, self._random_cases(self._wanting(), newest, harder=True), among_others=True)
         if self._shop.is_thorough:  # the built-in rules have reviewed `attributes` in the records
-            self._try(newest, self._mutants([case for _, case in self._fired], 3), samples=False)
+            self._try(newest, self._mutants([case for _, case in self._fired], 2), samples=False)
             for opset, variants in swept(self._shop, self._fired, self._numbers).items():
                 self._try(opset, variants, samples=False)
 
@@ -130,7 +135,7 @@ class EqualityCheck:
         ]
 
     def _random_cases(self, instances: Sequence[Instance], opset: int, harder: bool) -> list[Case]:
-        least = _CASES_PER_OPERATOR * (_THOROUGH_EFFORT if self._shop.is_thorough else 1)
+        least = _CASES_PER_OPERATOR * min(self._effort, _THOROUGH_EFFORT)
         count = max(_CASES * self._effort * (1 + harder) // len(instances), least)
         bench = self._shop.bench(opset)
         return [case for i in instances for case in self._shop.cases(i, bench, count, self._choices)]
@@ -199,7 +204,7 @@ class EqualityCheck:
 
     def _sample(self, found: list[tuple[Claim, tuple[int, ...]]]) -> list[tuple[Claim, tuple[int, ...]]]:
         """A random share of the claims, with each form and operator in it."""
-        least = _THOROUGH_EFFORT if self._shop.is_thorough else 1
+        least = min(self._effort, _THOROUGH_EFFORT)
         share = max(_CLAIMS * self._effort // len(self._instances), least)
         taken: Counter[tuple[Rule, tuple[str, ...]]] = Counter()
         sample = []

@@ -14,7 +14,7 @@ from eopt.ir.onnx.attributes import single
 from eopt.ir.onnx.schemas import canonical
 from eopt.ir.ops.drafts import USUAL_RANKS, Draft, DrawnTensor, Misfit, Request
 from eopt.ir.ops.records import record_of
-from eopt.rules.checking.attributes import other_values, proposals
+from eopt.rules.checking.attributes import other_values, proposals, random_equation
 from eopt.rules.checking.extents import ShapeSupply
 from eopt.rules.checking.patterns import Hints, Pattern
 from eopt.rules.engine import codec
@@ -58,6 +58,7 @@ class PatternDraft(Draft):
         self._terms = {
             parameter.name: term for parameter, term in zip(signature.parameters, terms, strict=True)
         }
+        self._member_count = 0
         self._operands: dict[int, list[DrawnTensor | None]] = {}
         self._attributes: dict[str, Attribute | None] = {}
 
@@ -125,6 +126,7 @@ class PatternDraft(Draft):
             if not isinstance(known := self._builder.bound.setdefault(term, rest), list):
                 raise Misfit
             members += known
+        self._member_count = len(members)
         return [partial(self._member, member) for member in members]
 
     def _member(self, term: Term, request: Request) -> DrawnTensor:
@@ -134,6 +136,8 @@ class PatternDraft(Draft):
     def attribute(self, name: str, *proposals: Attribute | None) -> Any:
         if name not in self._attributes and name in self._terms:
             parameter = next(p for p in self.signature.parameters if p.name == name)
+            if self.op.kind == "Einsum" and self.choices.random() < 0.7:  # rules may ask for any letters
+                proposals = (random_equation(self.choices, self._member_count),)
             self._attributes[name] = self._attribute(parameter, self.choices.choice(proposals))
         return self._attributes.get(name)
 

@@ -6,17 +6,18 @@ Hints only make a match likely. Whether the rule applies is left to the engine.
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TypeAlias
 
 from eopt.rules.checking.landmarks import Guards, Number, numbers_in
-from eopt.rules.language.rulebook import Instance
+from eopt.rules.language.rulebook import Instance, Rule
 from eopt.rules.language.terms import OUT, STRUCTURES, Call, Term, Variable, substituted, subterms, variables
 
 # A limit that protects the checker: helper rules may be recursive.
 _UNFOLDINGS = 12
+_FAVOUR = 0.6
 _MEASURES = "shape-rank", "shape-dim", "shape-size", "value-length"
 _CONTENTS = "value-item", "value-least", "value-greatest", "value-fill"
 SYMBOLIC_SIZE = "shape-symbol"  # asked for by a guard that wants the negative code of one
@@ -61,9 +62,13 @@ class Pattern:
 
 
 class Patterns:
-    """Replaces a helper relation by the conditions of one of the rules that state it."""
+    """Replaces a helper relation by the conditions of one of the rules that state it.
+
+    It mostly takes one from the first of the `favoured` groups that has any.
+    """
 
     def __init__(self, helpers: Iterable[Instance]) -> None:
+        self.favoured: Sequence[Container[Rule]] = ()
         self._sources: dict[str, list[tuple[Call, Instance]]] = {}
         for helper in helpers:
             for action in helper.stages[-1].actions:
@@ -86,19 +91,21 @@ class Patterns:
             for call in subterms([fact]):
                 if not isinstance(call, Call) or call in unfolded or call.head not in self._sources:
                     continue
-                fitting = [s for s in self._solved_sources(call.head) if _fits(s[0], call)]
+                fitting = [s for s in self._solved_sources(call.head) if _fits(s[1][0], call)]
                 if fitting and len(unfolded) < _UNFOLDINGS:
                     unfolded.add(call)
-                    source = choices.choice(fitting)
+                    groups = ([s for s in fitting if s[0] in rules] for rules in self.favoured)
+                    liked = next(filter(None, groups), None)
+                    _, source = choices.choice(liked if liked and choices.random() < _FAVOUR else fitting)
                     own = {v: Variable(f"{v.name}.{len(unfolded)}") for v in variables(source)}
                     row, *conditions = (substituted(term, own) for term in source)
                     facts += [*_equated(row, call), *conditions]
         later = [term for stage in instance.stages for term in (*stage.facts, *stage.actions)]
         return pattern_of(_solved(facts) if unfolded else facts, later)
 
-    def _solve_sources(self, table: str) -> list[list[Term]]:
-        """For each rule that adds to the table, the row and then the conditions."""
-        return [_solved([row, *helper.stages[0].facts]) for row, helper in self._sources[table]]
+    def _solve_sources(self, table: str) -> list[tuple[Rule, list[Term]]]:
+        """Each rule that adds to the table, with the row and then the conditions."""
+        return [(one.rule, _solved([row, *one.stages[0].facts])) for row, one in self._sources[table]]
 
 
 def _stated(action: Call) -> Term:

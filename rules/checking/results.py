@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import textwrap
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
@@ -13,12 +13,13 @@ import numpy as np
 import onnx.printer
 
 from eopt.ir.constants import Array
-from eopt.ir.graph import Graph
+from eopt.ir.graph import Graph, Node
 from eopt.ir.onnx.save import to_proto
 from eopt.rules.checking.cases import Bench
 from eopt.rules.checking.extents import out_of_reach
 from eopt.rules.checking.landmarks import Number
-from eopt.rules.language.rulebook import Instance
+from eopt.rules.language.rulebook import Instance, Rulebook
+from eopt.rules.language.terms import Call, subterms, variables
 
 UNMATCHED = "no instance could be run that meets its conditions; add an example on which it fires"
 _LONGEST_LINE = 2000
@@ -95,6 +96,21 @@ def missed_operators(instances: Iterable[Instance], tried: Container[str]) -> st
     """A note on the members of a rule's families that no case had."""
     missed = dict.fromkeys(kind for instance in instances for kind in instance.operators if kind not in tried)
     return f"; no instance of {', '.join(missed)}" if missed else ""
+
+
+def missed_operands(book: Rulebook, instances: Iterable[Instance], nodes: Sequence[Node]) -> str:
+    """A note on the optional operands that a rule states facts of, and that none of these nodes had."""
+    kinds = {node.op.kind for node in nodes}
+    given = {(node.op.kind, slot) for node in nodes for slot, name in enumerate(node.inputs) if name}
+    missed: list[str] = []
+    for last in (instance.stages[-1] for instance in instances):
+        stated = variables(last.actions)
+        for call in (term for term in subterms(last.facts) if isinstance(term, Call)):
+            if (signature := book.signature_of_table(call.head)) and signature.kind in kinds:
+                pairs = enumerate(zip(signature.parameters, call.arguments, strict=True))
+                absent = ((one, term) for slot, (one, term) in pairs if (signature.kind, slot) not in given)
+                missed += [one.name for one, term in absent if one.is_operand and term in stated]
+    return f"; no instance with {', '.join(dict.fromkeys(missed))}" if missed else ""
 
 
 def missed_sizes(numbers: Iterable[Number]) -> str:

@@ -24,6 +24,7 @@ from eopt.rules.checking.results import (
     Counterexample,
     RuleResult,
     RuleVerdict,
+    missed_operands,
     missed_operators,
     missed_sizes,
 )
@@ -82,6 +83,8 @@ class TilingCheck:
                 if wanted := unrefuted if index < 2 else self._untried(unrefuted):
                     bench = self._shop.bench(opset)
                     self._try(bench, list(self._cases(bench, wanted, harder=index >= 2)))
+            for bench in map(self._shop.bench, self._shop.named_opsets(self._instances)):
+                self._try(bench, list(self._cases(bench, self._instances, harder=False)))
             for opset, variants in self._variants().items():
                 self._try(self._shop.bench(opset), variants)
         except LimitError:
@@ -124,7 +127,9 @@ class TilingCheck:
             detail = f"line {instance.rule.place.line}: {self._obstacles.get(instance.rule, UNMATCHED)}"
             return replace(result, verdict=RuleVerdict.NOT_EXERCISED, detail=detail)
         tried = {kind for rule, kind in self._tried if rule.name == name}
-        missed = missed_operators(instances, tried) + missed_sizes(self._numbers[name])
+        nodes = [case.nodes[-1] for _, case in self._cut[name]]
+        missed = missed_operators(instances, tried) + missed_operands(self._shop.book, instances, nodes)
+        missed += missed_sizes(self._numbers[name])
         return replace(result, detail=f"slices match the whole{missed}")
 
     def _cases(self, bench: Bench, wanted: Sequence[Instance], harder: bool) -> Iterator[Case]:

@@ -21,16 +21,19 @@ from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.generate import CaseGenerator
 from eopt.rules.checking.landmarks import Number
 from eopt.rules.checking.mutate import with_symbols
-from eopt.rules.checking.patterns import Patterns
+from eopt.rules.checking.patterns import Pattern, Patterns
 from eopt.rules.checking.results import case_prefix
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.expand import bindings, expand
 from eopt.rules.language.operators import POSITIONAL_OPSET, kinds_in, standard_names
 from eopt.rules.language.rulebook import Contract, Instance, Rulebook
+from eopt.rules.language.terms import Call, table_name
 
 # Between these, most operators changed their form or their meaning.
 OLDER_OPSETS = 13, 18, 11, 21
 
+_FIRST_OPSET = 7  # that the runtime has kernels for
+_OPSET = table_name("eopt/opset-of")
 _ATTEMPTS_PER_CASE = 6
 _MOST_OPSETS_AHEAD = 20
 
@@ -61,14 +64,32 @@ class Workshop:
         running = (opset for opset in opsets if self.bench(opset).evaluator.run(Op("Relu"), zero, [True]))
         return next(running, POSITIONAL_OPSET)
 
+    def favour(self, *groups: Iterable[Instance]) -> None:
+        """Where several rules state a fact, most cases will take it from these, the first group first."""
+        self._patterns.favoured = [{instance.rule for instance in group} for group in groups]
+
     def numbers(self, instances: Iterable[Instance]) -> list[Number]:
         """Those in these rules, and in the definitions and some helpers that they use."""
+        return list(dict.fromkeys(n for pattern in self._of_forms(instances) for n in pattern.numbers))
+
+    def named_opsets(self, instances: Sequence[Instance]) -> list[int]:
+        """Those that only just meet a guard on the opset."""
+        asking = [instance for instance in instances if _OPSET in instance.reads]
+        edges = {
+            int(edge)
+            for pattern in self._of_forms(asking)
+            for unknown in pattern.guards.unknowns
+            if isinstance(unknown, Call) and unknown.head == _OPSET
+            for edge in pattern.guards.edges(unknown, as_float=False)
+        }
+        return [opset for opset in sorted(edges) if _FIRST_OPSET <= opset <= self.latest_opset]
+
+    def _of_forms(self, instances: Iterable[Instance]) -> list[Pattern]:
         forms = {instance.rule: instance for instance in instances}.values()
-        patterns = (self._patterns.of(form, self.choices(form.rule.name)) for form in forms)
-        return list(dict.fromkeys(number for pattern in patterns for number in pattern.numbers))
+        return [self._patterns.of(form, self.choices(form.rule.name)) for form in forms]
 
     def choices(self, name: str) -> random.Random:
-        """A rule's cases do not depend on which other rules are checked."""
+        """Each rule has a stream of its own, so that a new rule leaves the cases of the others alone."""
         return random.Random(f"{self._seed} {name}")
 
     def cases(self, instance: Instance, bench: Bench, count: int, choices: random.Random) -> list[Case]:
