@@ -126,12 +126,14 @@ class EqualityCheck:
         return batches
 
     def _wanting(self) -> list[Instance]:
-        """The instances of the forms that have few matches so far."""
+        """The instances that have no match so far, and those of the forms that have few."""
         counts: Counter[Rule] = Counter()
         for (form, _), count in self._passed.items():
             counts[form] += count
         return [
-            instance for instance in self._instances if counts[instance.rule] * len(self._forms) < _CLAIMS
+            one
+            for one in self._instances
+            if counts[one.rule] * len(self._forms) < _CLAIMS or not self._passed[one.rule, one.operators]
         ]
 
     def _random_cases(self, instances: Sequence[Instance], opset: int, harder: bool) -> list[Case]:

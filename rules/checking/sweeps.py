@@ -42,15 +42,15 @@ def swept(
             variants.setdefault(shop.latest_opset if is_current else opset, []).extend(
                 with_other_attributes(case, shop.book, numbers)
             )
+            if shop.is_thorough:
+                variants.setdefault(opset, []).extend(_with_other_items(case))
         # An old opset has fewer types, and a small case has room to grow.
         free = [(opset, case) for opset, case in group if shop.is_thorough and free_dtypes(case)]
         free.sort(
             key=lambda entry: (_poverty(entry[1])[:3], -entry[0], -len(entry[1].inputs), entry[1].weight)
         )
         for opset, case in free[:_CASES_GROWN]:
-            variants.setdefault(opset, []).extend(
-                [*_with_other_types(case), *_with_long_axes(case), *_with_other_items(case)]
-            )
+            variants.setdefault(opset, []).extend([*_with_other_types(case), *_with_long_axes(case)])
     return variants
 
 

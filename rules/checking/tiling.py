@@ -18,7 +18,7 @@ from eopt.rules.checking.carrying import compare_carried
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.claims import EXPLODED, strict_watchdog
 from eopt.rules.checking.mutate import mutated
-from eopt.rules.checking.overruling import overruled
+from eopt.rules.checking.overruling import overruled, rivals
 from eopt.rules.checking.results import (
     UNMATCHED,
     Counterexample,
@@ -41,7 +41,6 @@ from eopt.rules.engine.mirror import Services
 from eopt.rules.engine.program import TILING, needed_for
 from eopt.rules.engine.stated_facts import facts_from
 from eopt.rules.engine.tile_facts import ask_for_rows
-from eopt.rules.language.operators import kinds_in
 from eopt.rules.language.rulebook import Instance, Rule
 
 # Cases for one form of a rule at one opset. A thorough check draws several times as many.
@@ -57,8 +56,7 @@ class TilingCheck:
     def __init__(self, shop: Workshop, instances: Sequence[Instance], examples: Sequence[tuple[int, Case]]):
         self._shop, self._instances, self._examples = shop, instances, examples
         self._rules = needed_for(shop.book, TILING)
-        self._has_own = not all(instance.rule.built_in for instance in instances)
-        self._rivals = {i.rule for i in shop.instances if i.rule.built_in and any(kinds_in(i.reads))}
+        self._rivals = rivals(shop.book, shop.instances, [instance.rule for instance in instances])
         self._checked = {instance.rule.name: instance.rule for instance in instances}
         self._passed: Counter[str] = Counter()
         self._tried: set[tuple[Rule, str]] = set()  # forms, with the operator that each applied to
@@ -80,7 +78,8 @@ class TilingCheck:
                 (newest, OLDER_OPSETS[0], _OLDEST_OPSET, newest, *OLDER_OPSETS[1:])
             ):
                 unrefuted = [i for i in self._instances if i.rule.name not in self._failed]
-                if wanted := unrefuted if index < 2 else self._untried(unrefuted):
+                wanted = unrefuted if index < 2 else self._untried(unrefuted, by_operator=index == 3)
+                if wanted:
                     bench = self._shop.bench(opset)
                     self._try(bench, list(self._cases(bench, wanted, harder=index >= 2)))
             for bench in map(self._shop.bench, self._shop.named_opsets(self._instances)):
@@ -113,10 +112,15 @@ class TilingCheck:
                 variants.setdefault(opset, []).append(mutated(case, choices, numbers))
         return variants
 
-    def _untried(self, instances: Sequence[Instance]) -> list[Instance]:
+    def _untried(self, instances: Sequence[Instance], by_operator: bool = False) -> list[Instance]:
         """To say that a slice may round is never wrong, so a form that says no more needs no trial."""
         tried = {rule for rule, _ in self._tried}
-        return [i for i in instances if i.rule not in tried and i.writes != {"t.rounds"}]
+
+        def is_tried(instance: Instance) -> bool:
+            members = instance.operators if by_operator else ()
+            return instance.rule in tried and all((instance.rule, kind) in self._tried for kind in members)
+
+        return [one for one in instances if not is_tried(one) and one.writes != {"t.rounds"}]
 
     def _result(self, name: str) -> RuleResult:
         instances = self._instances_of(name)
@@ -180,7 +184,7 @@ class TilingCheck:
         book = self._shop.book
         joint = ask_for_rows(book, rules, services, strict_watchdog(), graph, nodes)
         answers = [([facts_from(*rows)], applied) for rows, applied in joint]
-        if self._has_own and any(not self._rivals.isdisjoint(applied) for _, applied in joint):
+        if any(not self._rivals.isdisjoint(applied) for _, applied in joint):
             unrivalled = [rule for rule in rules if rule not in self._rivals]
             own = ask_for_rows(book, unrivalled, services, strict_watchdog(), graph, nodes)
             for (readings, _), (rows, _), (own_rows, _) in zip(answers, joint, own, strict=True):

@@ -9,6 +9,7 @@ from onnx import TensorProto
 
 from eopt.ir.constants import Array
 from eopt.ir.graph import Op
+from eopt.ir.onnx.schemas import LEGACY
 from eopt.ir.ops import traits
 from eopt.ir.ops.random_data import is_float
 from eopt.ir.ops.records import RECORDS
@@ -35,6 +36,8 @@ def _is_invalid_unnoticed(op: Op, shapes: Sequence[tuple[int, ...]]) -> bool:
     match op.name, shapes:
         case "GatherND", [data, indices]:
             return data[: (batch := op.get("batch_dims", 0))] != indices[:batch]
+        case "GroupNormalization", [x, scale, bias]:
+            return not op.get(LEGACY) and not x[1:2] == scale == bias
         case "MultiHeadAttention", [_, _, (_, _, width), _, _, _, _, (_, _, _, cached), *_]:
             return bool(width != cached * op.get("num_heads", 1))
         case "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization", [x, (samples, _, _), *_]:
