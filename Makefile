@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint types conformance fuzz mutants bench recipes
+.PHONY: demo test lint types conformance fuzz mutants bench recipes backends
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -38,6 +38,9 @@ recipe-%: $(VENV)/.bench
 bench: $(VENV)/.bench
 	$(BIN)/python -m compileall -q eopt ir rules extract cost_models executor  # as the peers are
 	$(BIN)/python -m benchmarks.suite
+
+backends: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.backends.page
 
 lint: types
 	$(BIN)/ruff check .

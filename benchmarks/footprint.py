@@ -62,14 +62,18 @@ def footprint(workload: Workload, path: Path) -> ProcessMemory:
     with tempfile.NamedTemporaryFile() as feeds:
         pickle.dump(workload.feeds(workload.dims), feeds)
         feeds.flush()
-        command = [sys.executable, "-c", _CHILD, str(path), feeds.name]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
-            assert child.stdout
-            start = child.stdout.readline()
-            private = _highest_private(child)
-            if child.returncode:
-                raise RuntimeError(f"{path} does not run")
-            peak, last = map(float, child.stdout.read().split())
+        return watched([sys.executable, "-c", _CHILD, path, feeds.name], path)
+
+
+def watched(command: Sequence[str | Path], model: Path) -> ProcessMemory:
+    """Of a process that prints what `_CHILD` does."""
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
+        assert child.stdout
+        start = child.stdout.readline()
+        private = _highest_private(child)
+        if child.returncode:
+            raise RuntimeError(f"{model} does not run")
+        peak, last = map(float, child.stdout.read().split())
     return ProcessMemory(peak, max(float(start), private, last) - float(start))
 
 

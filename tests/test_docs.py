@@ -10,6 +10,8 @@ import typer.main
 
 import eopt
 from benchmarks import recipes, synthetic
+from benchmarks.backends import page as back_ends
+from benchmarks.page import BLOCK
 from eopt.cli import main
 from eopt.cli.commands import app
 
@@ -79,3 +81,10 @@ def test_the_weights_are_documented_with_their_defaults():
     assert {name: float(value) for name, value in documented} == {
         name: value for name, value in eopt.MemoryCost() if isinstance(value, int | float)
     }
+
+
+def test_each_back_end_has_its_flags_cost_files_and_table():
+    text = text_of(back_ends.PAGE)
+    assert {found[1] for found in BLOCK.finditer(text)} == {"setup", *back_ends.TABLES}
+    flags = [flag for name in back_ends.TABLES for flag in back_ends.flags_for(name, text)]
+    assert {flag for flag in flags if flag.endswith(".toml")} == back_ends.cost_files(text).keys()
