@@ -22,7 +22,6 @@ from eopt.ir.host.units import dim_flags
 from eopt.ir.onnx.load import Source, load
 from eopt.ir.onnx.opsets import with_opset
 from eopt.ir.onnx.wire import MAX_MESSAGE_BYTES
-from eopt.ir.ops import traits
 from eopt.ir.packaging import Packaging, packaging_of, unwrapped
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import Sizes
@@ -103,7 +102,7 @@ def open_job(source: Source, settings: Settings, book: Rulebook, progress: Progr
     if settings.slices:
         model = replace(model, graph=with_slices(model, settings.slices, inference))
     points = tuple(map(ranges.point, ranges.priced))
-    unrolls = settings.unroll or not all(is_allowed(settings.cost, kind) for kind in traits.CONTROL_FLOW)
+    unrolls = settings.unroll or not is_allowed(settings.cost, "Loop")
     packaging = _planned_packaging(model, settings, unrolls)
     meter = Meter(settings.cost, settings.target, points, settings.threads, packaging, unrolls)
     given_meter = meter.packaged(packaging_of(loaded))

@@ -85,7 +85,8 @@ def _may_pay(branch: Branch, best: Candidate) -> bool:
     """Each version gets its own packed copies of weights."""
     space, goal, graph = branch.space, branch.goal, branch.start.planned
     context = space.context
-    if context.meter.unrolls or not (context.may_specialize and can_version(graph, context)):
+    has_if = context.meter.allows("If") and not context.meter.unrolls
+    if not (has_if and context.may_specialize and can_version(graph, context)):
         return False
     packed = {
         name

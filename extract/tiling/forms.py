@@ -35,9 +35,8 @@ class Forms:
         """Its last tile may be a single unit."""
         context, region = self._scheduled.context, self.region
         stacked = {self._graph.type_of(name).dtype for name, _ in region.outputs}
-        has_stacks = is_reviewed("Scan", context.opset) and all(
-            map(partial(context.can_run, "Gather"), stacked)
-        )
+        has_scan = is_reviewed("Scan", context.opset) and context.meter.allows("Scan")
+        has_stacks = has_scan and all(map(partial(context.can_run, "Gather"), stacked))
         if self._unrolls:  # the tiles stay apart, and each must have a static size
             spans = (cut.span(self._graph.type_of(name)) for name, cut in region.steps)
             has_stacks = all(isinstance(span, int) for span in spans)
@@ -78,7 +77,8 @@ class Forms:
         stored = (graph.constants.get(name) or context.whole.constants.get(name) for name in operands)
         has_weight = any(weight and not weight.is_small for weight in stored)
         is_folded = not self._scheduled.absent.isdisjoint(operands)
-        return is_reviewed("If", context.opset) and not (self._unrolls or has_weight or is_folded)
+        has_if = is_reviewed("If", context.opset) and context.meter.allows("If") and not self._unrolls
+        return has_if and not (has_weight or is_folded)
 
     @cached_property
     def has_single_rows(self) -> bool:

@@ -69,6 +69,14 @@ def test_eopt_brings_in_no_forbidden_operator(forbidden):
     assert forbidden == "Concat" or stats.after.peak_bytes < stats.before.peak_bytes / 2
 
 
+def test_loops_stay_for_open_sizes_without_if_and_scan():
+    synthetic.merged_dims(Path("model.onnx"))
+    cost = eopt.MemoryCost(forbidden_operators=["If", "Scan"])
+    result, stats = eopt.optimize_with_stats("model.onnx", cost=cost, dims={"a": 4, "b": 16, "c": 64})
+    assert kinds(result.graph) & {"If", "Scan", "Loop"} == {"Loop"}
+    assert stats.after.peak_bytes < stats.before.peak_bytes / 2
+
+
 SLOW_MUL = """
 from __future__ import annotations
 import eopt

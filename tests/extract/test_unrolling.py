@@ -133,7 +133,8 @@ ATTENTION = """g (float[{0},256,8] x) => (float[{0},256,8] y) {{
 
 
 @pytest.mark.parametrize(
-    "options", [{"runtime": "plain"}, {"fit": "40MiB"}, {"cost": eopt.MemoryCost(forbidden_operators=["If"])}]
+    "options",
+    [{"runtime": "plain"}, {"fit": "40MiB"}, {"cost": eopt.MemoryCost(forbidden_operators=["Loop"])}],
 )
 def test_a_static_axis_is_tiled_beside_an_open_one(options, tmp_path):
     model, path = model_of(ATTENTION.format("n"), 18), tmp_path / "result.onnx"
