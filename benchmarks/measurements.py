@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -37,6 +38,7 @@ def write(name: str, how: Invocation, target: Path) -> list[Record]:
         cost.write_text("\n".join(["format_version = 1", *how.weights]), encoding="utf-8")
         cost_flags = ("--cost", str(cost)) if how.weights else ()
         optimize(WORKLOADS[name], how, target, "--stats", str(stats), *cost_flags)
+        _copy_missing_data(WORKLOADS[name].path(), target)
         files = sorted(target.parent.iterdir())
         record["digest"] = digest_of(files)
         if how.tool == EOPT.tool:
@@ -44,6 +46,14 @@ def write(name: str, how: Invocation, target: Path) -> list[Record]:
             record |= {side: predicted[side] for side in ("before", "after")}
     nodes = count_nodes(onnx.load(target, load_external_data=False).graph)
     return [record | {"nodes": nodes, "bytes": sum(file.stat().st_size for file in files)}]
+
+
+def _copy_missing_data(source: Path, target: Path) -> None:
+    """Some peers write a model that still names the original's data file, to be kept beside it."""
+    weights = onnx.load(target, load_external_data=False).graph.initializer
+    for file in {entry.value for w in weights for entry in w.external_data if entry.key == "location"}:
+        if not (target.parent / file).exists():
+            shutil.copyfile(source.parent / file, target.parent / file)
 
 
 def _memory(name: str, models: Models) -> list[Record]:
