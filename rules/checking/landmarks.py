@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from eopt.rules.language.terms import Call, Term, Variable, heads
@@ -80,16 +80,26 @@ class Guards:
 
     def allow(self, unknown: Term, value: Number) -> bool:
         """Whether the guards that are about nothing else hold."""
+        return all(_holds(fact, {unknown: value}) for fact, is_alone in self._about[unknown] if is_alone)
 
-        def computed(term: Term) -> Any:
-            if isinstance(term, Call) and term.head in _PRIMITIVES:
-                return _PRIMITIVES[term.head](*map(computed, term.arguments))
-            return value if term == unknown else term
 
-        try:
-            return all(computed(fact) for fact, is_alone in self._about[unknown] if is_alone)
-        except (ArithmeticError, TypeError, ValueError):
-            return False
+def are_contradictory(facts: Iterable[Term]) -> bool:
+    """Whether a comparison of plain numbers fails."""
+    comparisons = (fact for fact in facts if isinstance(fact, Call) and fact.head in _COMPARISONS)
+    plain = (fact for fact in comparisons if all(isinstance(leaf, int | float) for leaf in _leaves(fact)))
+    return not all(_holds(fact, {}) for fact in plain)
+
+
+def _holds(fact: Term, values: Mapping[Term, Number]) -> bool:
+    def computed(term: Term) -> Any:
+        if isinstance(term, Call) and term.head in _PRIMITIVES:
+            return _PRIMITIVES[term.head](*map(computed, term.arguments))
+        return values.get(term, term)
+
+    try:
+        return bool(computed(fact))
+    except (ArithmeticError, TypeError, ValueError):
+        return False
 
 
 def _leaves(term: Term) -> Iterator[Term]:

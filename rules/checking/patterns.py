@@ -11,19 +11,21 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import TypeAlias
 
-from eopt.rules.checking.landmarks import Guards, Number, numbers_in
+from eopt.rules.checking.landmarks import Guards, Number, are_contradictory, numbers_in
 from eopt.rules.language.rulebook import Instance, Rule
 from eopt.rules.language.terms import OUT, STRUCTURES, Call, Term, Variable, substituted, subterms, variables
 
 # A limit that protects the checker: helper rules may be recursive.
 _UNFOLDINGS = 12
 _FAVOUR = 0.6
+_ATTEMPTS = 4
 _MEASURES = "shape-rank", "shape-dim", "shape-size", "value-length"
 _CONTENTS = "value-item", "value-least", "value-greatest", "value-fill"
 SYMBOLIC_SIZE = "shape-symbol"  # asked for by a guard that wants the negative code of one
 
 # A look-up's name, with any literal arguments.
 Key: TypeAlias = tuple[str | int, ...]
+_Source: TypeAlias = tuple[Rule, list[Term]]
 
 
 @dataclass
@@ -85,25 +87,37 @@ class Patterns:
         return not instance.reads.isdisjoint(self._sources)
 
     def of(self, instance: Instance, choices: random.Random) -> Pattern:
+        for _ in range(_ATTEMPTS):
+            if not are_contradictory(facts := self._unfolded(instance, choices)):
+                break
+        later = [term for stage in instance.stages for term in (*stage.facts, *stage.actions)]
+        return pattern_of(facts, later)
+
+    def _unfolded(self, instance: Instance, choices: random.Random) -> list[Term]:
         facts = _solved(instance.stages[0].facts)
-        unfolded: set[Call] = set()
+        unfolded: dict[Call, Rule] = {}
         for fact in facts:  # it grows as it is read
             for call in subterms([fact]):
                 if not isinstance(call, Call) or call in unfolded or call.head not in self._sources:
                     continue
                 fitting = [s for s in self._solved_sources(call.head) if _fits(s[1][0], call)]
                 if fitting and len(unfolded) < _UNFOLDINGS:
-                    unfolded.add(call)
-                    groups = ([s for s in fitting if s[0] in rules] for rules in self.favoured)
-                    liked = next(filter(None, groups), None)
-                    _, source = choices.choice(liked if liked and choices.random() < _FAVOUR else fitting)
+                    unused = [s for s in fitting if s[0] not in unfolded.values()]
+                    if (liked := self._liked(unused)) and choices.random() < _FAVOUR:
+                        fitting = liked
+                    elif unused and choices.random() < _FAVOUR:  # so that a recursion soon ends
+                        fitting = unused
+                    unfolded[call], source = choices.choice(fitting)
                     own = {v: Variable(f"{v.name}.{len(unfolded)}") for v in variables(source)}
                     row, *conditions = (substituted(term, own) for term in source)
                     facts += [*_equated(row, call), *conditions]
-        later = [term for stage in instance.stages for term in (*stage.facts, *stage.actions)]
-        return pattern_of(_solved(facts) if unfolded else facts, later)
+        return _solved(facts) if unfolded else facts
 
-    def _solve_sources(self, table: str) -> list[tuple[Rule, list[Term]]]:
+    def _liked(self, sources: Sequence[_Source]) -> list[_Source]:
+        groups = ([source for source in sources if source[0] in rules] for rules in self.favoured)
+        return next(filter(None, groups), [])
+
+    def _solve_sources(self, table: str) -> list[_Source]:
         """Each rule that adds to the table, with the row and then the conditions."""
         return [(one.rule, _solved([row, *one.stages[0].facts])) for row, one in self._sources[table]]
 
@@ -113,8 +127,14 @@ def _stated(action: Call) -> Term:
 
 
 def _without_new_terms(row: Call) -> Call:
-    """What a rule builds for a row is not in the model that it matches."""
-    cells = [Variable(f"new.{i}") if isinstance(cell, Call) else cell for i, cell in enumerate(row.arguments)]
+    """What a rule builds for a row is not in the model that it matches. The numbers that it computes stay."""
+
+    def is_new(cell: Term) -> bool:
+        return any(
+            _is_built(part) or (isinstance(part, Call) and part.head[:2] == "f.") for part in subterms([cell])
+        )
+
+    cells = [Variable(f"new.{i}") if is_new(cell) else cell for i, cell in enumerate(row.arguments)]
     return Call(row.head, tuple(cells))
 
 
