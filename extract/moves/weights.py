@@ -34,6 +34,12 @@ def keep_weights(branch: Branch) -> Sequence[Candidate]:
 
     def rank(change: _Change, live: int) -> float:
         usage = start.usage
+        if change.loaded < 0 and -change.loaded >= weights.growth_at_load:
+            # With nothing left to fold, the copies and the spike that folding caused go too.
+            left = usage.loaded_bytes + change.loaded
+            usage = replace(
+                usage, copied_bytes=min(usage.copied_bytes, left), spike_bytes=min(usage.spike_bytes, left)
+            )
         changed = replace(
             usage,
             loaded_bytes=usage.loaded_bytes + change.loaded,
@@ -103,6 +109,7 @@ class Weights:
         found = (self._derivation(nodes) for nodes in _connected(graph, context))
         # Keeping the first saves the most work for a byte.
         self.derivations = sorted((d for d in found if d and d.growth > 0), key=lambda d: -d.work / d.growth)
+        self.growth_at_load = sum(d.growth for d in self.derivations if d.at_load)
 
     def _derivation(self, nodes: Sequence[Node]) -> Derivation | None:
         graph, context, members = self._graph, self._context, set(nodes)
