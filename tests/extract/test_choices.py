@@ -140,6 +140,12 @@ def test_the_result_is_no_worse_than_the_input_even_the_second_time(decoder, cos
         assert cost.score(stats.after) <= cost.score(stats.before) + 1e-9
 
 
+def test_weights_are_unpacked_on_each_run_if_folding_them_takes_most_of_the_process(decoder):
+    cost = eopt.MemoryCost(process_weight=0)
+    stats = eopt.optimize_with_stats(decoder(6, 1024, unpack=True), cost=cost, dims=TOKENS)[1]
+    assert stats.after.private_bytes < stats.before.private_bytes / 8
+
+
 def test_views_splits_and_random_values_survive_recomputation():
     model = parsed(
         """
