@@ -21,7 +21,7 @@ from eopt.ir.graph import MOST_COUNTED, Graph, Node, Op, TensorType
 from eopt.ir.host.memo import memoized
 from eopt.ir.liveness import Liveness, as_run, branch_taken, stacked_results
 from eopt.ir.ops import traits
-from eopt.ir.ops.records import record_of
+from eopt.ir.ops.records import RECORDS, record_of
 from eopt.ir.packaging import Packaging
 from eopt.ir.shapes.dims import Dim, estimate
 from eopt.ir.shapes.points import SizePoint
@@ -139,6 +139,11 @@ class Meter:
     def allows(self) -> Callable[[str], bool]:
         """Whether the back end has an operator."""
         return cache(lambda kind: not self.bans or is_allowed(self.cost, kind))
+
+    @cached_property
+    def forbids_any(self) -> bool:
+        """Of the operators that eopt knows, and so could bring in."""
+        return not all(map(self.allows, RECORDS))
 
     def forbidden(self, graph: Graph) -> list[Node]:
         return [node for part in graph.walk() for node in part.nodes if not self.allows(node.op.kind)]

@@ -25,7 +25,6 @@ from eopt.ir.graph import Graph, Model
 from eopt.ir.liveness import as_run
 from eopt.ir.onnx.inlining import kind_of
 from eopt.ir.onnx.references import with_true_references
-from eopt.ir.ops.records import RECORDS
 from eopt.ir.shapes.premises import proven
 from eopt.ir.targets.ownership import with_weights_at_top
 from eopt.ir.tiles import has_tiles
@@ -125,7 +124,7 @@ class Extraction:
     def _searched(self, context: PlanningContext, graph: Graph, goal: Goal) -> Candidate:
         """A loop takes more kinds of operators than unrolled tiles do, and the back end may lack one."""
         best = plan(SearchSpace(context, self.job.model.graph, graph), goal)
-        if context.meter.unrolls or has_tiles(best.graph) or all(map(context.meter.allows, RECORDS)):
+        if context.meter.unrolls or has_tiles(best.graph) or not context.meter.forbids_any:
             return best
         unrolling = replace(context, meter=replace(context.meter, unrolls=True))
         other = plan(SearchSpace(unrolling, self.job.model.graph, graph), goal)
@@ -183,7 +182,7 @@ class Extraction:
         if not self.context.target.can_wrap(graph, self.context):
             return False
         meter = self.job.meter
-        if not all(map(meter.allows, RECORDS)) and meter.forbidden(self._written(graph, wrapped=True).graph):
+        if meter.forbids_any and meter.forbidden(self._written(graph, wrapped=True).graph):
             return False
         with suppress(UnansweredError):
             return self.fidelity is None or not self.fidelity.deviation(self._written(graph, wrapped=True))

@@ -14,8 +14,8 @@ from eopt.extract.tuning import WHOLE_SHARE, WORTH_MENTIONING, WORTH_TILES
 from eopt.extraction import Extraction
 from eopt.inspection import at_peak
 from eopt.ir.host.units import flag_bytes, format_bytes
-from eopt.ir.ops.records import RECORDS
 from eopt.reasons.obstacles import UNSPECIFIC, obstacles
+from eopt.reasons.tile_blocks import has_fixed_inputs
 from eopt.stats import Diagnosis, Obstacle
 
 # A result that keeps more than this share of the memory has saved little.
@@ -134,14 +134,14 @@ def _of_tensors(extracted: Extraction, plan: Candidate) -> list[Obstacle]:
 def _of_back_end(extracted: Extraction, budget: int, usage: Usage) -> Iterator[Obstacle]:
     """Plans once more, for a back end that has every operator."""
     meter = extracted.context.meter
-    if all(map(meter.allows, RECORDS)) and not meter.unrolls:
+    if not (meter.forbids_any or meter.unrolls):
         return
     free = extracted.trial_plan(budget, replace(meter, bans=False, unrolls=False))
     if free is None or free.usage.peak_bytes > _LITTLE * usage.peak_bytes:
         return
     gain = f"a plan that peaks at {format_bytes(free.usage.peak_bytes)}"
     graph, is_unrolled = extracted.simplified.graph, extracted.job.settings.unroll
-    is_fixed = all(tensor.static_shape is not None for tensor in graph.types_of(graph.inputs))
+    is_fixed = has_fixed_inputs(graph)
     banned = sorted({node.op.kind for node in meter.forbidden(free.graph)})
     advice = "allow those operators" if banned else "leave out --unroll"
     advice = (

@@ -32,7 +32,7 @@ class TileBlocks:
         """The scheduled graph is `top`, or one of its subgraphs."""
         self._scheduled, self._graph, self._context = scheduled, scheduled.graph, scheduled.context
         self._top, self._book = top, book
-        is_fixed = all(tensor.static_shape is not None for tensor in top.types_of(top.inputs))
+        is_fixed = has_fixed_inputs(top)
         self._fix_shapes = (
             "" if is_fixed else "if the inputs' sizes never change, fix them with --input-shape"
         )
@@ -190,6 +190,10 @@ class TileBlocks:
         cause = "--exact forbids that" if exact else "a quantizer or an oscillator depends on its bits"
         detail = f"tiles would change how {node.op.kind} {node.writes[0]} rounds, and {cause}"
         return Obstacle("tile", "bits", detail, node.writes[0], node.op.kind, "leave out --exact" * exact)
+
+
+def has_fixed_inputs(graph: Graph) -> bool:
+    return all(tensor.static_shape is not None for tensor in graph.types_of(graph.inputs))
 
 
 def _declare(kind: str) -> str:
