@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -111,14 +111,12 @@ def liveness_of(graph: Graph, target: Target, absent: Collection[str] = ()) -> L
     home: dict[str, Buffer] = {}
     inside: dict[int, int] = {}
     outputs, steps, widening = set(graph.outputs), len(graph.nodes), widening_of(graph, target)
-    unwritten = cache(lambda: target.unwritten(graph))
+    unwritten = target.unwritten(graph)
     for step, node in enumerate(graph.nodes):
         for name in node.reads:
             if (buffer := home.get(name)) and buffer.end <= step:
                 buffer.end = step + 1
-        is_view = node.op.kind in traits.VIEW or (
-            node.op.kind in ("Transpose", "Sigmoid") and node.outputs[0] in unwritten()
-        )
+        is_view = node.op.kind in traits.VIEW or not unwritten.isdisjoint(node.outputs)
         if is_view and node.outputs[0] not in outputs:
             if node.inputs[0] in home:
                 home[node.outputs[0]] = home[node.inputs[0]]

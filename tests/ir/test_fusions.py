@@ -4,10 +4,13 @@ import numpy as np
 import onnx
 import pytest
 from case_checks import as_loaded, model_of, session
+from shape_checks import inference_of
 
 import eopt
+from eopt.ir.liveness import as_run
 from eopt.ir.onnx.load import load
 from eopt.ir.targets.ort import fates
+from eopt.ir.targets.ort.target import ONNXRUNTIME
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((2, 8, 96), np.float32)
@@ -72,6 +75,29 @@ def test_quantizing_inside_the_kernel_changes_no_bit(tmp_path):
     assert "DynamicQuantizeMatMul" in kernels(inside, tmp_path)
     assert "MatMulIntegerToFloat" in kernels(ahead, tmp_path)
     np.testing.assert_array_equal(outputs(inside), outputs(ahead))
+
+
+@pytest.mark.parametrize(
+    ("end", "ports"),
+    [
+        ("y = Mul(f, both)", ""),
+        ("y = Mul(both, f)", ""),
+        ("m = Mul(f, both)  y = Add(m, bias)", ""),
+        ("m = Mul(f, both)  y = Add(m, x)", ""),
+        ("m = Mul(f, both)  y = Add(m, bias)", ", float[2,8,96] m"),
+        ("y = Mul(f, both)", ", float[2,8,96] f"),
+        ("y = Mul(f, both)", ", float both"),
+        ("y = Mul(f, scale)", ""),
+    ],
+)
+def test_the_steps_of_an_integer_product_take_buffers_only_where_the_runtime_has_them(tmp_path, end, ports):
+    text = f"""g (float[2,8,96] x) => (float[2,8,96] y{ports}) <float w_scale = {{0.02}}> {{
+        q, scale, zero = DynamicQuantizeLinear(x)  p = MatMulInteger(q, w, zero)
+        f = Cast<to = 1>(p)  both = Mul(scale, w_scale)  {end} }}"""
+    model = model_of(text, w=RANDOM.integers(-64, 64, (96, 96), np.int8), bias=WEIGHTS["bias"])
+    written = {name for node in as_loaded(model, tmp_path).graph.node for name in node.output}
+    counted = {buffer.name for buffer in as_run(inference_of(model).annotate().graph, ONNXRUNTIME).buffers}
+    assert counted & set("pfmy") == written & set("pfmy")
 
 
 def test_a_product_does_not_take_in_a_scale_in_place_of_a_transpose():

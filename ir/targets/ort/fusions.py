@@ -130,6 +130,35 @@ def gates(graph: Graph) -> set[str]:
     }
 
 
+def scaled_integer_products(graph: Graph) -> Iterator[list[str]]:
+    """The results of each MatMulInteger, its Cast, its scaling and any bias, which become one kernel."""
+
+    def sole_reader(name: str, kind: str) -> Node | None:
+        readers = [] if name in graph.outputs else graph.consumers.get(name, [])
+        fits = len(readers) == 1 and readers[0].op.kind == kind and not readers[0].pinned
+        return readers[0] if fits else None
+
+    def multiplies_scales(name: str) -> bool:
+        source = graph.producers.get(name)
+        return bool(source and source.op.kind == "Mul" and sole_reader(name, "Mul"))
+
+    def is_bias(name: str) -> bool:
+        bias = graph.constants.get(name)
+        return bool(bias and bias.size > 1 and bias.shape[-1] == bias.size)
+
+    for node in graph.nodes:
+        if (
+            node.op.kind == "MatMulInteger"
+            and (cast := sole_reader(node.outputs[0], "Cast"))
+            and (scaling := sole_reader(cast.outputs[0], "Mul"))
+            and graph.type_of(scaling.outputs[0]).dtype == TensorProto.FLOAT
+            and any(map(multiplies_scales, scaling.inputs))
+        ):
+            shift = sole_reader(scaling.outputs[0], "Add")
+            shifts = [shift] if shift and is_bias(shift.inputs[1]) else []
+            yield [step.outputs[0] for step in (node, cast, scaling, *shifts)]
+
+
 def replaced_targets(graph: Graph) -> set[str]:
     """Sizes that are computed only for Reshapes, for which the runtime writes a constant with 0 and -1."""
 

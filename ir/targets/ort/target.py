@@ -21,6 +21,7 @@ from eopt.ir.targets.ort.fusions import (
     half_precision,
     packed_products,
     replaced_targets,
+    scaled_integer_products,
     taken_into_products,
 )
 from eopt.ir.targets.ort.half_weights import with_readers_widened, with_tables_kept_narrow
@@ -95,11 +96,13 @@ class OnnxRuntime(UnoptimizedRuntime):
         return packed | taken_into_products(graph)
 
     def unwritten(self, graph: Graph) -> set[str]:
-        turned = {name for name in taken_into_products(graph) if graph.producers[name].op.kind == "Transpose"}
-        return turned | gates(graph)
+        turned = {node.outputs[0] for node in graph.nodes if node.op.kind == "Transpose"}
+        unscaled = (names[:-1] for names in scaled_integer_products(graph))
+        return gates(graph).union(turned and turned & taken_into_products(graph), *unscaled)
 
     def idle(self, graph: Graph) -> set[str]:
-        return self.read_through(graph) | replaced_targets(graph) | epilogues(graph)
+        scaled = (names[1:] for names in scaled_integer_products(graph))
+        return self.read_through(graph).union(replaced_targets(graph), epilogues(graph), *scaled)
 
     def with_transpose_taken(self, node: Node, graph: Graph) -> Op:
         source = graph.producers.get(node.inputs[1]) if node.op.kind == "MatMul" and node.inputs[1:] else None
