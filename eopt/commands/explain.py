@@ -65,8 +65,10 @@ def explained(
 
 
 def _explanation(extracted: Extraction, tensor: str | None) -> Explanation:
-    progress = extracted.job.progress
-    graph = extracted.simplified.graph
+    types = {name: t for graph in extracted.job.whole.walk() for name, t in graph.types.items()}
+    if tensor is not None and tensor not in types:
+        raise unknown_name("tensor", tensor, types)
+    progress, graph = extracted.job.progress, extracted.simplified.graph
     extracted.context.tile_facts(graph, graph.nodes)  # so that the tiling rules' matches are counted
     records = sorted(progress.stats.egraph.rules.items(), key=lambda entry: -entry[1].matches)
     fired = {name: record.matches for name, record in records if record.matches}
@@ -77,9 +79,6 @@ def _explanation(extracted: Extraction, tensor: str | None) -> Explanation:
     found = Explanation(fired, rule_outcomes=tuple(outcomes))
     if tensor is None:
         return found
-    types = {name: t for graph in extracted.job.whole.walk() for name, t in graph.types.items()}
-    if tensor not in types:
-        raise unknown_name("tensor", tensor, types)
     title = f"{tensor}: {types[tensor]}, {format_bytes(types[tensor].nbytes)}"
     # The outermost graph that knows it is the one that makes it.
     selection = next((s for s in reversed(extracted.context.selections) if tensor in s.egraph.class_of), None)
