@@ -173,6 +173,7 @@ class Meter:
         found = (estimate(dim), *(point.value(dim) for point in self.points))
         return np.array([min(max(value, 0), MOST_COUNTED) for value in found], np.float64)
 
+    @memoized
     def bytes_of(self, tensor: TensorType) -> NDArray[np.float64]:
         """At each size."""
         return np.array([tensor.nbytes, *(point.typed(tensor).nbytes for point in self.points)], np.float64)

@@ -8,12 +8,13 @@ from functools import cached_property
 
 from eopt.extract.scheduled import ScheduledGraph
 from eopt.extract.tiling.bands import Band
-from eopt.extract.tiling.cuts import Piece, data_slots, pieces_made, pieces_read
+from eopt.extract.tiling.cuts import Cut, Piece, data_slots, pieces_made, pieces_read
 from eopt.extract.tiling.masks import hiding_worth_using
 from eopt.extract.tiling.running import centring
 from eopt.extract.tiling.units import by_shares, by_strides, halo_of
 from eopt.ir.builder import Sources, resized
 from eopt.ir.graph import Graph, Node, TensorType
+from eopt.ir.host.memo import memoized
 from eopt.ir.shapes import dims
 from eopt.ir.shapes.dims import Dim
 from eopt.ir.tiles import TILE_SHELL, Hiding
@@ -62,10 +63,12 @@ class Region:
         return piece[1].span(self.graph.type_of(piece[0])) - self.units * self.steps[piece]
 
     def tile_type(self, piece: Piece, width: Dim) -> TensorType:
-        name, cut = piece
-        tensor = self.graph.type_of(name)
-        dropped = (self.units - width) * self.steps[piece] * cut.outer
-        return resized(tensor, cut.axis, (tensor.shape or ())[cut.axis] - dropped)
+        return _tile_type(self.graph.type_of(piece[0]), piece[1], self.units, self.steps[piece], width)
+
+
+@memoized
+def _tile_type(tensor: TensorType, cut: Cut, units: Dim, step: Dim, width: Dim) -> TensorType:
+    return resized(tensor, cut.axis, (tensor.shape or ())[cut.axis] - (units - width) * step * cut.outer)
 
 
 def region_of(
