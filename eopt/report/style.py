@@ -17,7 +17,7 @@ small, .note, summary, th, dt { color: var(--soft); }
 small { display: block; font-size: 12px; }
 summary { padding: 6px 0; cursor: pointer; }
 dl { display: flex; flex-wrap: wrap; gap: 10px; margin: 18px 0 0; }
-dl div { flex: 1 1 130px; padding: 10px 14px; border-radius: 8px; background: var(--card); }
+dl div { flex: 1 1 120px; padding: 10px; border-radius: 8px; background: var(--card); }
 dd { margin: 0; font-size: 21px; font-weight: 600; }
 dd small { font-weight: 400; }
 .scroll { overflow-x: auto; }
