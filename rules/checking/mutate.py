@@ -190,7 +190,8 @@ def _other_attribute(case: Case, choices: random.Random) -> Case:
     other: Attribute = value
     if isinstance(value, tuple) and value:
         at = choices.randrange(len(value))
-        changed = (*value[:at], max(value[at] + choices.choice([-1, 1]), name != "pads"), *value[at + 1 :])
+        least = 0 if name == "pads" else 1
+        changed = (*value[:at], max(value[at] + choices.choice([-1, 1]), least), *value[at + 1 :])
         other = tuple(choices.sample(value, len(value))) if name == "perm" else changed
     elif isinstance(value, float):
         other = choices.choice([0.5, 1.0, 2.0])

@@ -1,13 +1,17 @@
 """The checker refutes wrong rules, passes right ones, and owns up to those that it could not try."""
 
+import random
 import re
 
 import numpy as np
 import pytest
+from onnx import TensorProto
 
 from eopt.commands.rule_examples import read_examples, run_example
 from eopt.commands.rules import check_rules
-from eopt.ir.graph import Op
+from eopt.ir.graph import Node, Op
+from eopt.rules.checking.cases import Case, CaseInput
+from eopt.rules.checking.mutate import mutated
 from eopt.rules.checking.results import RuleVerdict
 from eopt.rules.checking.undefined import is_hazardous
 
@@ -148,3 +152,12 @@ def test_an_example_knows_whether_any_kind_of_rule_fired(tmp_path, name):
     fired, spared = (run_example(example, [path]) for example in read_examples(path))
     assert fired is None
     assert "did not fire" in spared
+
+
+def test_changed_attributes_hold_plain_integers():
+    """A bool would become a size, which the e-graph cannot read."""
+    pool = Node(Op.of("MaxPool", kernel_shape=(1,), pads=(0, 0)), ("x",), ("y",))
+    case, choices = Case({"x": CaseInput(TensorProto.FLOAT, (1, 1, 4))}, {}, [pool]), random.Random(0)
+    ops = [mutated(case, choices).nodes[0].op for _ in range(300)]
+    assert {op.get("kernel_shape") for op in ops} >= {(1,), (2,)}
+    assert {type(item) for op in ops for _, items in op.attributes for item in items} == {int}
