@@ -19,7 +19,7 @@ from eopt.ir.ops.records import record_of
 from eopt.ir.shapes.engine import Inference
 from eopt.ir.shapes.symbols import Sizes, declared_dtype, declared_shape
 from eopt.rules.checking.sequences import run_on_sequences
-from eopt.rules.checking.undefined import is_hazardous, is_undefined
+from eopt.rules.checking.undefined import is_hazardous, is_undefined, takes_size_for_copy
 from eopt.rules.engine.mirror import Services
 from eopt.rules.language.rulebook import Rulebook
 
@@ -229,12 +229,17 @@ class Bench:
         return None
 
     def outcome(self, case: Case, feeds: Values) -> Values | None:
-        """Every tensor of the case, or None if it does not run or ONNX leaves a result open."""
+        """Every tensor of the case, or None if it does not run or a result is left open."""
         values = {**case.constants, **feeds}
         try:
-            return None if self.run(case.nodes, values) or self.is_open(case.nodes, values) else values
+            if self.run(case.nodes, values) or self.is_open(case.nodes, values):
+                return None
         except TooLarge:
             return None
+        # eopt assumes that a computed size is meant as a size, so no rule answers for such a run.
+        computed = (n for n in case.nodes if n.op.kind == "Reshape" and n.inputs[-1] not in case.constants)
+        misread = any(takes_size_for_copy(values[n.inputs[-1]], values[n.outputs[0]]) for n in computed)
+        return None if misread else values
 
     def is_open(self, nodes: Iterable[Node], values: Values) -> bool:
         """Whether one of these nodes, which have run, could as well have given something else."""

@@ -10,6 +10,7 @@ from eopt.ir.errors import LimitError
 from eopt.rules.checking.cases import Case
 from eopt.rules.checking.claims import EXPLODED, Claim, find_claims
 from eopt.rules.checking.mutate import mutated
+from eopt.rules.checking.neighbours import neighbours
 from eopt.rules.checking.results import (
     UNMATCHED,
     Counterexample,
@@ -116,6 +117,9 @@ class EqualityCheck:
             self._try(newest, self._mutants([case for _, case in self._fired], 2), samples=False)
             for opset, variants in swept(self._shop, self._fired, self._numbers).items():
                 self._try(opset, variants, samples=False)
+            for opset, case in self._examples:
+                if not case.has_subgraphs:
+                    self._try(opset, neighbours(self._shop.bench(opset), case), samples=False)
 
     def _example_batches(self) -> list[tuple[int, list[Case]]]:
         """A case with subgraphs cannot be renamed, so it stands alone."""

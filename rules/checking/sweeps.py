@@ -43,7 +43,7 @@ def swept(
                 with_other_attributes(case, shop.book, numbers)
             )
             if shop.is_thorough:
-                variants.setdefault(opset, []).extend(_with_other_items(case))
+                variants.setdefault(opset, []).extend(with_other_items(case))
         # An old opset has fewer types, and a small case has room to grow.
         free = [(opset, case) for opset, case in group if shop.is_thorough and free_dtypes(case)]
         free.sort(
@@ -80,7 +80,7 @@ def _with_long_axes(case: Case) -> Iterator[Case]:
                     yield longer
 
 
-def _with_other_items(case: Case) -> Iterator[Case]:
+def with_other_items(case: Case) -> Iterator[Case]:
     """Each item of the constants that steer it, such as axes, pads and scales, a little off."""
     for name in sorted(case.steering.intersection(case.constants)):
         constant = case.constants[name]

@@ -67,6 +67,13 @@ def is_undefined(op: Op, operands: Sequence[Array], result: Array) -> bool:
     return op.kind == "QuantizeLinear" and bool(np.isnan(wide).any())
 
 
+def takes_size_for_copy(target: Array, result: Array) -> bool:
+    """Whether a Reshape of an empty tensor kept an axis where a computed size happened to be 0."""
+    return not result.size and any(
+        kept and not size for size, kept in zip(target.flat, result.shape, strict=True)
+    )
+
+
 def rounds_coarsely(op: Op) -> bool:
     """Whether it computes in a narrow type inside, whose error the types of its tensors do not tell."""
     return any(name in _PRECISIONS and value not in _WIDE_ENOUGH for name, value in op.attributes)

@@ -1,0 +1,50 @@
+"""The cases that the checker makes out of an example, and the runs that it leaves out."""
+
+import numpy as np
+import pytest
+from case_checks import model_of
+
+from eopt.executor.evaluator import RuntimeEvaluator
+from eopt.ir.onnx.load import load
+from eopt.ir.ops.random_data import Data
+from eopt.rules.checking.cases import Bench, Case
+from eopt.rules.checking.neighbours import neighbours
+from eopt.rules.language.reader import read_rulebook
+
+
+@pytest.fixture(scope="module")
+def bench():
+    return Bench(read_rulebook(), 21, RuntimeEvaluator)
+
+
+def case_of(text):
+    return Case.of(load(model_of(text)).graph)
+
+
+def outcome(bench, case, **sizes):
+    return bench.outcome(case, case.feeds(np.random.default_rng(0), Data.PLAIN, sizes))
+
+
+def test_reshapes_and_operands_follow_a_changed_size(bench):
+    case = case_of("""g (float[2,3,5] x, float[7,6] w) => (float[7,5] y) <int64[2] rows = {6,5}> {
+        flat = Reshape(x, rows)
+        y = MatMul(w, flat) }""")
+    runs = [outcome(bench, one) for one in neighbours(bench, case)]
+    assert None not in runs
+    assert ((2, 4, 5), (8, 5), (7, 8)) in {(r["x"].shape, r["flat"].shape, r["w"].shape) for r in runs}
+
+
+def test_an_operand_follows_a_changed_perm_on_two_axes(bench):
+    case = case_of("""g (float[2,3,4] x, float[2,3,4] b) => (float[2,3,4] y) {
+        turned = Transpose<perm = [0,1,2]>(x)
+        y = Add(turned, b) }""")
+    assert {(3, 2, 4), (2, 4, 3)} <= {one.inputs["b"].shape for one in neighbours(bench, case)}
+
+
+def test_a_computed_zero_that_copies_an_axis_is_left_out(bench):
+    case = case_of("""g (float[n,2,t] x) => (float[?,?,?] y) <int64[3] order = {0,2,1}> {
+        sizes = Shape(x)
+        target = Gather(sizes, order)
+        y = Reshape(x, target) }""")
+    assert outcome(bench, case, n=0, t=3)["y"].shape == (0, 3, 2)
+    assert outcome(bench, case, n=0, t=0) is None
