@@ -200,11 +200,11 @@ def _binding(expression: Expression) -> tuple[Atom, Expression]:
 
 
 def _new_name(book: Rulebook, name: Atom) -> str:
+    if other := book.places.get(name.text):
+        raise name.place.error(f"{name} is already declared at {_elsewhere(other, name.place)}")
     own = name.text.removeprefix("eopt/") if in_library(name.place) else name.text
     if not re.fullmatch(r"[A-Za-z][\w.?!-]*", own, re.ASCII):
         raise name.place.error("a name is made of letters, digits and . _ - ? !")
-    if other := book.places.get(name.text):
-        raise name.place.error(f"{name} is already declared at {_elsewhere(other, name.place)}")
     if name.text in _RESERVED.split() or name.text in FUNCTIONS or name.text in standard_names():
         raise name.place.error(f"the name {name} is reserved; choose another")
     book.places[name.text] = name.place

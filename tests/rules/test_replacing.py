@@ -71,3 +71,10 @@ def test_mistakes(tmp_path, text, message):
 def test_two_copies_of_one_file_are_refused(tmp_path):
     with pytest.raises(eopt.RuleError, match=r"replaces arithmetic\.egg already"):
         eopt.list_rules([saved(tmp_path, CLAIM, name) for name in ("a.egg", "b.egg")])
+
+
+def test_a_copy_with_the_librarys_own_names_is_told_how_to_replace_it(tmp_path):
+    copy = tmp_path / "mine.egg"
+    copy.write_bytes((BUILT_IN / "indices.egg").read_bytes())
+    with pytest.raises(eopt.RuleError, match=r'eopt/\S+ is already declared .* \(replaces "indices.egg"\)'):
+        read_rulebook([copy])
