@@ -247,7 +247,7 @@ TABLES = {
     ),
     "slowdown_weights": PageTable(
         ("workload", *_WEIGHTS),
-        ("training_step", "minilm_fp16", "ocr_detector", "piper", "int4_merged", "int4_unpack"),
+        ("unet_2d", "deep_denoiser", "resnet50", "minilm", "minilm_fp16", "int4_unpack"),
         _slowdown_weights,
     ),
     "threshold": PageTable(threshold.COLUMNS, [""], partial(_as_recorded, "threshold")),
