@@ -46,6 +46,8 @@ def _is_invalid_unnoticed(op: Op, shapes: Sequence[tuple[int, ...]]) -> bool:
 
 
 def is_undefined(op: Op, operands: Sequence[Array], result: Array) -> bool:
+    if op.kind == "Concat":  # the kernel takes an empty operand of any shape, and leaves its place unwritten
+        return sum(operand.size for operand in operands) != result.size
     if not operands or (operands[0].dtype.kind not in "iu" and not is_float(operands[0])):
         return False
     first = operands[0]

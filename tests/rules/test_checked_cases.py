@@ -48,3 +48,9 @@ def test_a_computed_zero_that_copies_an_axis_is_left_out(bench):
         y = Reshape(x, target) }""")
     assert outcome(bench, case, n=0, t=3)["y"].shape == (0, 3, 2)
     assert outcome(bench, case, n=0, t=0) is None
+
+
+def test_a_concat_that_leaves_a_part_unwritten_is_left_out(bench):
+    case = case_of("g (float[2,3] a, float[n,m] b) => (float[2,?] y) { y = Concat<axis = 1>(a, b) }")
+    assert outcome(bench, case, n=2, m=0)["y"].shape == (2, 3)
+    assert outcome(bench, case, n=0, m=4) is None
