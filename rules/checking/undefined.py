@@ -53,6 +53,8 @@ def is_undefined(op: Op, operands: Sequence[Array], result: Array) -> bool:
     first = operands[0]
     if op.kind in ("Max", "Min"):
         return _has_both_zeros(np.concatenate([operand.ravel() for operand in operands]))
+    if op.kind == "Relu" and first.dtype == np.float16:  # the rank decides the kernel, and so a zero's sign
+        return bool(np.signbit(first[first == 0]).any())
     if op.kind in traits.RANKING:
         return bool(np.isnan(first).any()) or _has_both_zeros(first)
     if op.kind == "DynamicQuantizeLinear":

@@ -51,6 +51,13 @@ def test_a_computed_zero_that_copies_an_axis_is_left_out(bench):
 
 
 def test_a_concat_that_leaves_a_part_unwritten_is_left_out(bench):
-    case = case_of("g (float[2,3] a, float[n,m] b) => (float[2,?] y) { y = Concat<axis = 1>(a, b) }")
-    assert outcome(bench, case, n=2, m=0)["y"].shape == (2, 3)
+    case = case_of("g (float[2,90] a, float[n,m] b) => (float[2,?] y) { y = Concat<axis = 1>(a, b) }")
+    assert outcome(bench, case, n=2, m=0)["y"].shape == (2, 90)
     assert outcome(bench, case, n=0, m=4) is None
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float16", np.float16), ("float", np.float32)])
+def test_the_sign_of_a_rectified_zero_is_open_only_in_float16(bench, name, dtype):
+    case = case_of(f"g ({name}[1] x) => ({name}[1] y) {{ y = Relu(x) }}")
+    assert bench.outcome(case, {"x": np.array([0.0], dtype)})
+    assert (bench.outcome(case, {"x": np.array([-0.0], dtype)}) is None) == (dtype is np.float16)
