@@ -40,6 +40,8 @@ def _is_invalid_unnoticed(op: Op, shapes: Sequence[tuple[int, ...]]) -> bool:
             return not op.get(LEGACY) and not x[1:2] == scale == bias
         case "MultiHeadAttention", [_, _, (_, _, width), _, _, _, _, (_, _, _, cached), *_]:
             return bool(width != cached * op.get("num_heads", 1))
+        case "RotaryEmbedding", [(_, _, _, width), *_]:
+            return bool((op.get("rotary_embedding_dim") or width) % 2)
         case "SkipLayerNormalization" | "SkipSimplifiedLayerNormalization", [x, (samples, _, _), *_]:
             return len(x) != 3 or samples not in (1, x[0])
     return False

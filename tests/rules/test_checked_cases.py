@@ -5,10 +5,12 @@ import pytest
 from case_checks import model_of
 
 from eopt.executor.evaluator import RuntimeEvaluator
+from eopt.ir.graph import Op
 from eopt.ir.onnx.load import load
 from eopt.ir.ops.random_data import Data
 from eopt.rules.checking.cases import Bench, Case
 from eopt.rules.checking.neighbours import neighbours
+from eopt.rules.checking.undefined import is_hazardous
 from eopt.rules.language.reader import read_rulebook
 
 
@@ -61,3 +63,9 @@ def test_the_sign_of_a_rectified_zero_is_open_only_in_float16(bench, name, dtype
     case = case_of(f"g ({name}[1] x) => ({name}[1] y) {{ y = Relu(x) }}")
     assert bench.outcome(case, {"x": np.array([0.0], dtype)})
     assert (bench.outcome(case, {"x": np.array([-0.0], dtype)}) is None) == (dtype is np.float16)
+
+
+@pytest.mark.parametrize("width", [3, 4])
+def test_a_rotation_needs_pairs(width):
+    operands = [np.zeros(shape) for shape in ((1, 1, 2, width), (1,), (2, width // 2), (2, width // 2))]
+    assert is_hazardous(Op("RotaryEmbedding", domain="com.microsoft"), operands) == (width == 3)
