@@ -24,7 +24,7 @@ fuzz: $(VENV)/.installed
 	PYTHONPATH=tests/support $(BIN)/python tests/extract/test_unrolling.py 0 50
 
 mutants: $(VENV)/.installed
-	$(BIN)/python -m benchmarks.mutants --one-in 60
+	$(BIN)/python -m benchmarks.mutants --one-in 60 --seed 2
 
 $(VENV)/.bench: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable '.[bench]'
